@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 prometheus=2.34.0
+
+.PHONY: run test lint setup proto pins
+
+run: .venv/run.done
+	$(BIN)/citadel dev
+
+test: setup
+	$(BIN)/pytest
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+setup: .venv/dev.done .tools/done
+
+proto: .venv/dev.done
+	$(BIN)/python proto/generate.py
+
+# Needs uv. Versions already pinned stay; add UV_FLAGS=--upgrade to move them.
+PIN = uv pip compile $(UV_FLAGS) --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+pins:
+	$(PIN) --all-extras --group dev -o requirements/dev.txt
+	$(PIN) --all-extras -c requirements/dev.txt -o requirements/extras.txt
+	$(PIN) -c requirements/dev.txt -o requirements/run.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.done: requirements/%.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+.tools/done: Makefile
+ifdef CONDA
+	rm -rf .tools
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.tools --override-channels --channel conda-forge $(TOOLS)
+	touch $@
+else
+	@echo "No micromamba or conda: tests that need Kubernetes, Helm, PostgreSQL or promtool will skip."
+endif

@@ -1,0 +1,3 @@
+from citadel.cli.app import main
+
+main()

@@ -1,0 +1,120 @@
+"""Flags that several commands share, and the means to declare more."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+
+import typer
+
+from citadel.addresses import Address
+from citadel.durations import parse_duration
+from citadel.errors import CitadelError
+from citadel.pki.spiffe import check_trust_domain
+
+if TYPE_CHECKING:
+    from citadel.kube.client import Api
+
+_Value = TypeVar("_Value")
+
+
+def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str | _Value], _Value]:
+    """A typer parser whose errors are reported with the name of the flag and its variable."""
+
+    def parser(text: str | _Value) -> _Value:
+        try:
+            return parse(text) if isinstance(text, str) else text
+        except CitadelError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parser
+
+
+def duration_option(*flags: str, envvar: str, help: str, **more: Any) -> Any:  # noqa: A002
+    """Give the default with `duration_default`, so that help shows it as users write it."""
+    return typer.Option(*flags, envvar=envvar, help=help, parser=parsed_by(parse_duration), metavar="DURATION", **more)
+
+
+def duration_default(text: str) -> timedelta:
+    return cast(timedelta, text)  # typer passes defaults through the parser too
+
+
+def address_option(*flags: str, envvar: str, help: str, **more: Any) -> Any:  # noqa: A002
+    return typer.Option(*flags, envvar=envvar, help=help, parser=parsed_by(Address.parse), metavar="HOST:PORT", **more)
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns each parameter whose type is a dataclass into that class's fields, each declared as a typer option."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: item.annotation for name, item in own.items() if dataclasses.is_dataclass(item.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def flat_command(**values: Any) -> None:
+        filled = {}
+        for name, group in groups.items():
+            filled[name] = group(**{field: values.pop(field) for field in members[name]})
+        command(**values, **filled)
+
+    flat = [item for name, item in own.items() if name not in groups]
+    flat += [item for fields in members.values() for item in fields.values()]
+    flat_command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [item.replace(kind=item.KEYWORD_ONLY) for item in flat]
+    )
+    flat_command.__annotations__ = {item.name: item.annotation for item in flat}
+    return flat_command
+
+
+class Output(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+OutputOption = Annotated[Output, typer.Option("--output", "-o", envvar="CITADEL_OUTPUT", help="The report's form.")]
+LogLevelOption = Annotated[LogLevel, typer.Option("--log-level", envvar="CITADEL_LOG_LEVEL", help="The least to log.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", envvar="CITADEL_YES", help="Do not ask first.")]
+TrustDomainOption = Annotated[
+    str,
+    typer.Option(
+        "--trust-domain",
+        envvar="TRUST_DOMAIN",
+        parser=parsed_by(check_trust_domain),
+        metavar="NAME",
+        help="The mesh's trust domain. It must equal istiod's.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    kubeconfig: Annotated[
+        Path | None, typer.Option("--kubeconfig", envvar="CITADEL_KUBECONFIG", help="Use the cluster in this file.")
+    ] = None
+    in_cluster: Annotated[
+        bool, typer.Option("--in-cluster", envvar="CITADEL_IN_CLUSTER", help="Use the cluster that this pod runs in.")
+    ] = False
+
+    def connect(self) -> AbstractAsyncContextManager["Api | None"]:
+        """No cluster is contacted unless one was named."""
+        if self.kubeconfig and self.in_cluster:
+            raise CitadelError("--kubeconfig and --in-cluster each name a cluster: give only one")
+        if not self.kubeconfig and not self.in_cluster:
+            return nullcontext()
+        from citadel.kube.client import connect
+
+        return connect(self.kubeconfig)

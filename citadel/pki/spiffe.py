@@ -1,0 +1,60 @@
+"""SPIFFE IDs, in the one shape that Istio's proxies parse: spiffe://TRUST-DOMAIN/ns/NAMESPACE/sa/ACCOUNT."""
+
+import re
+from dataclasses import dataclass
+
+from cryptography import x509
+
+from citadel.errors import CitadelError
+
+_TRUST_DOMAIN = re.compile(r"[a-z0-9._-]{1,255}")
+_SEGMENT = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]+")
+_SHAPE = re.compile(r"spiffe://([^/]*)/ns/([^/]*)/sa/([^/]*)")
+_MAX_LENGTH = 2048
+
+
+class InvalidIdentity(CitadelError):
+    pass
+
+
+def check_trust_domain(name: str) -> str:
+    if not _TRUST_DOMAIN.fullmatch(name):
+        raise InvalidIdentity(f"{name[:300]!r} is not a trust domain: use 1 to 255 of a-z, 0-9, '.', '-' and '_'")
+    return name
+
+
+@dataclass(frozen=True, slots=True)
+class SpiffeId:
+    trust_domain: str
+    namespace: str
+    account: str
+
+    def __post_init__(self) -> None:
+        check_trust_domain(self.trust_domain)
+        for kind, segment in (("a namespace", self.namespace), ("an account", self.account)):
+            if not _SEGMENT.fullmatch(segment):
+                raise InvalidIdentity(f"{segment[:300]!r} is not {kind} name: use letters, digits, '.', '-' and '_'")
+        if len(str(self)) > _MAX_LENGTH:
+            raise InvalidIdentity(f"a SPIFFE ID has at most {_MAX_LENGTH} bytes: use shorter names")
+
+    @classmethod
+    def parse(cls, text: str) -> "SpiffeId":
+        match = _SHAPE.fullmatch(text)
+        if not match:
+            raise InvalidIdentity(f"{text[:300]!r} is not of the form spiffe://TRUST-DOMAIN/ns/NAMESPACE/sa/ACCOUNT")
+        return cls(*match.groups())
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate) -> "SpiffeId":
+        """The identity that a certificate names. This says nothing of whether to trust it."""
+        try:
+            names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        except (x509.ExtensionNotFound, x509.DuplicateExtension, x509.UnsupportedGeneralNameType, ValueError):
+            names = x509.SubjectAlternativeName([])
+        uris = names.get_values_for_type(x509.UniformResourceIdentifier)
+        if len(uris) != 1:
+            raise InvalidIdentity(f"the certificate has {len(uris)} URI names; a SPIFFE certificate has exactly one")
+        return cls.parse(uris[0])
+
+    def __str__(self) -> str:
+        return f"spiffe://{self.trust_domain}/ns/{self.namespace}/sa/{self.account}"

@@ -1,0 +1,1 @@
+"""The CA as a running service."""

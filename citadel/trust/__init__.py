@@ -1,0 +1,1 @@
+"""Which key signs and which roots are trusted."""

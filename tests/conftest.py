@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+
+# Each tests/fixtures_*.py holds the fixtures of one real component.
+pytest_plugins = [f"tests.{path.stem}" for path in sorted(Path(__file__).parent.glob("fixtures_*.py"))]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("seeded")
+
+# No test, and no program that a test starts, may fall back on the developer's own cluster or settings.
+os.environ["KUBECONFIG"] = os.devnull
+for name in [name for name in os.environ if name.startswith(("CITADEL_", "KUBERNETES_SERVICE_"))]:
+    if not name.startswith("CITADEL_TEST_"):
+        del os.environ[name]

@@ -1,0 +1,145 @@
+"""Finding, starting, waiting for and stopping programs."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+CITADEL = [sys.executable, "-m", "citadel"]
+_SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), str(REPOSITORY / ".tools/bin"), os.environ["PATH"]])
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_ports_given = set()
+
+
+def missing(what, how):
+    """Skips the test, except in CI, where nothing may be missing."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed: {how}")
+
+
+def tool(name, how="install micromamba or conda, then run `make test` again"):
+    return shutil.which(name, path=_SEARCH_PATH) or missing(name, how)
+
+
+def free_port():
+    """From below the range that the kernel gives to clients, so none takes it while its server restarts."""
+    while True:
+        port = 20000 + int.from_bytes(os.urandom(2)) % 12000
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in _ports_given:
+                _ports_given.add(port)
+                return port
+
+
+def wait_for(condition, what, timeout=60, interval=0.05):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(interval)
+    return value
+
+
+def http_get(url, timeout=10):
+    """The status and the text; status 0 if nothing answers."""
+    try:
+        with _DIRECT.open(url, timeout=timeout) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+    except OSError as error:
+        return 0, str(error)
+
+
+def metric(page, name, **labels):
+    """The sum of the matching samples on a /metrics page, or None if there is none."""
+    values = [
+        sample.value
+        for family in text_string_to_metric_families(page)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+    return sum(values) if values else None
+
+
+def citadel(*args, check=True, env=None, stdin="", timeout=120):
+    """Runs one command to its end. No command may ever print a traceback."""
+    result = subprocess.run(
+        [*CITADEL, *map(str, args)],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env={**os.environ, "COLUMNS": "200", **(env or {})},
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    assert not check or result.returncode == 0, result.stderr + result.stdout
+    return result
+
+
+class Process:
+    """A program in the background, with its output in a file. As a context manager, it is stopped on exit."""
+
+    def __init__(self, command, log, env=None, cwd=None):
+        self.log = Path(log)
+        with self.log.open("ab") as output:
+            self.popen = subprocess.Popen(
+                [str(part) for part in command],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=cwd,
+                env={**os.environ, **(env or {})},
+            )
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def events(self, name=None):
+        """The JSON log lines so far."""
+        lines = [json.loads(line) for line in self.output().split("\n")[:-1] if line.startswith("{")]
+        return [line for line in lines if name in (None, line.get("event"))]
+
+    def wait_until(self, condition, what, timeout=60):
+        """Like `wait_for`, but fails at once if the program ends, and shows its output."""
+
+        def check():
+            value = condition()
+            assert value or self.popen.poll() is None, f"exited before {what}:\n{self.output()[-4000:]}"
+            return value
+
+        try:
+            return wait_for(check, what, timeout)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}:\n{self.output()[-4000:]}") from None
+
+    def stop(self, how=signal.SIGTERM, timeout=20):
+        self.popen.send_signal(how)
+        try:
+            return self.popen.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return self.kill()
+
+    def kill(self):
+        self.popen.kill()
+        return self.popen.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
