@@ -1,0 +1,83 @@
+import asyncio
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from citadel.kube.client import ApiError, connect
+
+
+async def failure(api, method="GET", path="/version", **options):
+    with pytest.raises(ApiError) as caught:
+        await api.request(method, path, **options)
+    return caught.value
+
+
+async def test_a_reply_has_the_parsed_body_and_the_servers_date(cluster, namespace):
+    path = f"/api/v1/namespaces/{namespace}/configmaps"
+    async with connect(cluster.kubeconfig()) as api:
+        await api.request("POST", path, body={"metadata": {"name": "a"}, "data": {"x": "1"}})
+        await api.request("PATCH", f"{path}/a", body={"data": {"y": "2"}})
+        reply = await api.request("GET", path, params={"fieldSelector": "metadata.name=a"})
+    assert [item["data"] for item in reply.body["items"]] == [{"x": "1", "y": "2"}]
+    assert abs(reply.date - datetime.now(UTC)) < timedelta(seconds=30)
+
+
+async def test_a_403_names_the_missing_permission(cluster, namespace):
+    cluster.create_account(namespace, "nobody")
+    async with connect(cluster.kubeconfig(account=(namespace, "nobody"))) as api:
+        error = await failure(api, path="/api/v1/pods")
+    assert error.status == 403
+    assert 'cannot list resource "pods"' in str(error)
+
+
+async def test_every_fault_is_an_api_error_and_the_next_request_succeeds(cluster, proxy):
+    async with connect(cluster.kubeconfig(proxy=proxy)) as api:
+        proxy.fail(429, times=1)
+        assert (await failure(api)).status == 429
+        proxy.hang()
+        error = await failure(api, timeout=timedelta(seconds=0.2))
+        assert (error.status, "timed out" in str(error)) == (0, True)
+        proxy.heal()
+        proxy.stop()
+        assert (await failure(api)).status == 0
+        proxy.start()
+        assert (await failure(api, path="/readyz")).status == 0, "the reply is not JSON"
+        assert (await api.request("GET", "/version")).body["major"] == "1"
+
+
+@pytest.mark.parametrize("applied", [True, False])
+async def test_a_write_that_is_cut_off_has_no_status(cluster, namespace, proxy, applied):
+    path = f"/api/v1/namespaces/{namespace}/configmaps"
+    proxy.cut(applied=applied, method="POST", path="configmaps")
+    async with connect(cluster.kubeconfig(proxy=proxy)) as api:
+        assert (await failure(api, "POST", path, body={"metadata": {"name": "a"}})).status == 0
+    assert (cluster.get(f"{path}/a") is not None) == applied
+
+
+async def test_t11_a_replaced_token_file_is_used_without_a_restart(cluster, tmp_path):
+    config = cluster.kubeconfig_data()
+    config["users"][0]["user"] = {"tokenFile": "token"}
+    (tmp_path / "config").write_text(json.dumps(config))
+    (tmp_path / "token").write_text("withdrawn")
+    async with connect(tmp_path / "config") as api:
+        assert (await failure(api, path="/api")).status == 401
+        (tmp_path / "token").write_text(cluster.admin_token + "\n")
+        await asyncio.sleep(1)  # Credentials are read at most once a second.
+        assert (await api.request("GET", "/api")).body["versions"] == ["v1"]
+
+
+@pytest.mark.parametrize("content", [None, "", "token: [hunter2", "- a", "users: [{hunter2: 1}]"])
+async def test_a_bad_kubeconfig_is_named_and_never_quoted(tmp_path, content):
+    path = tmp_path / "config"
+    if content is not None:
+        path.write_text(content)
+    with pytest.raises(ApiError, match=f"cannot use the kubeconfig {path}") as caught:
+        await connect(path).__aenter__()
+    assert "hunter2" not in str(caught.value)
+
+
+async def test_in_cluster_outside_a_pod_suggests_a_kubeconfig(monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    with pytest.raises(ApiError, match="--kubeconfig"):
+        await connect(None).__aenter__()
