@@ -1,0 +1,69 @@
+"""A key, its certificate and the roots that came with it, checked to belong together. No I/O and no clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from citadel.errors import CitadelError
+from citadel.pki.certificates import earliest_expiry
+from citadel.pki.keys import PrivateKey
+from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, is_self_signed, verify_leaf
+from citadel.pki.pem import read_certificates
+from citadel.pki.spiffe import SpiffeId
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    spiffe_id: SpiffeId
+    key: PrivateKey = field(repr=False, compare=False)
+    chain: Certificates
+    """What peers are shown: the leaf, then intermediates, and no root."""
+    roots: Certificates
+    expires: datetime
+
+    @classmethod
+    def checked(cls, key: PrivateKey, chain: Certificates, roots: Certificates, now: datetime) -> "Identity":
+        leaf, *rest = chain
+        # istiod repeats the root among the intermediates, where it would only make each handshake longer.
+        intermediates = [link for link in dict.fromkeys(rest) if not is_self_signed(link)]
+        if len(intermediates) > MAX_INTERMEDIATES:
+            raise CitadelError(f"the chain has over {MAX_INTERMEDIATES} intermediates: use a shorter one")
+        if leaf.public_key() != key.public_key():
+            raise CitadelError("the certificate is for another key")
+        spiffe_id = SpiffeId.of(leaf)
+        path = verify_leaf(leaf, intermediates, roots, spiffe_id.trust_domain, now)
+        return cls(spiffe_id, key, (leaf, *intermediates), roots, earliest_expiry([leaf, *path]))
+
+    @classmethod
+    def from_reply(cls, key: PrivateKey, elements: Sequence[str], now: datetime) -> "Identity":
+        if len(elements) < 2:
+            raise CitadelError(f"it has {len(elements)} elements, but a leaf and a bundle of roots are needed")
+        *links, roots = (read_certificates(f"element {n}", text.encode()) for n, text in enumerate(elements, 1))
+        return cls.checked(key, tuple(certificate for link in links for certificate in link), roots, now)
+
+    @property
+    def serial(self) -> str:
+        return f"{self.chain[0].serial_number:x}"
+
+
+def check_successor(old: Identity, new: Identity) -> None:
+    """The trust domain is the CA's to change. The workload is not."""
+    if (new.spiffe_id.namespace, new.spiffe_id.account) != (old.spiffe_id.namespace, old.spiffe_id.account):
+        raise CitadelError(
+            f"the CA named {new.spiffe_id}, but this agent serves {old.spiffe_id}: put the right token back, "
+            "or restart the agent, with an empty --output-certs folder, to change its identity"
+        )
+
+
+def handover(old: Identity | None, new: Identity) -> list[Identity]:
+    """What to serve, in order, so that a proxy that takes leaf and roots apart always trusts its own leaf."""
+    if old is None:
+        return [new]
+    dropped = tuple(root for root in old.roots if root not in new.roots)
+    both = new.roots + dropped
+    steps = []
+    if not set(new.roots) <= set(old.roots):
+        steps.append(replace(old, roots=both))
+    if dropped:
+        steps.append(replace(new, roots=both))
+    return [*steps, new]

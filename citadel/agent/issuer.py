@@ -1,0 +1,80 @@
+"""Chooses what to show the CA, and which roots to check it against."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from cryptography import x509
+
+from citadel.addresses import Address
+from citadel.agent.client import read_token, request_identity
+from citadel.agent.identity import Identity
+from citadel.agent.output import read_identity
+from citadel.agent.settings import AgentSettings
+from citadel.agent.watch import WatchedFiles
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.pki.pem import read_certificates
+
+Roots = frozenset[x509.Certificate]
+
+
+class Issuer:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+        self._root_file = WatchedFiles([settings.ca_root], partial(_read_roots, str(settings.ca_root)))
+        self._root_file_is_news = True
+
+    def poll_roots(self) -> Roots | None:
+        """The root file's roots, if they have changed."""
+        if not self._root_file.poll():
+            return None
+        self._root_file_is_news = True
+        return self._root_file.value
+
+    def stored(self) -> Identity | None:
+        """What --output-certs holds. Files that cannot be used are an error."""
+        return read_identity(self._settings.output_certs, utc_now()) if self._settings.output_certs else None
+
+    async def issue(self, current: Identity | None) -> Identity:
+        """Tries each certificate that we hold, if the CA takes those, and then the token."""
+        problems = []
+        if mtls_addr := self._settings.mtls_addr:
+            for held in dict.fromkeys(self._certificates(current)):
+                try:
+                    return await self._ask(mtls_addr, held, held)
+                except CitadelError as error:
+                    problems.append(f"by certificate: {error}")
+            problems = problems or ["there is no valid certificate to renew with, so a new token is needed"]
+        try:
+            return await self._ask(self._settings.ca_addr, read_token(self._settings.token_file), current)
+        except CitadelError as error:
+            if not problems:
+                raise
+            raise CitadelError("; ".join([*problems, f"by token: {error}"])) from None
+
+    def _certificates(self, current: Identity | None) -> Iterator[Identity]:
+        # The files come first, since an operator may have replaced them.
+        with suppress(CitadelError):
+            if stored := self.stored():
+                yield stored
+        if current and utc_now() < current.expires:
+            yield current
+
+    async def _ask(self, address: Address, credential: str | Identity, last: Identity | None) -> Identity:
+        identity = await request_identity(self._settings, address, self._trusted(last), credential)
+        self._root_file_is_news = False
+        return identity
+
+    def _trusted(self, last: Identity | None) -> Roots:
+        from_file = self._root_file.value or frozenset()
+        if self._settings.mtls_addr and last:
+            # Nothing refreshes a VM's root file, so it would go on vouching for a root that the mesh has dropped.
+            return frozenset(last.roots) | (from_file if self._root_file_is_news else frozenset())
+        if not from_file:
+            raise CitadelError(self._root_file.problem)
+        return from_file
+
+
+def _read_roots(name: str, data: bytes) -> Roots:
+    return frozenset(read_certificates(name, data))

@@ -1,0 +1,74 @@
+"""An identity as files with Istio's names.
+
+Each name is a link through `..data` into a folder that holds one whole set, as in a Kubernetes volume. One rename
+swaps the set, so no crash leaves a key beside another key's certificate.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from datetime import datetime
+from pathlib import Path
+
+from citadel.agent.identity import Identity
+from citadel.errors import CitadelError
+from citadel.files import read_file, write_file
+from citadel.pki.certificates import certificates_pem
+from citadel.pki.keys import key_pem
+from citadel.pki.pem import read_certificates, read_key
+
+KEY, CHAIN, ROOTS = "key.pem", "cert-chain.pem", "root-cert.pem"
+_CURRENT = "..data"
+_SET_PREFIX = "..set-"
+
+
+def write_identity(folder: Path, identity: Identity, key_mode: int = 0o600) -> None:
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # `citadel request` may write to a running agent's folder
+            _swap_in(folder, identity, key_mode)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise CitadelError(f"cannot write to {folder}: {error.strerror}; check the folder and its free space") from None
+
+
+def read_identity(folder: Path, now: datetime) -> Identity | None:
+    """None if the folder has no certificate; an error if it has one that cannot be used."""
+    if not os.path.lexists(folder / CHAIN):
+        return None
+    key = read_key(str(folder / KEY), read_file(folder / KEY))
+    chain, roots = (read_certificates(str(folder / name), read_file(folder / name)) for name in (CHAIN, ROOTS))
+    try:
+        return Identity.checked(key, chain, roots, now)
+    except CitadelError as error:
+        raise CitadelError(f"{folder / CHAIN}: {error}") from None
+
+
+def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
+    # The set in use outlasts this swap, for a reader that is part of the way through it.
+    in_use = (folder / _CURRENT).resolve().name
+    for stale in folder.glob(f"{_SET_PREFIX}*"):
+        if stale.name != in_use:
+            shutil.rmtree(stale, ignore_errors=True)
+    fresh = Path(tempfile.mkdtemp(prefix=_SET_PREFIX, dir=folder))
+    fresh.chmod(0o755)
+    write_file(fresh / KEY, key_pem(identity.key), key_mode)
+    write_file(fresh / CHAIN, certificates_pem(identity.chain), 0o644)
+    write_file(fresh / ROOTS, certificates_pem(identity.roots), 0o644)
+    _point(folder / _CURRENT, Path(fresh.name))
+    for name in (ROOTS, KEY, CHAIN):
+        _point(folder / name, Path(_CURRENT, name))
+
+
+def _point(link: Path, target: Path) -> None:
+    if link.is_symlink() and link.readlink() == target:
+        return
+    draft = link.with_name("..draft")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    draft.replace(link)

@@ -1,0 +1,103 @@
+"""Wires an agent together and runs it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import timedelta
+
+import structlog
+
+from citadel.agent.catalog import Catalog
+from citadel.agent.identity import Identity, handover
+from citadel.agent.issuer import Issuer
+from citadel.agent.listener import Listener
+from citadel.agent.mirror import Mirror
+from citadel.agent.renewal import Renewer
+from citadel.agent.schedule import TICK
+from citadel.agent.sds import SecretDiscovery
+from citadel.agent.settings import AgentSettings
+from citadel.agent.workload import workload_handler
+from citadel.durations import format_time, utc_now
+from citadel.pki.spiffe import SpiffeId
+
+log = structlog.get_logger()
+Step = Callable[[], Awaitable[timedelta]]
+
+
+class Agent:
+    def __init__(self, settings: AgentSettings) -> None:
+        self.catalog = Catalog(settings)
+        self.sds = SecretDiscovery(self.catalog)
+        handlers = [*self.sds.handlers(), workload_handler(self.catalog)]
+        self.listener = Listener(settings.socket, settings.socket_mode, handlers)
+        self.renewer = Renewer(settings, Issuer(settings), self._deliver)
+        folder = settings.output_certs
+        self._mirror = Mirror(folder, settings.key_mode, settings.on_change) if folder else None
+
+    def steps(self) -> list[Step]:
+        """Each runs in its own task, so that a CA or a command that hangs holds up nothing else."""
+        return [self.renewer.step, self._look_around, *([self._mirror.step] if self._mirror else [])]
+
+    async def first_identity(self) -> SpiffeId:
+        await self.catalog.changes.until(lambda: self.catalog.identity)
+        assert self.catalog.identity
+        return self.catalog.identity.spiffe_id
+
+    def unready(self) -> str | None:
+        if not self.catalog.valid_identity():
+            identity = self.catalog.identity
+            state = f"the certificate expired at {format_time(identity.expires)}" if identity else "no certificate yet"
+            return f"{state}: {self.renewer.problem or 'waiting for the CA'}"
+        if self._mirror and not (self._mirror.written and utc_now() < self._mirror.written.expires):
+            return "--output-certs does not hold a valid certificate yet"
+        return self.listener.problem or None
+
+    async def _deliver(self, identity: Identity) -> None:
+        *steps, last = handover(self.catalog.identity, identity)
+        for step in steps:
+            self.catalog.publish(step)
+            await self.sds.delivered()
+        self.catalog.publish(last)
+        if self._mirror:
+            self._mirror.offer(last)
+
+    async def _look_around(self) -> timedelta:
+        self.catalog.poll_files(self.sds.names_in_use())
+        await self.listener.reopen_if_lost()
+        return TICK
+
+
+@asynccontextmanager
+async def running_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
+    """Serves until the block ends. Only a socket or port that cannot be opened is an error: the rest is retried."""
+    agent = Agent(settings)
+    async with AsyncExitStack() as stack:
+        monitoring = None
+        if settings.monitoring:
+            # Most agents open no port, and each of them saves the memory of these modules.
+            from citadel.agent.metrics import agent_registry
+            from citadel.monitoring import serve_monitoring
+
+            registry = agent_registry(agent.renewer, agent.sds)
+            monitoring = str(stack.enter_context(serve_monitoring(settings.monitoring, registry, agent.unready)))
+        stack.push_async_callback(agent.listener.close)
+        await agent.listener.open()
+        log.info("agent_listening", socket=str(settings.socket), monitoring=monitoring)
+        for step in agent.steps():
+            stack.push_async_callback(_cancel, asyncio.create_task(_repeat(step)))
+        yield agent
+
+
+async def _repeat(step: Step) -> None:
+    while True:
+        try:
+            pause = await step()
+        except Exception:  # ending would take a valid certificate away from the proxy that connects next
+            log.exception("agent_fault")
+            pause = TICK
+        await asyncio.sleep(pause.total_seconds())
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,41 @@
+"""When to ask the CA next. The time and the random draws, each from 0 to 1, are passed in."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+# The agent looks at the wall clock and its files this often. A timer would sleep through a suspend.
+TICK = timedelta(seconds=1)
+FIRST_RETRY = timedelta(milliseconds=250)
+LONGEST_RETRY = timedelta(seconds=30)
+SHORTEST_RENEWAL = timedelta(seconds=1)
+# Whatever the ratio, neither renew without pause nor leave it to the last moment.
+_LEAST_GRACE, _MOST_GRACE = 0.05, 0.95
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    made: datetime
+    due: datetime
+    failures: int = 0
+
+    def is_due(self, now: datetime) -> bool:
+        """A plan from the future means that the clock was set back, and its date no longer says when."""
+        return now >= self.due or now < self.made - TICK
+
+
+def after_success(now: datetime, expires: datetime, ratio: float, jitter: float, draw: float) -> Plan:
+    """Renews with `ratio`, give or take `jitter`, of the certificate's remaining life still to run."""
+    grace = min(max(ratio + jitter * (2 * draw - 1), _LEAST_GRACE), _MOST_GRACE)
+    return Plan(now, now + max((expires - now) * (1 - grace), SHORTEST_RENEWAL))
+
+
+def after_failure(plan: Plan, now: datetime, expires: datetime | None, draw: float) -> Plan:
+    delay = backoff(plan.failures, draw)
+    if expires and now < expires:
+        # Never wait through the expiry: a CA that returns just in time must be found in time.
+        delay = min(delay, max((expires - now) / 2, FIRST_RETRY))
+    return Plan(now, now + delay, plan.failures + 1)
+
+
+def backoff(earlier_failures: int, draw: float) -> timedelta:
+    return min(FIRST_RETRY * (1 << min(earlier_failures, 16)), LONGEST_RETRY) * (1 - draw / 5)

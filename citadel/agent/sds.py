@@ -1,0 +1,149 @@
+"""Envoy's secret discovery service, on its own and over ADS."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError, Message
+
+from citadel._proto.discovery_pb2 import DiscoveryRequest
+from citadel.agent.catalog import PATIENCE, Catalog
+from citadel.agent.file_secrets import UnknownSecret
+from citadel.agent.secrets import TYPE_URL, Secret
+from citadel.agent.subscriptions import (
+    BadRequest,
+    Delta,
+    StateOfTheWorld,
+    Subscription,
+    check_names,
+    discovery_response,
+)
+from citadel.agent.watch import Changes
+
+log = structlog.get_logger()
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+# Envoy answers in milliseconds. A client that never does holds up a change of roots by this much, and nothing else.
+_ANSWER_PATIENCE = timedelta(seconds=1)
+
+
+class SecretDiscovery:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._progress = Changes()
+        self.subscriptions: set[Subscription[Any]] = set()
+        self.rejections = 0
+
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        whole, delta = self._streaming(StateOfTheWorld), self._streaming(Delta)
+        fetch: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(self._fetch)
+        return [
+            grpc.method_handlers_generic_handler(
+                "envoy.service.secret.v3.SecretDiscoveryService",
+                {"StreamSecrets": whole, "DeltaSecrets": delta, "FetchSecrets": fetch},
+            ),
+            grpc.method_handlers_generic_handler(
+                "envoy.service.discovery.v3.AggregatedDiscoveryService",
+                {"StreamAggregatedResources": whole, "DeltaAggregatedResources": delta},
+            ),
+        ]
+
+    def names_in_use(self) -> set[str]:
+        return {name for subscription in self.subscriptions for name in subscription.held}
+
+    async def delivered(self) -> None:
+        """Waits, briefly, until every client has answered for the catalog as it now is."""
+        await self._progress.until(
+            lambda: not any(each.awaits_answer or self._lacking(each) for each in self.subscriptions), _ANSWER_PATIENCE
+        )
+
+    def _streaming(self, dialect: Callable[[], Subscription[Any]]) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        async def stream(requests: AsyncIterator[bytes], context: Context) -> None:
+            subscription = dialect()
+            self.subscriptions.add(subscription)
+            try:
+                await self._converse(subscription, requests, context)
+            except BadRequest as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            finally:
+                self.subscriptions.remove(subscription)
+                self._progress.announce()
+
+        return grpc.stream_stream_rpc_method_handler(stream)
+
+    async def _converse(
+        self, subscription: Subscription[Any], requests: AsyncIterator[bytes], context: Context
+    ) -> None:
+        with self._catalog.changes.listen() as changed:
+            reading = asyncio.create_task(self._read(subscription, requests, changed))
+            reading.add_done_callback(lambda _: changed.set())
+            try:
+                while True:
+                    changed.clear()
+                    if secrets := self._lacking(subscription):
+                        await context.write(subscription.respond(secrets).SerializeToString())
+                    elif reading.done():
+                        return reading.result()
+                    else:
+                        await changed.wait()
+            finally:
+                reading.cancel()
+
+    async def _read(
+        self, subscription: Subscription[Any], requests: AsyncIterator[bytes], changed: asyncio.Event
+    ) -> None:
+        async for data in requests:
+            request = _parse(subscription.request_type, data)
+            # Over ADS a client may also ask for listeners and clusters. Failing its stream would cost it its secrets.
+            if request.type_url not in ("", TYPE_URL):
+                log.warning("sds_not_served", cause=f"only secrets are served, not {request.type_url[:200]!r}")
+                continue
+            if request.HasField("error_detail"):
+                self.rejections += 1
+                log.warning("sds_rejected", secrets=list(subscription.held), cause=request.error_detail.message[:500])
+            before = set(subscription.held)
+            subscription.receive(request)
+            self._report_unknown(subscription.held.keys() - before)
+            changed.set()
+            self._progress.announce()
+
+    def _report_unknown(self, names: Iterable[str]) -> None:
+        for name in names:
+            try:
+                self._catalog.secret(name)
+            except UnknownSecret as error:
+                log.warning("sds_not_served", cause=str(error))
+
+    def _lacking(self, subscription: Subscription[Any]) -> list[Secret]:
+        available = []
+        for name in subscription.held:
+            with suppress(UnknownSecret):
+                if secret := self._catalog.secret(name):
+                    available.append(secret)
+        return subscription.lacking(available)
+
+    async def _fetch(self, data: bytes, context: Context) -> bytes:
+        try:
+            request = _parse(DiscoveryRequest, data)
+            names = check_names(request.resource_names)
+            if not names or request.type_url not in ("", TYPE_URL):
+                raise BadRequest("name at least one secret, such as default or ROOTCA, and no other type")
+            await self._catalog.changes.until(lambda: all(map(self._catalog.secret, names)), PATIENCE)
+            secrets = [secret for name in names if (secret := self._catalog.secret(name))]
+        except BadRequest as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except UnknownSecret as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
+        if len(secrets) < len(names):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the agent does not have that yet: its log says why")
+        return discovery_response(secrets).SerializeToString()
+
+
+def _parse(kind: type[Message], data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise BadRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None

@@ -1,0 +1,73 @@
+"""Noticing change: in files, by reading them again, and between tasks."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import structlog
+
+from citadel.errors import CitadelError
+from citadel.files import read_file
+
+log = structlog.get_logger()
+_Value = TypeVar("_Value")
+
+
+class WatchedFiles(Generic[_Value]):
+    """The last good value of some files. Comparing contents works however they are mounted or replaced."""
+
+    def __init__(
+        self, paths: Sequence[Path], parse: Callable[..., _Value], read: Callable[[Path], bytes] = read_file
+    ) -> None:
+        self._paths, self._parse, self._read = paths, parse, read
+        self._contents: list[bytes] | None = None
+        self.value: _Value | None = None
+        self.problem = ""
+
+    def poll(self) -> bool:
+        """Whether the value changed. A problem is logged once, and changes nothing."""
+        last, self._contents = self._contents, None
+        try:
+            self._contents = [self._read(path) for path in self._paths]
+            if self._contents == last:
+                return False
+            value = self._parse(*self._contents)
+        except CitadelError as error:
+            if str(error) != self.problem:
+                log.warning("file_unusable", cause=str(error), keeping_last_good=self.value is not None)
+            self.problem = str(error)
+            return False
+        changed = value != self.value
+        self.value, self.problem = value, ""
+        return changed
+
+
+class Changes:
+    """Wakes its listeners, which then read the present state. Nothing queues up behind a slow one."""
+
+    def __init__(self) -> None:
+        self._listeners: set[asyncio.Event] = set()
+
+    def announce(self) -> None:
+        for listener in self._listeners:
+            listener.set()
+
+    @contextmanager
+    def listen(self) -> Iterator[asyncio.Event]:
+        listener = asyncio.Event()
+        self._listeners.add(listener)
+        try:
+            yield listener
+        finally:
+            self._listeners.remove(listener)
+
+    async def until(self, condition: Callable[[], object], patience: timedelta | None = None) -> None:
+        """Returns when the condition holds or patience runs out."""
+        with self.listen() as changed, suppress(TimeoutError):
+            async with asyncio.timeout(None if patience is None else patience.total_seconds()):
+                while not condition():
+                    changed.clear()
+                    await changed.wait()
