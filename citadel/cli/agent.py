@@ -1,8 +1,11 @@
 """`citadel agent`."""
 
+import os
+import pickle
 import re
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, cast
 
 import typer
 
@@ -97,10 +100,7 @@ def agent(
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Keep one workload supplied with a certificate: over SDS, over the SPIFFE Workload API, and as files."""
-    import asyncio
-
     from citadel.agent.settings import AgentSettings
-    from citadel.logs import configure_logs
 
     if on_change and not output_certs:
         raise CitadelError("--on-change runs after files are written: give --output-certs too")
@@ -119,18 +119,19 @@ def agent(
         spiffe_validator=spiffe_validator,
         monitoring=monitoring,
     )
-    configure_logs(log_level)
-    asyncio.run(_run_until_signalled(settings))
+    _become_agent(settings, log_level.value)
 
 
-async def _run_until_signalled(settings: "AgentSettings") -> None:
-    import asyncio
-    import signal
+def _become_agent(settings: "AgentSettings", log_level: str) -> NoReturn:
+    """Replaces this process with a fresh interpreter, keeping its ID.
 
-    from citadel.agent.run import running_agent
-
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running_agent(settings):
-        await stop.wait()
+    An agent runs beside every workload, and the libraries that parsed its flags would be a fifth of its memory.
+    """
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "wb") as pipe:
+        pickle.dump((settings, log_level), pipe)
+    os.set_inheritable(reader, True)
+    # -P keeps the working folder off the import path, unless that is where this very code came from.
+    safe_path = [] if Path().samefile(Path(__file__).parents[2]) else ["-P"]
+    # The flags are repeated only for `ps` to show.
+    os.execv(sys.executable, [sys.executable, *safe_path, "-m", "citadel.agent", str(reader), *sys.argv[2:]])

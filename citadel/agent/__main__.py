@@ -1,0 +1,37 @@
+"""The process that `citadel agent` turns into. Its first argument is a pipe that holds its settings."""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+
+# structlog imports rich if it can, for tracebacks that we do not use. This makes that import fail.
+sys.modules["rich"] = None  # type: ignore[assignment]
+
+from citadel.agent.run import running_agent  # noqa: E402
+from citadel.agent.settings import AgentSettings  # noqa: E402
+from citadel.errors import CitadelError  # noqa: E402
+from citadel.logs import configure_logs  # noqa: E402
+
+
+async def run_until_signalled(settings: AgentSettings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running_agent(settings):
+        await stop.wait()
+
+
+def main() -> None:
+    with os.fdopen(int(sys.argv[1]), "rb") as pipe:
+        settings, log_level = pickle.load(pipe)
+    configure_logs(log_level)
+    try:
+        asyncio.run(run_until_signalled(settings))
+    except CitadelError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
