@@ -1,0 +1,79 @@
+import itertools
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from citadel.agent.mirror import run_command
+from citadel.agent.output import read_identity, write_identity
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from tests.agent.clients import renew, until
+from tests.agent.scripted_ca import Root
+
+
+def test_files_have_istios_names_a_private_key_and_no_pile_of_old_sets(tmp_path):
+    (tmp_path / "root-cert.pem").write_text("placed here to reach the CA")
+    for _ in range(4):
+        identity = Root().identity()
+        write_identity(tmp_path, identity)
+        assert read_identity(tmp_path, utc_now()) == identity
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("*.pem")}
+    assert modes == {"key.pem": 0o600, "cert-chain.pem": 0o644, "root-cert.pem": 0o644}
+    assert len(list(tmp_path.glob("..set-*"))) == 2
+
+
+def test_s9_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
+    old, new = Root().identity(), Root().identity()
+    for failing in itertools.count():
+        write_identity(tmp_path, old)
+        calls = itertools.count()
+
+        def faulty(real, failing=failing, calls=calls):
+            def call(*args):
+                if next(calls) == failing:
+                    raise OSError(28, "No space left on device")
+                return real(*args)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", faulty(os.fsync))
+            patch.setattr(Path, "replace", faulty(Path.replace))
+            try:
+                write_identity(tmp_path, new)
+                break
+            except CitadelError:
+                assert read_identity(tmp_path, utc_now()) in (old, new)
+    assert failing > 9
+    assert read_identity(tmp_path, utc_now()) == new
+
+
+async def test_the_command_runs_after_each_change_and_sees_the_new_files(start, tmp_path):
+    out, seen = tmp_path / "out", tmp_path / "seen"
+    agent = await start(output_certs=out, key_mode=0o640, on_change=f"cat {out}/cert-chain.pem >> {seen}")
+    for count in (1, 2):
+        await until(lambda count=count: seen.exists() and seen.read_text().count("END") == count)
+        assert seen.read_text().endswith((out / "cert-chain.pem").read_text())
+        assert stat.S_IMODE((out / "key.pem").stat().st_mode) == 0o640
+        await renew(agent)
+
+
+async def test_a_failed_write_or_command_is_retried_and_delays_no_renewal(start, tmp_path, logs):
+    out, allow, done = tmp_path / "out", tmp_path / "allow", tmp_path / "done"
+    out.write_text("in the way")
+    agent = await start(output_certs=out, on_change=f"cat {allow} && touch {done}")
+    await renew(agent)
+    await until(lambda: logs("output_failed"))
+    assert (agent.renewer.successes, agent.unready()) == (2, "--output-certs does not hold a valid certificate yet")
+    out.unlink()
+    await until(lambda: "exited with 1" in logs("output_failed")[-1]["cause"])
+    allow.touch()
+    await until(done.exists)
+    assert read_identity(out, utc_now()) == agent.catalog.identity
+
+
+async def test_a_command_that_hangs_is_killed(tmp_path):
+    with pytest.raises(CitadelError, match="killed after"):
+        await run_command("sleep 600; sleep 600", tmp_path, seconds=0.2)
