@@ -16,6 +16,21 @@ class Credentials:
     """The caller's IP address."""
     certificate: x509.Certificate | None = None
     impersonate: str = ""
+    chain: tuple[x509.Certificate, ...] = ()
+    """What the caller sent with `certificate`."""
+
+    def values(self, header: str) -> list[str]:
+        return [value for name, value in self.headers if name == header and isinstance(value, str)]
+
+    def bearer_token(self) -> str | None:
+        """The first one. As in istiod, the scheme's case matters and other schemes are passed over."""
+        bearers = (value for value in self.values("authorization") if value.startswith("Bearer "))
+        return next((value.removeprefix("Bearer ") for value in bearers), None)
+
+    def cluster_id(self) -> str:
+        """Empty, which means the local cluster, unless it was sent exactly once."""
+        sent = self.values("clusterid")
+        return sent[0] if len(sent) == 1 else ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,6 +32,8 @@ Json = dict[str, Any]
 TIMEOUT = timedelta(seconds=5)
 _RELOAD_SECONDS = 60.0
 _RELOAD_AFTER_401_SECONDS = 1.0
+# RuntimeError is a request on a closed client, or JSON nested too deeply.
+_NO_ANSWER = (OSError, ValueError, RuntimeError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 log = structlog.get_logger()
 
@@ -68,6 +70,10 @@ class Api:
         self._load = load
         self._access = access
         self._loaded_at = time.monotonic()
+
+    @property
+    def host(self) -> str:
+        return self._access.host
 
     async def request(
         self,
@@ -137,12 +143,12 @@ class Api:
     def _translating(self, method: str, path: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+        except _NO_ANSWER as error:
             # A response error prints the request's headers in its repr, so only str() is safe.
             cause = "timed out" if isinstance(error, TimeoutError) else str(error)
             raise ApiError(
                 0,
-                f"no answer from the Kubernetes API server at {self._access.host} "
+                f"no answer from the Kubernetes API server at {self.host} "
                 f"to {method} {path}: {cause or type(error).__name__}",
             ) from None
 

@@ -16,6 +16,8 @@ from citadel.kube.client import TIMEOUT, Api, ApiError, Json
 T = TypeVar("T")
 
 WATCH_PERIOD = timedelta(seconds=30)
+# What reading JSON of the wrong shape raises.
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 # Parsing a page holds the event loop, so pages are small.
 _PAGE_SIZE = 200
 _PAGE_TIMEOUT = timedelta(seconds=30)
@@ -90,7 +92,7 @@ class Mirror(Generic[T]):
                     self._version = None
                 else:
                     self._report(str(error))
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
+            except MALFORMED as error:
                 self._version = None
                 self._report(f"{self._path} gave a malformed object ({type(error).__name__})")
             else:
@@ -174,10 +176,10 @@ class Mirror(Generic[T]):
         self._current_at = moment
         self.synced.set()
         if self.problem:
-            log.info("watch recovered", path=self._path)
+            log.info("watch recovered", server=self._api.host, path=self._path)
             self.problem = None
 
     def _report(self, problem: str) -> None:
         if problem != self.problem:
-            log.warning("watch failed; retrying", path=self._path, error=problem)
+            log.warning("watch failed; retrying", server=self._api.host, path=self._path, error=problem)
         self.problem = problem

@@ -1,48 +1,30 @@
 """Builds the part of the server that decides who is calling."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
+import structlog
 from cryptography import x509
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Counter
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
-from citadel.auth.caller import Credentials, Grant
-from citadel.auth.join import verify_join_token
-from citadel.errors import Unauthenticated
+from citadel.auth.gatekeeper import Gatekeeper, Kubernetes
+from citadel.auth.impersonation import Impersonation
+from citadel.auth.service_accounts import TokenChecker
+from citadel.auth.settings import AuthSettings
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
+    from citadel.kube.fleet import Fleet
 
+__all__ = ["AuthSettings", "Gatekeeper", "open_gatekeeper"]
 
-@dataclass(frozen=True)
-class AuthSettings:
-    trust_domain: str = "cluster.local"
-    max_staleness: timedelta = timedelta(minutes=10)
-    istio_namespace: str = "istio-system"
-
-
-class Gatekeeper:
-    def __init__(self, settings: AuthSettings, join_key: Callable[[], bytes]) -> None:
-        self._settings = settings
-        self._join_key = join_key
-
-    async def admit(self, credentials: Credentials, now: datetime) -> Grant:
-        """Raises a `Refusal` unless the caller may have a certificate."""
-        if credentials.impersonate:
-            raise Unauthenticated("impersonation_disabled", "no account may ask for another's identity")
-        for name, value in credentials.headers:
-            if name == "authorization" and isinstance(value, str) and value.startswith("Bearer "):
-                token = value.removeprefix("Bearer ")
-                identity = verify_join_token(self._join_key(), token, self._settings.trust_domain, now)
-                return Grant(identity, identity, "join-token")
-        raise Unauthenticated("no_credentials", "the request has no bearer token")
-
-    def unready(self) -> str | None:
-        """Called from another thread."""
-        return None
+log = structlog.get_logger()
 
 
 @asynccontextmanager
@@ -55,4 +37,61 @@ async def open_gatekeeper(
     crls: Callable[[], Sequence[x509.CertificateRevocationList]],
 ) -> AsyncIterator[Gatekeeper]:
     """Returns at once, whether or not the cluster answers. The callables read the current trust state."""
-    yield Gatekeeper(settings, join_key)
+    # The HTTP client takes a quarter of a second and 25 MiB to import, so a CA that calls nobody goes without.
+    background: list[Coroutine[None, None, None]] = []
+    kubernetes = oidc = None
+    if api:
+        from citadel.kube.fleet import Fleet
+
+        fleet = Fleet(api, settings)
+        registry.register(_CacheMetrics(fleet))
+        tokens = TokenChecker(settings, _review_counter(registry))
+        kubernetes = Kubernetes(fleet.find, tokens, Impersonation(settings), fleet.unready)
+        background.append(fleet.run())
+    if settings.jwt_rule:
+        from citadel.auth.oidc import OidcIssuer
+
+        oidc = OidcIssuer(settings.jwt_rule, settings)
+        background.append(oidc.keyring.run())
+    if settings.trust_domain_aliases:
+        log.warning(
+            "issuing in several trust domains; peers need them all in meshConfig.trustDomainAliases first",
+            trust_domains=settings.trust_domains,
+        )
+
+    tasks = [asyncio.create_task(job) for job in background]
+    for task in tasks:
+        task.add_done_callback(_report_crash)
+    try:
+        yield Gatekeeper(settings, join_key, crls, kubernetes, oidc)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _report_crash(task: asyncio.Task[None]) -> None:
+    """Its caches then age, which fails closed and ends readiness."""
+    if not task.cancelled():
+        log.error("authentication caches stopped; restart this replica", exc_info=task.exception())
+
+
+def _review_counter(registry: CollectorRegistry) -> Callable[[str, str], None]:
+    reviews = Counter("citadel_token_reviews", "TokenReviews sent.", ["cluster", "result"], registry=registry)
+    return lambda cluster, result: reviews.labels(cluster, result).inc()
+
+
+class _CacheMetrics(Collector):
+    def __init__(self, fleet: "Fleet") -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["cluster", "resource"]
+        ages = GaugeMetricFamily("citadel_cache_age_seconds", "Time since a cache was proven current.", labels=labels)
+        sizes = GaugeMetricFamily("citadel_cache_objects", "Objects in a cache.", labels=labels)
+        for cluster, mirrors in self._fleet.caches():
+            rows = [(resource, mirror.age(), len(mirror.items)) for resource, mirror in mirrors.items()]
+            for resource, age, size in [*rows, ("keys", cluster.keyring.age(), len(cluster.keyring.current.keys))]:
+                ages.add_metric([cluster.name, resource], math.inf if age == timedelta.max else age.total_seconds())
+                sizes.add_metric([cluster.name, resource], size)
+        yield from (ages, sizes)

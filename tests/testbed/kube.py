@@ -14,6 +14,7 @@ import secrets
 import ssl
 import threading
 import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -253,6 +254,16 @@ class Cluster:
     def delete_pod(self, namespace, name, *, grace=0):
         path = f"/api/v1/namespaces/{namespace}/pods/{name}?gracePeriodSeconds={grace}"
         return self.request("DELETE", path)
+
+    def backdate_deletion(self, namespace, name, moment):
+        """Give a pod a deletion time in the past. The API refuses to, so this writes to etcd."""
+        pod = self.get(f"/api/v1/namespaces/{namespace}/pods/{name}")
+        pod["metadata"] |= {"deletionTimestamp": f"{moment:%Y-%m-%dT%H:%M:%SZ}", "resourceVersion": ""}
+        entry = {"key": f"/registry/pods/{namespace}/{name}", "value": json.dumps(pod)}
+        body = json.dumps({field: base64.b64encode(text.encode()).decode() for field, text in entry.items()})
+        with closing(http.client.HTTPConnection("127.0.0.1", self._etcd_ports[0], timeout=30)) as etcd:
+            etcd.request("POST", "/v3/kv/put", body)
+            assert etcd.getresponse().status == 200
 
     def set_phase(self, namespace, pod, phase):
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}/status"

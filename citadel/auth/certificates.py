@@ -1,0 +1,94 @@
+"""Callers that prove themselves with a certificate: to this CA, or to a gateway that forwards it."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from ipaddress import IPv6Address, ip_address
+from urllib.parse import unquote_to_bytes
+
+from cryptography import x509
+
+from citadel.auth.impersonation import check_trust_domain
+from citadel.auth.settings import AuthSettings
+from citadel.errors import CitadelError, Unauthenticated
+from citadel.pki.certificates import name_of
+from citadel.pki.paths import check_dates
+from citadel.pki.pem import read_certificates
+from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+
+Crls = Sequence[x509.CertificateRevocationList]
+
+# KEY=VALUE or KEY="VALUE". A comma outside quotes would begin another hop, and does not match.
+_FIELD = re.compile(r'([A-Za-z]+)=(?:"((?:[^"\\]|\\.)*+)"|([^",;]*+))(?:;|\Z)')
+_JOIN_AGAIN = "get a new certificate with a token"
+
+
+def check_client_certificate(
+    chain: Sequence[x509.Certificate], crls: Crls, settings: AuthSettings, now: datetime
+) -> SpiffeId:
+    """`chain` starts with the leaf. TLS has verified it, but a connection can outlast a certificate."""
+    try:
+        check_dates(chain[:1], now)
+        identity = SpiffeId.of(chain[0])
+    except CitadelError as error:
+        raise Unauthenticated("certificate_invalid", f"the client certificate is unusable: {error}") from None
+    for certificate in chain:
+        for crl in crls:
+            serial = certificate.serial_number
+            if crl.issuer == certificate.issuer and crl.get_revoked_certificate_by_serial_number(serial) is not None:
+                detail = f"{name_of(certificate)}, serial {serial:x}, in the chain of {identity} is revoked"
+                raise Unauthenticated("certificate_revoked", detail, _JOIN_AGAIN)
+    return check_trust_domain(identity, settings)
+
+
+def check_forwarded(values: Sequence[str], peer: str, crls: Crls, settings: AuthSettings, now: datetime) -> SpiffeId:
+    """`values` are those of the x-forwarded-client-cert header."""
+    if not _is_gateway(peer, settings):
+        detail = f"a certificate was forwarded by {peer!r}, which is not a trusted gateway"
+        raise Unauthenticated("gateway_not_trusted", detail, "if it is one, add it to TRUSTED_GATEWAY_CIDR")
+    # With several hops, one cannot tell what the gateway saw from what its client claimed.
+    fields = parse_forwarded(",".join(values))
+    uris = fields.get("uri", [])
+    if len(uris) != 1:
+        raise _bad_header(f"names {len(uris)} URIs")
+    try:
+        identity = check_trust_domain(SpiffeId.parse(uris[0]), settings)
+    except InvalidIdentity:
+        raise _bad_header(f"names {uris[0]!r:.300}, which is not a workload's SPIFFE ID") from None
+    if encoded := fields.get("chain") or fields.get("cert"):
+        try:
+            chain = read_certificates("the header", unquote_to_bytes(encoded[0]))
+        except CitadelError:
+            raise _bad_header("holds a damaged certificate") from None
+        if check_client_certificate(chain, crls, settings, now) != identity:
+            raise _bad_header("holds the certificate of another identity")
+    elif any(len(crl) for crl in crls):
+        raise _bad_header("holds no certificate to check against the CRL")
+    return identity
+
+
+def parse_forwarded(text: str) -> dict[str, list[str]]:
+    """The fields of exactly one hop, by lower-case key."""
+    fields: dict[str, list[str]] = {}
+    position = 0
+    while position < len(text):
+        if not (found := _FIELD.match(text, position)):
+            raise _bad_header("is malformed, or has more than one hop")
+        fields.setdefault(found[1].lower(), []).append(found[2] or found[3] or "")
+        position = found.end()
+    return fields
+
+
+def _is_gateway(peer: str, settings: AuthSettings) -> bool:
+    try:
+        address = ip_address(peer)
+    except ValueError:
+        return False
+    if isinstance(address, IPv6Address):
+        address = address.ipv4_mapped or address
+    return any(address in network for network in settings.trusted_gateways)
+
+
+def _bad_header(fault: str) -> Unauthenticated:
+    fix = "have the gateway replace the header (SANITIZE_SET) and send the URI and the chain"
+    return Unauthenticated("forwarded_header_invalid", f"x-forwarded-client-cert {fault}", fix)

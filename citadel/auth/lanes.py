@@ -1,0 +1,102 @@
+"""Bounds on the outside calls that requests can cause.
+
+Callers that are trusted differently wait in different lanes, so that one kind cannot crowd out another.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from citadel.errors import Overloaded, Unavailable
+
+_Result = TypeVar("_Result")
+
+# Queueing included. A token check and a look-up together stay well inside the time limit of a call.
+DEADLINE_SECONDS = 4.0
+_MAX_SENDERS = 4096
+
+
+class Budget:
+    """How often each sender's calls may fail. A call is paid for before it starts, and refunded if it succeeds."""
+
+    def __init__(self, per_second: float, burst: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._price = 1 / per_second
+        self._credit = (burst - 0.5) * self._price
+        self._clock = clock
+        self._paid_off_at: dict[Hashable, float] = {}
+
+    def allows(self, sender: Hashable = None) -> bool:
+        return self._paid_off_at.get(sender, 0) - self._clock() < self._credit
+
+    def charge(self, sender: Hashable = None) -> None:
+        self._paid_off_at[sender] = max(self._paid_off_at.pop(sender, 0), self._clock()) + self._price
+        if len(self._paid_off_at) > _MAX_SENDERS:
+            del self._paid_off_at[next(iter(self._paid_off_at))]
+
+    def refund(self, sender: Hashable = None) -> None:
+        if sender in self._paid_off_at:
+            self._paid_off_at[sender] -= self._price
+
+
+@dataclass(slots=True)
+class _Flight(Generic[_Result]):
+    task: asyncio.Task[_Result]
+    waiters: int = 0
+
+
+class Lane(Generic[_Result]):
+    """At most `running` calls at once and `places` requests waiting; `failures` bounds all senders together."""
+
+    def __init__(self, what: str, *, running: int, places: int, failures: Budget | None = None) -> None:
+        self._what = what
+        self._running = asyncio.Semaphore(running)
+        self._places = places
+        self._waiting = 0
+        self._flights: dict[object, _Flight[_Result]] = {}
+        self._each_sender = Budget(per_second=5, burst=20)
+        self._all_senders = failures
+
+    async def run(self, key: object, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Requests with the same key share one call, which is dropped when the last of them leaves."""
+        if self._waiting >= self._places:
+            raise Overloaded("auth_overloaded", f"{self._places} requests already wait for {self._what}", "retry")
+        flight = self._flights.get(key)
+        if flight is None or flight.task.done():
+            self._charge(sender)
+            flight = self._flights[key] = _Flight(asyncio.create_task(self._call(sender, call)))
+            # The last waiter may leave just as the call fails.
+            flight.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self._waiting += 1
+        flight.waiters += 1
+        try:
+            return await asyncio.shield(flight.task)
+        finally:
+            self._waiting -= 1
+            flight.waiters -= 1
+            if not flight.waiters:
+                flight.task.cancel()
+                if self._flights.get(key) is flight:
+                    del self._flights[key]
+
+    def _charge(self, sender: Hashable) -> None:
+        if not self._each_sender.allows(sender) or (self._all_senders and not self._all_senders.allows()):
+            raise Overloaded("auth_overloaded", f"too many requests have just failed {self._what}", "retry later")
+        self._each_sender.charge(sender)
+        if self._all_senders:
+            self._all_senders.charge()
+
+    async def _call(self, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS), self._running:
+                result = await call()
+        except (TimeoutError, Unavailable) as error:
+            self._each_sender.refund(sender)  # An outage is not the sender's fault.
+            if isinstance(error, Unavailable):
+                raise
+            raise Unavailable("auth_unavailable", f"{self._what} took over {DEADLINE_SECONDS:g} s", "retry") from None
+        self._each_sender.refund(sender)
+        if self._all_senders:
+            self._all_senders.refund()
+        return result

@@ -1,0 +1,87 @@
+"""Tokens from the OpenID Connect issuer that JWT_RULE names."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+import aiohttp
+import jwt
+
+from citadel.auth.keyring import Keyring
+from citadel.auth.lanes import Lane
+from citadel.auth.settings import AuthSettings, JwtRule, check_key_url
+from citadel.auth.tokens import (
+    KeySet,
+    Token,
+    check_algorithm,
+    check_audience,
+    check_dates,
+    check_signature,
+    identity_of,
+)
+from citadel.errors import CitadelError, Unauthenticated, Unavailable
+from citadel.pki.spiffe import SpiffeId
+
+_MAX_DOCUMENT_BYTES = 1024 * 1024
+_TIMEOUT = aiohttp.ClientTimeout(total=5)
+
+
+class OidcIssuer:
+    """It works while `keyring.run` does."""
+
+    def __init__(self, rule: JwtRule, settings: AuthSettings) -> None:
+        self.rule = rule
+        self.keyring = Keyring(self._fetch_keys, 2 * settings.watch_period)
+        self._settings = settings
+        self._refetches: Lane[None] = Lane("a fetch of the JWT_RULE issuer's keys", running=1, places=32)
+
+    async def authenticate(self, token: Token, peer: str, now: datetime) -> SpiffeId:
+        check_algorithm(token)
+        if not self._key_for(token):
+            await self._refetches.run(None, peer, self.keyring.refetched)
+        key = self._key_for(token)
+        if key is None and self.keyring.problem:
+            raise Unavailable("auth_unavailable", self.keyring.problem, "check the issuer, and JWT_RULE")
+        if key is None:
+            detail = f"{self.rule.issuer} publishes no key with the ID {token.key_id!r:.100}"
+            raise Unauthenticated("token_signature", detail, "check jwks_uri in JWT_RULE")
+        check_signature(token, key)
+        check_dates(token, now)
+        check_audience(token.claims.get("aud"), self.rule.audiences, "JWT_RULE")
+        return identity_of(token.claims.get("sub"), self._settings.trust_domain)
+
+    def _key_for(self, token: Token) -> jwt.PyJWK | None:
+        if self.keyring.age() > self._settings.max_staleness:
+            return None
+        keys = self.keyring.current.keys
+        # An issuer with only one key need not name it.
+        return next(iter(keys.values())) if len(keys) == 1 and not token.key_id else keys.get(token.key_id)
+
+    async def _fetch_keys(self) -> KeySet:
+        issuer = self.rule.issuer
+        async with aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True) as session:
+            if not (url := self.rule.jwks_uri):
+                discovery = await _fetch(session, f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+                if discovery.get("issuer") != issuer:
+                    raise CitadelError(f"{issuer} calls itself {discovery.get('issuer')!r:.200}")
+                url = check_key_url(discovery.get("jwks_uri"))
+            return KeySet.parse(issuer, await _fetch(session, url))
+
+
+async def _fetch(session: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+    try:
+        # A redirect could lead from HTTPS to plain HTTP.
+        async with session.get(url, allow_redirects=False) as response:
+            if response.status != 200:
+                raise ValueError(f"the status is {response.status}")
+            data = bytearray()
+            async for chunk in response.content.iter_any():
+                data += chunk
+                if len(data) > _MAX_DOCUMENT_BYTES:
+                    raise ValueError("it is over the limit of 1 MiB")
+        document = json.loads(data)
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError, RecursionError, aiohttp.ClientError) as error:
+        raise CitadelError(f"cannot fetch {url}: {str(error) or 'timed out'}") from None
+    return document

@@ -1,0 +1,134 @@
+"""Reading and checking a JSON Web Token, whoever issued it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import jwt
+
+from citadel.durations import format_time
+from citadel.errors import Unauthenticated
+from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+
+MAX_TOKEN_BYTES = 16 * 1024
+# What the API server allows, for clock skew and after an object's deletion time.
+LEEWAY = timedelta(seconds=60)
+ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_YEAR_9999 = 253370764800
+_SIGNATURES = jwt.PyJWS(ALGORITHMS, {"verify_signature": True, "enforce_minimum_key_length": True})
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Well formed, and no more: nothing in it is true until `check_signature` has passed."""
+
+    text: str = field(repr=False)
+    algorithm: object
+    key_id: str
+    claims: Mapping[str, Any] = field(repr=False)
+
+    @property
+    def issuer(self) -> object:
+        return self.claims.get("iss")
+
+
+@dataclass(frozen=True, slots=True)
+class KeySet:
+    issuer: str
+    keys: Mapping[str, jwt.PyJWK]
+
+    @classmethod
+    def parse(cls, issuer: str, document: Mapping[str, Any]) -> "KeySet":
+        """Keeps the public signing keys of a JWK Set, and passes over the rest."""
+        keys = {}
+        entries = document.get("keys")
+        for entry in entries if isinstance(entries, list) else ():
+            try:
+                key = jwt.PyJWK(entry)
+                if key.algorithm_name in ALGORITHMS and key.public_key_use in (None, "sig") and "d" not in entry:
+                    keys[key.key_id or ""] = key
+            except (jwt.PyJWTError, AttributeError, KeyError, TypeError, ValueError, NotImplementedError):
+                continue
+        return cls(issuer, keys)
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_TOKEN_BYTES:
+        raise Unauthenticated("token_too_large", "the token is over the limit of 16 KiB", "send the token alone")
+
+
+def parse_token(text: str) -> Token:
+    check_size(text)
+    try:
+        # The API server trims too, so a token file may end in a newline.
+        parts = jwt.decode_complete(text := text.strip(), options={"verify_signature": False})
+    except (jwt.PyJWTError, ValueError, RecursionError):
+        fix = "send the whole of a service-account token"
+        raise Unauthenticated("token_malformed", "the bearer token is not a JSON Web Token", fix) from None
+    return Token(text, parts["header"].get("alg"), parts["header"].get("kid") or "", parts["payload"])
+
+
+def check_algorithm(token: Token) -> None:
+    if token.algorithm not in ALGORITHMS:
+        raise _forged(f"the token's algorithm, {token.algorithm!r:.40}, is not a public-key signature")
+
+
+def check_signature(token: Token, key: jwt.PyJWK) -> None:
+    """The key decides the algorithm; the token only has to agree."""
+    try:
+        _SIGNATURES.decode(token.text, key, [key.algorithm_name])
+    except jwt.PyJWTError:
+        raise _forged(f"the token is not signed with {key.algorithm_name} by the key that it names") from None
+
+
+def check_dates(token: Token, now: datetime) -> None:
+    expiry = _moment(token, "exp")
+    if expiry is None:
+        raise Unauthenticated("token_expired", "the token has no expiry", "use a projected token, which has one")
+    if now > expiry + LEEWAY:
+        fix = "read the token file again for each request, and check the clocks"
+        raise Unauthenticated("token_expired", f"the token expired at {format_time(expiry)}", fix)
+    for start in (_moment(token, "nbf"), _moment(token, "iat")):
+        if start and now + LEEWAY < start:
+            detail = f"the token starts at {format_time(start)}, and it is now {format_time(now)}"
+            raise Unauthenticated("token_not_yet_valid", detail, "check the clocks")
+
+
+def check_audience(received: object, expected: Sequence[str], setting: str) -> None:
+    audiences = received if isinstance(received, list) else [received] if received else []
+    if not any(audience in expected for audience in audiences):
+        raise Unauthenticated(
+            "token_audience",
+            f"the token is for {audiences!r:.300}, and this CA expects one of {list(expected)}",
+            f"request the token for that audience, or add its own to {setting}",
+        )
+
+
+def identity_of(username: object, trust_domain: str) -> SpiffeId:
+    """The identity of the user `system:serviceaccount:NAMESPACE:ACCOUNT`."""
+    match username.split(":") if isinstance(username, str) else None:
+        case ["system", "serviceaccount", namespace, account]:
+            try:
+                return SpiffeId(trust_domain, namespace, account)
+            except InvalidIdentity:
+                pass
+    raise not_an_account(username)
+
+
+def not_an_account(username: object) -> Unauthenticated:
+    detail = f"the token belongs to {username!r:.300}, which is not a service account"
+    return Unauthenticated("not_a_service_account", detail, "send a service account's token")
+
+
+def _moment(token: Token, claim: str) -> datetime | None:
+    value = token.claims.get(claim)
+    if value is None:
+        return None
+    if type(value) not in (int, float) or not 0 <= value < _YEAR_9999:
+        raise Unauthenticated("token_malformed", f"the token's {claim} is not a time", "mend its issuer")
+    return datetime.fromtimestamp(value, UTC)
+
+
+def _forged(detail: str) -> Unauthenticated:
+    return Unauthenticated("token_signature", detail, "if the caller is known, give it a new token")

@@ -1,0 +1,122 @@
+"""One cluster as authentication sees it: its caches, and the calls for what they cannot answer."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from citadel.auth.cluster import Account, Bearer, Placement, Pod
+from citadel.auth.keyring import Keyring
+from citadel.auth.settings import AuthSettings, TokenCheck
+from citadel.auth.tokens import KeySet
+from citadel.errors import Unavailable
+from citadel.kube.client import Api, ApiError, Json
+from citadel.kube.mirror import MALFORMED, Mirror
+from citadel.kube.workloads import look_up_placement, read_account, read_dataplane_mode, read_pod
+from citadel.pki.spiffe import SpiffeId
+
+# A deletion has to be remembered only for the ten seconds in which TokenReview may repeat an earlier yes.
+_DELETIONS_REMEMBERED = 10_000
+
+
+class WatchedCluster:
+    """Implements `citadel.auth.cluster.Cluster` while `run` runs."""
+
+    def __init__(self, name: str, api: Api, settings: AuthSettings) -> None:
+        self.name = name
+        self._api = api
+        self._settings = settings
+        self._deleted: OrderedDict[str, None] = OrderedDict()
+        self._by_place: dict[tuple[str, str, str], tuple[Pod, ...]] = {}
+
+        period = settings.watch_period
+        self.keyring = Keyring(self._fetch_keys, 2 * period)
+        self._pods = Mirror(api, "/api/v1/pods", read_pod, on_change=self._pod_changed, period=period)
+        self._accounts = Mirror(api, "/api/v1/serviceaccounts", read_account, on_change=self._changed, period=period)
+        self._namespaces = Mirror(api, "/api/v1/namespaces", read_dataplane_mode, period=period)
+
+        # What the settings do not need is never run, and so takes neither memory nor a permission.
+        local = settings.token_check is TokenCheck.LOCAL
+        self.mirrors: dict[str, Mirror[Any]] = {}
+        if local or settings.trusted_node_accounts:
+            self.mirrors["pods"] = self._pods
+        if local:
+            self.mirrors["serviceaccounts"] = self._accounts
+        if settings.trusted_node_accounts and settings.ambient_only:
+            self.mirrors["namespaces"] = self._namespaces
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.keyring.run())
+            for mirror in self.mirrors.values():
+                tasks.create_task(mirror.run())
+
+    async def pods_synced(self) -> None:
+        if "pods" in self.mirrors:
+            await self._pods.synced.wait()
+
+    def pod(self, namespace: str, name: str) -> Pod | None:
+        return self._pods.items.get(f"{namespace}/{name}")
+
+    def account(self, namespace: str, name: str) -> Account | None:
+        return self._accounts.items.get(f"{namespace}/{name}")
+
+    def was_deleted(self, uid: str) -> bool:
+        return uid in self._deleted
+
+    def token_age(self) -> timedelta:
+        return max(self.keyring.age(), self._pods.age(), self._accounts.age())
+
+    def placement(self, bearer: Bearer, target: SpiffeId) -> Placement:
+        caller = self.pod(bearer.identity.namespace, bearer.pod)
+        targets = self._by_place.get((caller.node, target.namespace, target.account), ()) if caller else ()
+        return Placement(caller, targets, self._namespaces.items.get(target.namespace, ""))
+
+    def placement_age(self) -> timedelta:
+        return max(self._pods.age(), self._namespaces.age()) if self._settings.ambient_only else self._pods.age()
+
+    async def look_up_placement(self, bearer: Bearer, target: SpiffeId) -> Placement:
+        with self._asking():
+            return await look_up_placement(self._api, bearer, target, with_mode=self._settings.ambient_only)
+
+    async def review(self, token: str) -> Json:
+        body = {"spec": {"token": token, "audiences": self._settings.audiences}}
+        with self._asking():
+            reply = await self._api.request("POST", "/apis/authentication.k8s.io/v1/tokenreviews", body=body)
+            return dict(reply.body["status"])
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            raise Unavailable("auth_unavailable", f"cluster {self.name}: {error}") from None
+        except MALFORMED:
+            raise Unavailable("auth_unavailable", f"cluster {self.name} gave a malformed reply") from None
+
+    async def _fetch_keys(self) -> KeySet:
+        # The advertised jwks_uri may be on the internet; the API server always serves the same keys itself.
+        with self._asking():
+            discovery = await self._api.request("GET", "/.well-known/openid-configuration")
+            keys = await self._api.request("GET", "/openid/v1/jwks")
+            return KeySet.parse(discovery.body["issuer"], keys.body)
+
+    def _changed(self, _key: str, old: Account | Pod | None, new: Account | Pod | None) -> None:
+        if old and (new is None or new.uid != old.uid):
+            self._deleted[old.uid] = None
+            if len(self._deleted) > _DELETIONS_REMEMBERED:
+                self._deleted.popitem(last=False)
+
+    def _pod_changed(self, key: str, old: Pod | None, new: Pod | None) -> None:
+        self._changed(key, old, new)
+        if not self._settings.trusted_node_accounts:
+            return
+        if old and old.node and not old.finished:
+            place = (old.node, old.namespace, old.account)
+            if others := tuple(pod for pod in self._by_place.pop(place) if pod is not old):
+                self._by_place[place] = others
+        if new and new.node and not new.finished:
+            place = (new.node, new.namespace, new.account)
+            self._by_place[place] = (*self._by_place.get(place, ()), new)

@@ -1,0 +1,148 @@
+"""The local cluster, and the remote ones that istio/multiCluster Secrets add, change and remove."""
+
+import asyncio
+import base64
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+
+from citadel.auth.cluster import is_local, resolve_remote
+from citadel.auth.settings import AuthSettings
+from citadel.durations import format_duration
+from citadel.errors import CitadelError, Unauthenticated, Unavailable
+from citadel.kube.client import Api, Json, connect_to
+from citadel.kube.cluster import WatchedCluster
+from citadel.kube.kubeconfig import read_kubeconfig
+from citadel.kube.mirror import Mirror
+
+# How long a cluster's old kubeconfig may go on serving while the new one loads its pods.
+_HANDOVER_SECONDS = 30
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class _Secret:
+    created: str
+    name: str
+    kubeconfigs: dict[str, bytes] = field(repr=False)
+
+
+@dataclass(slots=True)
+class _Remote:
+    kubeconfig: bytes = field(repr=False)
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+    """One for each kubeconfig still in use, the newest last."""
+    cluster: WatchedCluster | None = None
+    problem: str | None = None
+
+
+class Fleet:
+    def __init__(self, api: Api, settings: AuthSettings) -> None:
+        self._settings = settings
+        self._local = WatchedCluster(settings.cluster_id, api, settings)
+        self._remotes: dict[str, _Remote] = {}
+        self._tasks = asyncio.TaskGroup()
+        self._changed = asyncio.Event()
+        self._secrets = Mirror(
+            api,
+            f"/api/v1/namespaces/{settings.istio_namespace}/secrets",
+            _read_secret,
+            selectors={"labelSelector": "istio/multiCluster=true"},
+            on_change=lambda *_: self._changed.set(),
+            period=settings.watch_period,
+        )
+
+    async def run(self) -> None:
+        async with self._tasks:
+            self._tasks.create_task(self._local.run())
+            if self._settings.remote_clusters:
+                self._tasks.create_task(self._secrets.run())
+                await self._secrets.synced.wait()
+                while True:
+                    self._changed.clear()
+                    self._reconcile()
+                    await self._changed.wait()
+
+    def find(self, sent: str) -> WatchedCluster:
+        """The cluster that a caller's `clusterid` header names."""
+        settings = self._settings
+        if is_local(sent, settings):
+            return self._local
+        if settings.remote_clusters and self._secrets.age() > settings.max_staleness:
+            detail = f"the list of remote clusters is not current ({self._secrets.problem or 'it is loading'})"
+            raise Unavailable("auth_unavailable", detail)
+        name = resolve_remote(sent, self._remotes, settings)
+        remote = self._remotes[name]
+        if remote.problem:
+            raise Unauthenticated("unknown_cluster", f"cluster {name!r} is not in use", remote.problem)
+        if remote.cluster is None:
+            raise Unavailable("auth_unavailable", f"cluster {name!r} is being added", "retry")
+        return remote.cluster
+
+    def caches(self) -> list[tuple[WatchedCluster, dict[str, Mirror[Any]]]]:
+        """Each cluster with its mirrors by resource, the local one first. Safe in another thread."""
+        secrets = {"secrets": self._secrets} if self._settings.remote_clusters else {}
+        remotes = [remote.cluster for remote in list(self._remotes.values())]
+        return [(self._local, self._local.mirrors | secrets), *((each, each.mirrors) for each in remotes if each)]
+
+    def unready(self) -> str | None:
+        """Only the local cluster counts: losing a remote one must not stop issuance for the rest."""
+        limit = self._settings.max_staleness
+        local, mirrors = self.caches()[0]
+        for resource, mirror in mirrors.items():
+            if mirror.age() > limit:
+                state = f"over {format_duration(limit)} old" if mirror.synced.is_set() else "not loaded yet"
+                return f"the cache of {resource} is {state}" + (f": {mirror.problem}" if mirror.problem else "")
+        # A cluster may keep its keys private. TokenReview then does all the work.
+        if local.keyring.age() > limit and not local.keyring.problem:
+            return "the cluster's token signing keys are not loaded yet"
+        return None
+
+    def _reconcile(self) -> None:
+        # The oldest Secret keeps a disputed ID, so that every replica chooses alike.
+        wanted: dict[str, bytes] = {}
+        for secret in sorted(self._secrets.items.values(), key=lambda secret: (secret.created, secret.name)):
+            for name, kubeconfig in secret.kubeconfigs.items():
+                if name == self._local.name or name in wanted:
+                    log.warning("ignoring a remote cluster whose ID is taken", cluster=name, secret=secret.name)
+                else:
+                    wanted[name] = kubeconfig
+        for name in self._remotes.keys() - wanted.keys():
+            log.info("remote cluster removed", cluster=name)
+            for task in self._remotes.pop(name).tasks:
+                task.cancel()
+        for name, kubeconfig in wanted.items():
+            remote = self._remotes.setdefault(name, _Remote(kubeconfig))
+            if remote.kubeconfig != kubeconfig or not remote.tasks:
+                remote.kubeconfig = kubeconfig
+                remote.tasks.append(self._tasks.create_task(self._serve(name, remote, kubeconfig)))
+
+    async def _serve(self, name: str, remote: _Remote, kubeconfig: bytes) -> None:
+        def take_over(cluster: WatchedCluster | None, problem: str | None) -> None:
+            own = asyncio.current_task()
+            if own in remote.tasks:
+                remote.cluster, remote.problem = cluster, problem
+                while remote.tasks[0] is not own:
+                    remote.tasks.pop(0).cancel()
+
+        try:
+            async with connect_to(read_kubeconfig(kubeconfig)) as api, asyncio.TaskGroup() as tasks:
+                cluster = WatchedCluster(name, api, self._settings)
+                tasks.create_task(cluster.run())
+                if remote.cluster:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(cluster.pods_synced(), _HANDOVER_SECONDS)
+                take_over(cluster, None)
+                log.info("remote cluster added", cluster=name, server=api.host)
+        except Exception as error:  # Nothing that one remote cluster sends may stop the CA.
+            problem = str(error) if isinstance(error, CitadelError) else f"its caches failed with {error!r:.300}"
+            log.error("remote cluster refused", cluster=name, error=problem)
+            take_over(None, problem)
+
+
+def _read_secret(item: Json) -> _Secret:
+    kubeconfigs = {name: base64.b64decode(value) for name, value in item.get("data", {}).items()}
+    return _Secret(item["metadata"]["creationTimestamp"], item["metadata"]["name"], kubeconfigs)

@@ -1,0 +1,58 @@
+"""Pods, accounts and namespaces, cut down to the fields that authentication reads."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from sys import intern
+
+from citadel.auth.cluster import Account, Bearer, Placement, Pod
+from citadel.auth.impersonation import DATAPLANE_MODE
+from citadel.kube.client import Api, Json
+from citadel.kube.mirror import pages
+from citadel.pki.spiffe import SpiffeId
+
+
+def read_pod(item: Json) -> Pod:
+    # Many pods share these names, and interning keeps one copy of each.
+    return Pod(
+        namespace=intern(item["metadata"]["namespace"]),
+        uid=item["metadata"]["uid"],
+        account=intern(item["spec"].get("serviceAccountName") or "default"),
+        node=intern(item["spec"].get("nodeName", "")),
+        deleted_at=_deleted_at(item),
+        finished=item.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        dataplane_mode=read_dataplane_mode(item),
+    )
+
+
+def read_account(item: Json) -> Account:
+    return Account(item["metadata"]["uid"], _deleted_at(item))
+
+
+def read_dataplane_mode(item: Json) -> str:
+    return intern(item["metadata"].get("labels", {}).get(DATAPLANE_MODE, ""))
+
+
+async def select(api: Api, path: str, fields: Mapping[str, str]) -> list[Json]:
+    """A consistent read. It is a list even for one object, so it needs no permission beyond a mirror's."""
+    selector = ",".join(f"{name}={value}" for name, value in fields.items())
+    return [item async for page in pages(api, path, {"fieldSelector": selector}) for item in page["items"] or ()]
+
+
+async def find(api: Api, path: str, name: str) -> Json | None:
+    return next(iter(await select(api, path, {"metadata.name": name})), None)
+
+
+async def look_up_placement(api: Api, bearer: Bearer, target: SpiffeId, *, with_mode: bool) -> Placement:
+    found = await find(api, f"/api/v1/namespaces/{bearer.identity.namespace}/pods", bearer.pod)
+    caller = read_pod(found) if found else None
+    if caller is None or not caller.node:
+        return Placement(caller)
+    fields = {"spec.nodeName": caller.node, "spec.serviceAccountName": target.account}
+    targets = [read_pod(item) for item in await select(api, f"/api/v1/namespaces/{target.namespace}/pods", fields)]
+    namespace = await find(api, "/api/v1/namespaces", target.namespace) if with_mode and targets else None
+    return Placement(caller, targets, read_dataplane_mode(namespace) if namespace else "")
+
+
+def _deleted_at(item: Json) -> datetime | None:
+    text = item["metadata"].get("deletionTimestamp")
+    return datetime.fromisoformat(text) if text else None

@@ -1,0 +1,99 @@
+"""The server's authentication, run inside the test against a real cluster."""
+
+import asyncio
+import base64
+import json
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+
+import jwt
+from prometheus_client import CollectorRegistry
+
+from citadel.auth.caller import Credentials
+from citadel.durations import utc_now
+from citadel.errors import Refusal
+from citadel.kube.client import connect
+from citadel.server.authentication import AuthSettings, Gatekeeper, open_gatekeeper
+from tests.testbed.kube import until
+
+JOIN_KEY = b"k" * 32
+REVIEWS = {"apiGroups": ["authentication.k8s.io"], "resources": ["tokenreviews"], "verbs": ["create"]}
+
+
+def watching(*resources):
+    return {"apiGroups": [""], "resources": list(resources), "verbs": ["list", "watch"]}
+
+
+def least_kubeconfig(cluster, *, watches=("pods", "serviceaccounts"), secrets_in=None, proxy=None):
+    """For a new account that has only the documented permissions."""
+    account = (cluster.create_namespace(), "citadel")
+    cluster.grant(*account, [REVIEWS, watching(*watches)] if watches else [REVIEWS])
+    if secrets_in:
+        cluster.grant(*account, [watching("secrets")], within=secrets_in)
+    return cluster.kubeconfig(account=account, proxy=proxy)
+
+
+def claims_of(token):
+    return jwt.decode(token, options={"verify_signature": False})
+
+
+def resign(token, key, *, algorithm=None, kid=None, **changes):
+    """The token with some claims changed (None removes one), signed by `key`."""
+    header = jwt.get_unverified_header(token)
+    claims = {name: value for name, value in (claims_of(token) | changes).items() if value is not None}
+    return jwt.encode(claims, key, algorithm or header["alg"], {"kid": kid or header["kid"]})
+
+
+def segment(value):
+    data = value if isinstance(value, bytes) else json.dumps(value).encode()
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+@dataclass
+class Gate:
+    keeper: Gatekeeper
+    registry: CollectorRegistry
+
+    async def admit(self, token=None, *, cluster_id=None, headers=(), now=None, peer="127.0.0.1", **credentials):
+        headers = [*headers, *([("authorization", f"Bearer {token}")] if token is not None else [])]
+        headers += [("clusterid", cluster_id)] if cluster_id is not None else []
+        return await self.keeper.admit(Credentials(tuple(headers), peer, **credentials), now or utc_now())
+
+    async def refusal(self, token=None, **options):
+        try:
+            grant = await self.admit(token, **options)
+        except Refusal as refusal:
+            return refusal
+        raise AssertionError(f"granted: {grant}")
+
+    async def verdict(self, token=None, **options):
+        """The method that admitted the caller, or the reason that refused it."""
+        try:
+            return (await self.admit(token, **options)).method
+        except Refusal as refusal:
+            return refusal.reason
+
+    async def until(self, verdict, token, **options):
+        """Asks until the verdict is this one."""
+        for _ in range(600):
+            if (last := await self.verdict(token, **options)) == verdict:
+                return
+            await asyncio.sleep(0.05)
+        raise AssertionError(f"the verdict stayed {last}, and never became {verdict}")
+
+    def metric(self, name, **labels):
+        return self.registry.get_sample_value(name, {"cluster": "Kubernetes", **labels})
+
+
+@asynccontextmanager
+async def open_gate(kubeconfig=None, *, crls=(), ready=True, **settings):
+    registry = CollectorRegistry()
+    async with (
+        connect(kubeconfig) if kubeconfig else nullcontext() as api,
+        open_gatekeeper(
+            AuthSettings(**settings), api=api, registry=registry, join_key=lambda: JOIN_KEY, crls=lambda: crls
+        ) as keeper,
+    ):
+        if ready:
+            await until(lambda: keeper.unready() is None)
+        yield Gate(keeper, registry)
