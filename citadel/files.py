@@ -1,12 +1,27 @@
 """Bounded reads, and writes that a crash cannot leave half done."""
 
+import codecs
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from citadel.errors import CitadelError
 
 MAX_FILE_BYTES = 1 << 20
+
+
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, this never takes "cannot tell" for "not there"."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    except NotADirectoryError:
+        raise CitadelError(f"{path.parent} is a file: give a folder") from None
+    except OSError as error:
+        raise CitadelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
+    return True
 
 
 def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -18,6 +33,14 @@ def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     if len(data) > limit:
         raise CitadelError(f"{path} is over the limit of {limit // 1024} KiB: check that it is the right file")
     return data
+
+
+def read_secret(path: Path) -> bytes:
+    """A passphrase or PIN, less what an editor or `echo` adds. Spaces may be part of it."""
+    data = read_file(path)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16", errors="replace").encode()
+    return data.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
 
 
 def make_folder(path: Path) -> None:
@@ -38,6 +61,7 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
                 file.write(data)
                 file.flush()
                 os.fchmod(descriptor, mode)
+                _give_to_folder_owner(descriptor, path.parent)
                 os.fsync(descriptor)
             draft.replace(path)
         finally:
@@ -45,6 +69,13 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
         sync_folder(path.parent)
     except OSError as error:
         raise CitadelError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error
+
+
+def _give_to_folder_owner(descriptor: int, folder: Path) -> None:
+    """A command run under sudo must not lock the service out of its own files."""
+    if os.geteuid() == 0:
+        with suppress(PermissionError):
+            os.fchown(descriptor, folder.stat().st_uid, -1)
 
 
 def sync_folder(path: Path) -> None:

@@ -36,5 +36,12 @@ def name_of(certificate: x509.Certificate) -> str:
     return repr(certificate.subject.rfc4514_string() or "the leaf")
 
 
+def label_of(certificate: x509.Certificate) -> str:
+    """For timelines: short, yet telling a renewal or a namesake apart."""
+    common_names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    name = common_names[0].value if common_names else certificate.subject.rfc4514_string()
+    return f"{name!s} [{fingerprint(certificate)[:6]}]"
+
+
 def certificates_pem(certificates: Iterable[x509.Certificate]) -> bytes:
     return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates)

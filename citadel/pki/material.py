@@ -1,0 +1,162 @@
+"""CA files, in Istio's layout or cert-manager's, read into one checked value."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from cryptography import x509
+
+from citadel.pki.authority import Authority
+from citadel.pki.certificates import certificates_pem, extension, name_of
+from citadel.pki.crl import Crls, crls_pem
+from citadel.pki.keys import UnsupportedKey, check_key, key_pem
+from citadel.pki.paths import Certificates, InvalidPath, check_ca, is_self_signed, signer_path, uri_constraints
+from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
+
+TOKEN_SCHEME = "pkcs11:"
+ISTIO_GENERATED = "istio-generated"
+CRL_FILE = "ca-crl.pem"
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    signer: str
+    key: str
+    chain: str
+    roots: str
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys((self.signer, self.key, self.chain, self.roots)))
+
+
+_ISTIO = _Layout("ca-cert.pem", "ca-key.pem", "cert-chain.pem", "root-cert.pem")
+_TLS = _Layout("tls.crt", "tls.key", "tls.crt", "ca.crt")
+# istiod reads only these two back from a Secret that it generated, and lets the others go stale.
+_SELF_SIGNED = _Layout("ca-cert.pem", "ca-key.pem", "ca-cert.pem", "ca-cert.pem")
+FILE_NAMES = (*_ISTIO.names, *_TLS.names, CRL_FILE, ISTIO_GENERATED)
+
+
+@dataclass(frozen=True, slots=True)
+class Material:
+    authority: Authority
+    key: str = field(repr=False)
+    """PEM, or the URI of a key in a PKCS#11 token."""
+    crls: Crls | None = None
+    """None if there was no CRL file; empty if the file was."""
+    damage: tuple[str, ...] = ()
+    """Blocks of the root file that could not be read."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        crls = b"none" if self.crls is None else crls_pem(self.crls)
+        return hashlib.sha256(self.authority.digest.encode() + crls).hexdigest()[:32]
+
+
+def read_material(
+    files: Mapping[str, bytes], trust_domain: str, now: datetime, passphrase: bytes | None = None
+) -> Material:
+    """Checks everything but dates, since an expired root can still be renewed with its key."""
+    layout = _layout_of(files)
+    candidates = _whole(layout.signer, files, passphrase)
+    chain = (*candidates, *_whole(layout.chain, files, passphrase))
+    roots = salvage_certificates(layout.roots, files[layout.roots], passphrase)
+    if not candidates:
+        read_certificates(layout.signer, files[layout.signer])
+    if not roots.certificates:
+        read_certificates(layout.roots, files[layout.roots])
+    key, signer = _key_and_signer(layout, files, candidates, passphrase)
+    try:
+        check_ca(signer)
+        # Istio takes the chain of the TLS layout from both files, so the root file may hold intermediates too.
+        anchors = tuple(filter(is_self_signed, roots.certificates)) if layout is _TLS else ()
+        anchors = anchors or _with_renewal(roots.certificates, signer)
+        path = _path(signer, (*chain, *roots.certificates), anchors, trust_domain, now)
+        for certificate in path:
+            check_key(certificate.public_key())
+    except (InvalidPath, UnsupportedKey) as error:
+        involved = ", ".join(name for name in layout.names if name != layout.key)
+        raise BadFile("; ".join([f"{involved}: {error}", *roots.damage])) from None
+    crls = read_crls(CRL_FILE, files[CRL_FILE]) if CRL_FILE in files else None
+    return Material(Authority(path, anchors), key, crls, roots.damage, _warnings(path, chain, anchors))
+
+
+def istio_layout(authority: Authority, bundle: Certificates, key: str, crls: Crls) -> dict[str, bytes]:
+    files = {
+        _ISTIO.signer: certificates_pem([authority.signer]),
+        _ISTIO.key: key.encode(),
+        _ISTIO.chain: certificates_pem(authority.path),
+        _ISTIO.roots: certificates_pem(bundle),
+    }
+    return files | ({CRL_FILE: crls_pem(crls)} if crls else {})
+
+
+def _layout_of(files: Mapping[str, bytes]) -> _Layout:
+    if not files:
+        raise BadFile(f"there are no CA files: supply {', '.join(_ISTIO.names)}; or {', '.join(_TLS.names)}")
+    if _TLS.signer in files or not any(name in files for name in _ISTIO.names):
+        layout = _TLS
+    else:
+        layout = _SELF_SIGNED if ISTIO_GENERATED in files else _ISTIO
+    if absent := [name for name in layout.names if name not in files]:
+        raise BadFile(f"{' and '.join(absent)} not found: supply all of {', '.join(layout.names)}")
+    return layout
+
+
+def _whole(name: str, files: Mapping[str, bytes], passphrase: bytes | None) -> Certificates:
+    found = salvage_certificates(name, files[name], passphrase)
+    if found.damage:
+        raise BadFile(found.damage[0])
+    return found.certificates
+
+
+def _key_and_signer(
+    layout: _Layout, files: Mapping[str, bytes], candidates: Certificates, passphrase: bytes | None
+) -> tuple[str, x509.Certificate]:
+    text = files[layout.key].decode("utf-8-sig", errors="replace").strip()
+    if text.startswith(TOKEN_SCHEME):
+        return text, candidates[0]  # whether they match is found when the token first signs
+    key = read_key(layout.key, files[layout.key], passphrase)
+    for certificate in candidates:
+        if certificate.public_key() == key.public_key():
+            return key_pem(key).decode(), certificate
+    raise BadFile(f"{layout.key} is not the key of {name_of(candidates[0])} in {layout.signer}: supply a matching pair")
+
+
+def _with_renewal(roots: Certificates, signer: x509.Certificate) -> Certificates:
+    """A renewed root replaces the older copy of itself that was left in the root file."""
+
+    def superseded(root: x509.Certificate) -> bool:
+        return root.public_key() == signer.public_key() and root.not_valid_after_utc < signer.not_valid_after_utc
+
+    if not is_self_signed(signer):
+        return roots
+    return tuple(dict.fromkeys(signer if superseded(root) else root for root in roots))
+
+
+def _path(
+    signer: x509.Certificate, chain: Certificates, roots: Certificates, trust_domain: str, now: datetime
+) -> Certificates:
+    links = [link for link in dict.fromkeys(chain) if not is_self_signed(link)]
+    try:
+        return signer_path(signer, links, roots, trust_domain, now)
+    except InvalidPath:
+        if is_self_signed(signer) and not any(root.public_key() == signer.public_key() for root in roots):
+            raise InvalidPath(f"{name_of(signer)} is self-signed but not among the roots: add it to them") from None
+        return signer_path(signer, links, roots, trust_domain, None)
+
+
+def _warnings(path: Certificates, chain: Certificates, roots: Certificates) -> tuple[str, ...]:
+    warnings = [
+        f"{name_of(certificate)} is not on the path from the signer to its root, and is left out"
+        for certificate in dict.fromkeys(chain)
+        if certificate not in (*path, *roots) and not is_self_signed(certificate)
+    ]
+    for certificate in path:
+        if any(uri_constraints(certificate)):
+            warnings.append(f"{name_of(certificate)} has URI name constraints, which ztunnel's verifier refuses")
+        elif extension(certificate, x509.NameConstraints):
+            warnings.append(f"{name_of(certificate)} has name constraints: they must allow the CA's own host names")
+    return tuple(warnings)
