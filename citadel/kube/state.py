@@ -1,0 +1,107 @@
+"""The trust state and CA files in Secrets, and the roots that a cluster has already been given."""
+
+import base64
+from collections.abc import Mapping
+
+from citadel.errors import CitadelError
+from citadel.kube.client import Api, ApiError, Json, Reply
+from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
+from citadel.trust.document import DamagedState, decode, encode
+from citadel.trust.folder import ROOTS_FILE, STATE_FILE
+from citadel.trust.state import State
+from citadel.trust.store import Conflict, Reading, Stored
+
+_ISTIO_ROOT_TYPE = "istio.io/ca-root"
+
+
+class _Secret:
+    def __init__(self, api: Api, namespace: str, name: str) -> None:
+        self._api = api
+        self.namespace = namespace
+        self._name = name
+        self._collection = f"/api/v1/namespaces/{namespace}/secrets"
+        self._path = f"{self._collection}/{name}"
+
+    def __str__(self) -> str:
+        return f"secret://{self.namespace}/{self._name}"
+
+    async def _create(self, files: Mapping[str, bytes]) -> Reply:
+        # No owner and no labels, so that nothing which cleans up after Citadel takes this with it.
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": self._name}, "data": _encoded(files)}
+        return await self._api.request("POST", self._collection, body=secret)
+
+
+class SecretStore(_Secret):
+    async def read(self) -> Reading:
+        reply = await _get(self._api, self._path)
+        if reply is None:
+            return Reading(None, (await self._api.request("GET", "/version")).date)
+        document = _decoded(reply.body).get(STATE_FILE)
+        if document is None:
+            raise DamagedState(f"{self} has no key {STATE_FILE}, and is left as it is: give --state another name")
+        return Reading(Stored(decode(document, str(self)), reply.body["metadata"]["resourceVersion"]), reply.date)
+
+    async def write(self, state: State, version: str | None) -> Stored:
+        files = {STATE_FILE: encode(state)}
+        try:
+            if version is None:
+                reply = await self._create(files)
+            else:
+                # A patch that names a version is conditional, and leaves others' labels and annotations alone.
+                patch = {"metadata": {"resourceVersion": version}, "data": _encoded(files)}
+                reply = await self._api.request("PATCH", self._path, body=patch)
+        except ApiError as error:
+            if error.status == 409 or (error.status == 404 and version):
+                raise Conflict(f"{self} was changed by another writer") from None
+            raise
+        return Stored(state, reply.body["metadata"]["resourceVersion"])
+
+
+class SecretFiles(_Secret):
+    async def read(self) -> Mapping[str, bytes]:
+        reply = await _get(self._api, self._path)
+        if reply is None:
+            return {}
+        files = {name: data for name, data in _decoded(reply.body).items() if name in FILE_NAMES}
+        if not files:
+            raise CitadelError(f"{self} holds no CA files: its keys should be those of Istio's `cacerts`, or tls.crt's")
+        generated = self._name == "istio-ca-secret" and reply.body.get("type") == _ISTIO_ROOT_TYPE
+        return {**files, ISTIO_GENERATED: b""} if generated else files
+
+    async def create(self, files: Mapping[str, bytes]) -> None:
+        try:
+            await self._create(files)
+        except ApiError as error:
+            if error.status == 409:
+                raise CitadelError(f"{self} exists: delete it first, or choose another name") from None
+            raise
+
+
+async def published_roots(api: Api, istio_namespace: str, config_map: str, trust_bundle: str) -> dict[str, bytes]:
+    """istiod's own namespace speaks for the mesh. Others are asked only without it: nobody deletes a stale copy."""
+    found = {}
+    if bundle := await _get(api, f"/apis/certificates.k8s.io/v1beta1/clustertrustbundles/{trust_bundle}"):
+        found[f"ClusterTrustBundle {trust_bundle}"] = bundle.body["spec"]["trustBundle"].encode()
+    params = {"fieldSelector": f"metadata.name={config_map}", "limit": "10"}
+    for path in (f"/api/v1/namespaces/{istio_namespace}/configmaps", "/api/v1/configmaps"):
+        for item in () if found else (await api.request("GET", path, params=params)).body["items"]:
+            if roots := item.get("data", {}).get(ROOTS_FILE, "").strip():
+                found[f"ConfigMap {item['metadata']['namespace']}/{config_map}"] = roots.encode()
+    return found
+
+
+async def _get(api: Api, path: str) -> Reply | None:
+    try:
+        return await api.request("GET", path)
+    except ApiError as error:
+        if error.status == 404:
+            return None
+        raise
+
+
+def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: base64.b64encode(data).decode() for name, data in files.items()}
+
+
+def _decoded(secret: Json) -> dict[str, bytes]:
+    return {name: base64.b64decode(text or "") for name, text in (secret.get("data") or {}).items()}

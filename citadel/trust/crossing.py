@@ -1,0 +1,107 @@
+"""Cross-certificates: the new root's name and key, signed by an old root."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from cryptography import x509
+
+from citadel.durations import format_time
+from citadel.pki.authority import Authority
+from citadel.pki.certificates import extension, name_of, same_authority
+from citadel.pki.paths import Certificates, InvalidPath, check_constraints, issued_by, signer_path
+from citadel.pki.roots import cross_sign
+from citadel.trust.keyring import open_key
+from citadel.trust.rules import acceptance_lapses
+from citadel.trust.state import Answer, Epoch, State
+
+MAX_BRIDGES = 4
+
+
+class NoCrossing(Exception):
+    """Why a rotation has to take the slow path."""
+
+
+def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now: datetime) -> x509.Certificate:
+    """One certificate that shows `authority` to every live epoch.
+
+    Only one: given two issuers of the same name, OpenSSL and BoringSSL follow the first and never come back.
+    """
+    policy = state.policy
+    strangers = [epoch for epoch in others if acceptance_lapses(Answer(authority), [epoch], policy, now)]
+    if state.wanted.cross and authority == state.wanted.authority:
+        return _supplied(state, state.wanted.cross, strangers, now)
+
+    current = state.newest.answer
+    if current.cross and current.authority == authority:
+        lapse = acceptance_lapses(current, strangers, policy, now)
+        fresh_until = now + 1.5 * policy.reach
+        if current.cross.not_valid_after_utc >= fresh_until and (lapse is None or lapse >= fresh_until):
+            return current.cross
+
+    obstacle = "Citadel does not have the key of a root that every workload trusts, and no --cross-cert was given"
+    for issuer in (epoch.answer.authority for epoch in others):
+        if issuer.is_root and all(_trusts(epoch, issuer.root) for epoch in strangers):
+            try:
+                return _sign(state, authority, issuer, now, now + max(3 * policy.lifetime, 2 * policy.reach))
+            except InvalidPath as error:
+                obstacle = f"a cross-certificate would not verify ({error})"
+    raise NoCrossing(obstacle)
+
+
+def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
+    """The last use of a root's key. A running pilot-agent checks the CA against the root that it started with."""
+    authority = state.newest.answer.authority
+    try:
+        signer_path(authority.signer, authority.intermediates, [leaving.root], state.policy.trust_domain, now)
+    except InvalidPath:
+        try:
+            bridge = _sign(state, authority, leaving, now, min(authority.root.not_valid_after_utc, leaving.expiry))
+        except InvalidPath:
+            return state
+        older = [other for other in state.bridges if not same_authority(other, bridge)]
+        return replace(state, bridges=(bridge, *older)[:MAX_BRIDGES])
+    return state
+
+
+def serving_chain(state: State, now: datetime) -> Certificates:
+    """The chain for the CA's own TLS certificate: that of a leaf, then back through earlier roots."""
+    answer = state.newest.answer
+    chain, top = list(answer.chain), answer.cross or answer.authority.root
+    for bridge in state.bridges:
+        repeats = any(bridge.issuer == link.subject for link in (*chain, answer.authority.root))
+        if bridge.subject == top.issuer and now < bridge.not_valid_after_utc and not repeats:
+            chain.append(top := bridge)
+    return tuple(chain)
+
+
+def _supplied(state: State, cross: x509.Certificate, strangers: Sequence[Epoch], now: datetime) -> x509.Certificate:
+    """It cannot be renewed, so it must last until the old leaves are gone, wherever that date is known."""
+    answer, policy = Answer(state.wanted.authority, cross), state.policy
+    for epoch in strangers:
+        lapse = acceptance_lapses(answer, [epoch], policy, now)
+        if lapse == now:
+            raise NoCrossing(f"the supplied cross-certificate does not verify under the roots of epoch {epoch.number}")
+        if lapse and (lapse < now + policy.reach or not (epoch.held or epoch.published)):
+            raise NoCrossing(f"the supplied cross-certificate expires too early, at {format_time(lapse)}")
+    return cross
+
+
+def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
+    return any(same_authority(root, trusted) for trusted in epoch.answer.bundle)
+
+
+def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> x509.Certificate:
+    """Checks first, so that a root key never signs what would not verify. The new root stands in for its copy."""
+    if now >= issuer.expiry:
+        raise InvalidPath(f"{name_of(issuer.root)} has expired")
+    check_constraints((*authority.path, issuer.root), state.policy.trust_domain)
+    for below in authority.intermediates[-1:]:
+        named = extension(below, x509.AuthorityKeyIdentifier)
+        if named and named.authority_cert_serial_number is not None:
+            raise InvalidPath(f"{name_of(below)} names its root by serial number")
+    key = open_key(state.keys[issuer.key_id], issuer.root)
+    cross = cross_sign(authority.root, issuer.root, key, now, end)
+    if not issued_by(cross, issuer.root):
+        raise InvalidPath(f"the stored key is not that of {name_of(issuer.root)}")
+    return cross

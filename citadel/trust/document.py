@@ -1,0 +1,211 @@
+"""The stored form of the trust state. Every format version that was ever released must open here."""
+
+import base64
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Any, TypeVar, get_args
+
+from cryptography import x509
+
+from citadel.errors import CitadelError
+from citadel.pki.authority import Authority
+from citadel.pki.certificates import certificates_pem
+from citadel.pki.crl import crls_pem
+from citadel.pki.keys import KeyType
+from citadel.pki.paths import Certificates
+from citadel.pki.pem import UNREADABLE, BadFile, read_certificates, read_crls
+from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
+from citadel.trust.state import Answer, Denial, Epoch, Event, Offer, Policy, State, Wish
+
+FORMAT = 1
+MAX_BYTES = 16 << 20
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+class DamagedState(CitadelError):
+    pass
+
+
+def encode(state: State) -> bytes:
+    policy = state.policy
+    document = {
+        "format": FORMAT,
+        "id": state.id,
+        "generation": state.generation,
+        "policy": {
+            "trust_domain": policy.trust_domain,
+            "lifetime_seconds": policy.lifetime.total_seconds(),
+            "margin_seconds": policy.margin.total_seconds(),
+            "hold": policy.hold,
+            "publishing": policy.publishing,
+            "root_lifetime_seconds": policy.root_lifetime.total_seconds(),
+            "key_type": policy.key_type,
+            "key_store": policy.key_store,
+        },
+        "wanted": _encode_wish(state.wanted),
+        "previous": _maybe(_encode_wish, state.previous),
+        "epochs": [_encode_epoch(epoch) for epoch in state.epochs],
+        "keys": dict(state.keys),
+        "join_key": base64.b64encode(state.join_key).decode(),
+        "extra_roots": _pem(state.extra_roots),
+        "bridges": _pem(state.bridges),
+        "crls": crls_pem(state.crls).decode(),
+        "barred": state.barred,
+        "seen": state.seen,
+        "offer": _maybe(asdict, state.offer),
+        "publication_problem": state.publication_problem,
+        "denials": [asdict(denial) for denial in state.denials],
+        "history": [asdict(event) for event in state.history],
+    }
+    return json.dumps(document, indent=1, default=datetime.isoformat).encode() + b"\n"
+
+
+@lru_cache(maxsize=1)  # a replica reads the same bytes many times
+def decode(data: bytes, place: str, fix: str = "move it aside, then use `citadel root restore`") -> State:
+    try:
+        document = json.loads(data)
+        if _typed(int, document["format"]) > FORMAT:
+            raise DamagedState(f"{place} is in format {document['format']}, from a later Citadel: upgrade this one")
+        return _checked(_decode_state(document))
+    except (*UNREADABLE, AttributeError, OverflowError, RecursionError, BadFile, InvalidIdentity) as error:
+        # Only messages known to quote nothing from the document are passed on: it holds keys.
+        cause = f"{error} is missing" if isinstance(error, KeyError) else type(error).__name__
+        cause = str(error) if isinstance(error, _Inconsistent | json.JSONDecodeError) else cause
+        raise DamagedState(f"{place} is not a whole trust state ({cause}), and is left as it is: {fix}") from None
+
+
+class _Inconsistent(ValueError):
+    pass
+
+
+def _checked(state: State) -> State:
+    numbers = [epoch.number for epoch in state.epochs]
+    if not numbers or numbers != sorted(set(numbers)) or state.newest.replaced:
+        raise _Inconsistent("its epochs are out of order")
+    for authority in (state.wanted.authority, *(epoch.answer.authority for epoch in state.epochs)):
+        if not authority.path or authority.root not in authority.roots or authority.key_id not in state.keys:
+            raise _Inconsistent("a signer lacks its key or its root")
+    if len(state.join_key) < 32 or state.policy.key_type not in get_args(KeyType):
+        raise _Inconsistent("its join key or key type is wrong")
+    if any(denial.kind not in ("identity", "namespace", "node") for denial in state.denials):
+        raise _Inconsistent("a denial is of an unknown kind")
+    return state
+
+
+def _decode_state(document: Any) -> State:
+    policy = document["policy"]
+    return State(
+        id=_text(document["id"]),
+        generation=_typed(int, document["generation"]),
+        policy=Policy(
+            trust_domain=check_trust_domain(policy["trust_domain"]),
+            lifetime=timedelta(seconds=policy["lifetime_seconds"]),
+            margin=timedelta(seconds=policy["margin_seconds"]),
+            hold=_typed(bool, policy["hold"]),
+            publishing=_typed(bool, policy["publishing"]),
+            root_lifetime=timedelta(seconds=policy["root_lifetime_seconds"]),
+            key_type=policy["key_type"],
+            key_store=_text(policy["key_store"]),
+        ),
+        wanted=_decode_wish(document["wanted"]),
+        previous=_maybe(_decode_wish, document["previous"]),
+        epochs=_each(_decode_epoch, document["epochs"]),
+        keys={name: _text(key) for name, key in document["keys"].items()},
+        join_key=base64.b64decode(document["join_key"], validate=True),
+        extra_roots=_certificates(document["extra_roots"]),
+        bridges=_certificates(document["bridges"]),
+        crls=read_crls("crls", document["crls"].encode()),
+        barred=_each(_text, document["barred"]),
+        seen=_each(_text, document["seen"]),
+        offer=_maybe(lambda offer: Offer(_text(offer["digest"]), _text(offer["problem"])), document["offer"]),
+        publication_problem=_text(document["publication_problem"]),
+        denials=_each(_decode_denial, document["denials"]),
+        history=_each(lambda event: Event(_time(event["at"]), _text(event["text"])), document["history"]),
+    )
+
+
+def _encode_wish(wish: Wish) -> dict[str, object]:
+    signer = _encode_signer(wish.authority, wish.cross)
+    return {**signer, "generated": wish.generated, "signs_from": wish.signs_from}
+
+
+def _decode_wish(wish: Any) -> Wish:
+    authority, cross = _decode_signer(wish)
+    return Wish(authority, _typed(bool, wish["generated"]), cross, _maybe(_time, wish["signs_from"]))
+
+
+def _encode_epoch(epoch: Epoch) -> dict[str, object]:
+    return {
+        "number": epoch.number,
+        "opened": epoch.opened,
+        "horizon": epoch.horizon,
+        "replaced": epoch.replaced,
+        "held": epoch.held,
+        "published": epoch.published,
+        **_encode_signer(epoch.answer.authority, epoch.answer.cross),
+        "guests": _pem(epoch.answer.guests),
+        "extra_roots": _pem(epoch.answer.extra_roots),
+    }
+
+
+def _decode_epoch(epoch: Any) -> Epoch:
+    return Epoch(
+        number=_typed(int, epoch["number"]),
+        answer=Answer(*_decode_signer(epoch), _certificates(epoch["guests"]), _certificates(epoch["extra_roots"])),
+        opened=_time(epoch["opened"]),
+        horizon=_time(epoch["horizon"]),
+        replaced=_maybe(_time, epoch["replaced"]),
+        held=_typed(bool, epoch["held"]),
+        published=_typed(bool, epoch["published"]),
+    )
+
+
+def _encode_signer(authority: Authority, cross: x509.Certificate | None) -> dict[str, object]:
+    return {"path": _pem(authority.path), "roots": _pem(authority.roots), "cross": _pem([cross] if cross else [])}
+
+
+def _decode_signer(fields: Any) -> tuple[Authority, x509.Certificate | None]:
+    authority = Authority(_certificates(fields["path"]), _certificates(fields["roots"]))
+    return authority, next(iter(_certificates(fields["cross"])), None)
+
+
+def _decode_denial(denial: Any) -> Denial:
+    texts = _text(denial["value"]), _text(denial["reason"])
+    return Denial(denial["kind"], *texts, _time(denial["added"]), _maybe(_time, denial["expires"]))
+
+
+def _pem(certificates: Iterable[x509.Certificate]) -> str:
+    return certificates_pem(certificates).decode()
+
+
+def _certificates(text: Any) -> Certificates:
+    return read_certificates("certificates", text.encode()) if _text(text) else ()
+
+
+def _time(text: Any) -> datetime:
+    moment = datetime.fromisoformat(text)
+    if moment.tzinfo is None:
+        raise _Inconsistent("a time has no zone")
+    return moment
+
+
+def _text(value: Any) -> str:
+    return _typed(str, value)
+
+
+def _typed(kind: type[_Out], value: Any) -> _Out:
+    if not isinstance(value, kind):
+        raise _Inconsistent(f"a {kind.__name__} is of another type")
+    return value
+
+
+def _each(convert: Callable[[Any], _Out], values: Any) -> tuple[_Out, ...]:
+    return tuple(map(convert, _typed(list, values)))
+
+
+def _maybe(convert: Callable[[_In], _Out], value: _In | None) -> _Out | None:
+    return None if value is None else convert(value)

@@ -1,0 +1,110 @@
+"""A trust state, and CA files, in a local folder."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from citadel.errors import CitadelError
+from citadel.files import exists, make_folder, read_file, write_file
+from citadel.pki.certificates import certificates_pem
+from citadel.pki.material import FILE_NAMES
+from citadel.trust.document import MAX_BYTES, decode, encode
+from citadel.trust.state import State
+from citadel.trust.store import Conflict, Reading, Stored
+
+STATE_FILE = "state.json"
+ROOTS_FILE = "root-cert.pem"
+_LOCK_SECONDS = 5
+
+
+class FolderStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file = folder / STATE_FILE
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    async def read(self) -> Reading:
+        data = await asyncio.to_thread(self._read)
+        return Reading(None if data is None else Stored(decode(data, str(self._file)), _version(data)))
+
+    async def write(self, state: State, version: str | None) -> Stored:
+        return await asyncio.to_thread(self._write, state, version)
+
+    async def published_roots(self) -> dict[str, bytes]:
+        """Clients are given this file, so it shows that there is a mesh even if the state is gone."""
+        path = self.folder / ROOTS_FILE
+        return {str(path): read_file(path)} if exists(path) else {}
+
+    def _read(self) -> bytes | None:
+        return read_file(self._file, MAX_BYTES) if exists(self._file) else None
+
+    def _write(self, state: State, version: str | None) -> Stored:
+        data = encode(state)
+        roots, roots_file = certificates_pem(state.newest.answer.bundle), self.folder / ROOTS_FILE
+        make_folder(self.folder)
+        with self._locked():
+            found = self._read()
+            if version != (None if found is None else _version(found)):
+                raise Conflict(f"{self._file} was changed by another writer")
+            for draft in self.folder.glob(f".{STATE_FILE}.*"):
+                draft.unlink(missing_ok=True)  # left by a crash, with keys in it
+            write_file(self._file, data)
+            if not exists(roots_file) or read_file(roots_file) != roots:
+                write_file(roots_file, roots, mode=0o644)
+        return Stored(state, _version(data))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise CitadelError(f"cannot open {self.folder}: {error.strerror}; check its permissions") from error
+        try:
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not _try_lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise CitadelError(f"another process keeps {self.folder} locked: find it, and end it if it hangs")
+                time.sleep(0.01)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+class FolderFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+    async def read(self) -> Mapping[str, bytes]:
+        return await asyncio.to_thread(self._read)
+
+    async def create(self, files: Mapping[str, bytes]) -> None:
+        if self._read():
+            raise CitadelError(f"{self._folder} already holds CA files: choose an empty folder")
+        make_folder(self._folder)
+        for name, data in files.items():
+            write_file(self._folder / name, data)
+
+    def _read(self) -> dict[str, bytes]:
+        return {name: read_file(self._folder / name) for name in FILE_NAMES if exists(self._folder / name)}
+
+
+def _version(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,50 @@
+"""What keeps an epoch live beyond its horizon: other CAs that may answer the same way, and published objects."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from citadel.errors import CitadelError
+from citadel.trust.keyring import in_token
+from citadel.trust.state import Epoch, Policy, State
+
+
+def oldest_held(state: State, now: datetime) -> Epoch | None:
+    return next((epoch for epoch in (*state.older_live(now), state.newest) if epoch.held), None)
+
+
+def release(state: State, now: datetime) -> State:
+    """The others have left the oldest held epoch. Their last leaves get one more lifetime."""
+    epoch = oldest_held(state, now)
+    if epoch is None:
+        raise CitadelError("no epoch is held, so there is nothing to release")
+    released = replace(epoch, held=False, horizon=max(epoch.horizon, now + state.policy.lifetime))
+    return state.with_epoch(released).noting(now, f"Epoch {epoch.number} is released")
+
+
+def hold_all(state: State, now: datetime, cause: str) -> State:
+    """For a state that was lost: nobody knows what was issued since this copy."""
+    return replace(state, epochs=tuple(replace(epoch, held=True) for epoch in state.epochs)).noting(now, cause)
+
+
+def hold_for_export(state: State, now: datetime) -> State:
+    """Whoever is given the key will answer as the newest epoch does."""
+    if state.rotating:
+        raise CitadelError("a rotation is under way, which istiod could not carry on: let it finish, or abort it")
+    if in_token(state.keys[state.wanted.authority.key_id]):
+        raise CitadelError("the key never leaves its PKCS#11 token: first rotate to CA files, with --to")
+    return state.with_epoch(replace(state.newest, held=True)).noting(now, "The signing key was exported")
+
+
+def mark_published(state: State, epoch_number: int, now: datetime) -> State:
+    """Every published object now shows this epoch. The margin of each earlier one runs from now."""
+    epochs = tuple(
+        replace(epoch, published=False, replaced=now) if epoch.published and epoch.number < epoch_number else epoch
+        for epoch in state.epochs
+    )
+    return replace(state, epochs=epochs, publication_problem="")
+
+
+def with_policy(state: State, policy: Policy, now: datetime) -> State:
+    if not policy.publishing:
+        state = mark_published(state, state.newest.number, now)
+    return replace(state, policy=policy)

@@ -1,0 +1,155 @@
+"""The files that operators supply to a running replica: --cacerts and --extra-roots.
+
+They are read again on every pass and compared by content, which notices every way of replacing them.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import structlog
+
+from citadel.errors import CitadelError, Unavailable
+from citadel.files import read_file, read_secret
+from citadel.pki.material import Material, read_material
+from citadel.pki.paths import Certificates, InvalidPath, check_ca
+from citadel.pki.pem import BadFile, read_certificates
+from citadel.trust.issuer import prepare_issuer
+from citadel.trust.keyring import in_token
+from citadel.trust.offers import with_offer
+from citadel.trust.state import Answer, Offer, State
+from citadel.trust.store import Files
+from citadel.trust.wishes import without_barred
+
+log = structlog.get_logger()
+_Raw = TypeVar("_Raw")
+_Value = TypeVar("_Value")
+_CaFiles = tuple[Mapping[str, bytes], bytes | None]
+
+
+async def load_material(files: Files, passphrase_file: Path | None, trust_domain: str, now: datetime) -> Material:
+    raw = await _read_ca_files(files, passphrase_file)
+    return await asyncio.to_thread(_parse_ca_files, files, raw, trust_domain, now)
+
+
+def load_extra_roots(path: Path | None) -> Certificates:
+    return _parse_extra_roots(path, read_file(path)) if path else ()
+
+
+class Inputs:
+    def __init__(
+        self, cacerts: Files | None, passphrase_file: Path | None, extra_roots: Path | None, trust_domain: str
+    ) -> None:
+        async def read_roots() -> bytes:
+            return read_file(extra_roots) if extra_roots else b""
+
+        self._extra_roots = _Watched("--extra-roots", read_roots, lambda data, _: _parse_extra_roots(extra_roots, data))
+        self._cacerts: _Watched[_CaFiles, Material] | None = None
+        if cacerts:
+            self._cacerts = _Watched(
+                "--cacerts",
+                lambda: _read_ca_files(cacerts, passphrase_file),
+                lambda raw, now: _parse_ca_files(cacerts, raw, trust_domain, now),
+            )
+        self._watched = [watched for watched in (self._extra_roots, self._cacerts) if watched]
+        self._first = True
+
+    def rejected(self) -> dict[str, bool]:
+        return {
+            "cacerts": bool(self._cacerts and self._cacerts.problem),
+            "extra-roots": bool(self._extra_roots.problem),
+        }
+
+    async def read(self, now: datetime) -> None:
+        for watched in self._watched:
+            await watched.read(now)
+
+    def apply(self, state: State, now: datetime) -> State:
+        """Only what this replica has seen change is written, so two with different mounts do not take turns."""
+        roots, cacerts = self._extra_roots, self._cacerts
+        if roots.is_news and roots.value is not None:
+            state = replace(state, extra_roots=without_barred(state, roots.value))
+        if cacerts is None:
+            return replace(state, offer=None) if self._first else state
+        material = cacerts.value
+        if material and (cacerts.is_news or cacerts.problem):  # a refusal may lapse, as when a start date arrives
+            try:
+                state = with_offer(state, material, now)
+                cacerts.is_news, cacerts.problem = True, ""
+            except CitadelError as error:
+                if cacerts.is_news:
+                    cacerts.reject(error)
+        if cacerts.is_news:
+            state = replace(state, offer=Offer(material.authority.digest if material else "", cacerts.problem))
+        return state
+
+    def stored(self) -> None:
+        self._first = False
+        for watched in self._watched:
+            watched.is_news = False
+
+
+class _Watched(Generic[_Raw, _Value]):
+    def __init__(self, flag: str, read: Callable[[], Awaitable[_Raw]], parse: Callable[[_Raw, datetime], _Value]):
+        self._flag, self._read, self._parse = flag, read, parse
+        self._last: _Raw | str | None = None
+        self._taken: _Raw | str | None = None
+        self._retry = False
+        self.value: _Value | None = None
+        self.problem = ""
+        self.is_news = False
+
+    async def read(self, now: datetime) -> None:
+        raw: _Raw | str
+        try:
+            raw = await self._read()
+        except CitadelError as error:
+            raw = str(error)
+        # A change counts once it has stood for two readings: files may be copied in one by one.
+        settled, self._last = self._last in (None, raw), raw
+        if not settled or (raw == self._taken and not self._retry):
+            return
+        changed, self._taken, self._retry = raw != self._taken, raw, False
+        try:
+            if isinstance(raw, str):
+                raise CitadelError(raw)
+            self.value, self.problem, self.is_news = await asyncio.to_thread(self._parse, raw, now), "", True
+        except CitadelError as error:
+            self.value, self._retry = None, isinstance(error, Unavailable)
+            if changed:
+                self.is_news = True
+                self.reject(error)
+
+    def reject(self, error: CitadelError) -> None:
+        self.problem = str(error)
+        log.error("input refused; what was there stays in use", input=self._flag, problem=self.problem)
+
+
+async def _read_ca_files(files: Files, passphrase_file: Path | None) -> _CaFiles:
+    return await files.read(), read_secret(passphrase_file) if passphrase_file else None
+
+
+def _parse_ca_files(place: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:
+    try:
+        material = read_material(raw[0], trust_domain, now, raw[1])
+    except BadFile as error:
+        raise BadFile(f"{place}: {error}") from None
+    authority = material.authority
+    if in_token(material.key):
+        # Only a signature shows that the token holds the signer's key. Dates are judged later.
+        start = max(certificate.not_valid_before_utc for certificate in authority.path)
+        prepare_issuer(Answer(authority), material.key, trust_domain, now if start <= now < authority.expiry else start)
+    return material
+
+
+def _parse_extra_roots(path: Path | None, data: bytes) -> Certificates:
+    roots = read_certificates(str(path), data) if data.strip() else ()
+    try:
+        for root in roots:
+            check_ca(root)
+    except InvalidPath as error:
+        raise BadFile(f"{path}: {error}") from None
+    return roots

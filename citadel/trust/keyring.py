@@ -1,0 +1,37 @@
+"""Turns the key references in a state into keys that sign. A reference is PEM, or the URI of a key in a token."""
+
+from functools import lru_cache
+
+from cryptography import x509
+
+from citadel.pki.keys import KeyType, PrivateKey, check_key, generate_key, key_pem
+from citadel.pki.material import TOKEN_SCHEME
+from citadel.pki.pem import read_key
+
+
+def in_token(reference: str) -> bool:
+    """Such a key may be slow or lost, so it is never used on the event loop."""
+    return reference.startswith(TOKEN_SCHEME)
+
+
+def open_key(reference: str, certificate: x509.Certificate) -> PrivateKey:
+    if in_token(reference):
+        from citadel.trust.token_keys import token_key
+
+        return token_key(reference, check_key(certificate.public_key()))
+    return _software_key(reference)
+
+
+def create_key(key_type: KeyType, key_store: str) -> tuple[str, PrivateKey]:
+    """A new key and its reference."""
+    if key_store:
+        from citadel.trust.token_keys import generate_token_key
+
+        return generate_token_key(key_store, key_type)
+    key = generate_key(key_type)
+    return key_pem(key).decode(), key
+
+
+@lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds
+def _software_key(pem: str) -> PrivateKey:
+    return read_key("the state's signing key", pem.encode())

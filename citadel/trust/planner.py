@@ -1,0 +1,126 @@
+"""Moves the state toward what is wanted, as far as the rules allow now. Any replica may run it at any time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from citadel.pki.authority import Authority
+from citadel.pki.certificates import label_of
+from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
+from citadel.trust.rules import acceptance_lapses, accepts, may_join
+from citadel.trust.state import Answer, Epoch, State
+from citadel.trust.wishes import generate_wish, renewed_wish, successor_policy, unfit_to_sign, with_wish
+
+_RENEW_AT = 0.2  # of a root's life left
+
+
+def plan(state: State, now: datetime) -> State:
+    return _retire(advance(_renew_when_due(state, now), now), now)
+
+
+def renewal_time(state: State) -> datetime | None:
+    """When the wanted root is replaced or renewed unasked. An intermediate is its issuer's to renew."""
+    authority = state.wanted.authority
+    if not authority.is_root:
+        return None
+    life = min(authority.expiry - authority.root.not_valid_before_utc, state.policy.root_lifetime)
+    return authority.expiry - _RENEW_AT * life
+
+
+def advance(state: State, now: datetime) -> State:
+    """Opens the epoch nearest to what is wanted that keeps rule 2, unless the newest already is that one."""
+    policy, newest = state.policy, state.newest
+    outgoing = replace(newest, replaced=now, held=newest.held or policy.hold, published=policy.publishing)
+    others = [epoch for epoch in (*state.epochs[:-1], outgoing) if now < epoch.live_until(policy.margin)]
+    for answer, note in _answers(state, others, now):
+        if answer == newest.answer:
+            return state
+        if not may_join(answer, others, policy, now):
+            continue
+        if _only_renews_cross(state, answer):
+            return state.with_epoch(replace(newest, answer=answer))
+        opened = Epoch(newest.number + 1, answer, opened=now, horizon=now)
+        state = replace(state, epochs=(*state.epochs[:-1], outgoing, opened))
+        return state.noting(now, describe(answer) + note)
+    return state
+
+
+def describe(answer: Answer) -> str:
+    crossed = ", with a cross-certificate" if answer.cross else ""
+    return f"{label_of(answer.authority.signer)} signs{crossed}. Trusted: {', '.join(map(label_of, answer.bundle))}"
+
+
+def _renew_when_due(state: State, now: datetime) -> State:
+    due = renewal_time(state)
+    if due is None or now < due:
+        return state
+    # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
+    if state.wanted.generated and now < state.wanted.authority.expiry:
+        wish, key = generate_wish(successor_policy(state), now)
+    else:
+        wish, key = renewed_wish(state, now)
+    return with_wish(state, wish, key, now, "The root is near its end")
+
+
+def _answers(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[tuple[Answer, str]]:
+    """Nearest first: the wanted signer, then each signer still in use, with a note on why it is no nearer."""
+    wanted = state.wanted
+    signers = [epoch.answer.authority for epoch in reversed(others)]
+    announced = wanted.authority.roots
+    note = ""
+    if problem := unfit_to_sign(state, wanted.authority, now):
+        announced, note = (), f". The wanted signer is refused: {problem}"
+    elif wanted.signs_from and now < wanted.signs_from:
+        note = ". Proxies are given time to receive the new CRL"
+    else:
+        signers.insert(0, wanted.authority)
+
+    for authority in dict.fromkeys(signers):
+        own = (*authority.roots, *state.extra_roots)
+        answer = Answer(authority, None, tuple(root for root in announced if root not in own), state.extra_roots)
+        # A cross-signed epoch comes last: the root that another one needs may already vouch for it.
+        for epoch in sorted(others, key=lambda epoch: epoch.answer.cross is not None):
+            if not accepts(answer.bundle, epoch, state.policy, now):
+                answer = replace(answer, guests=tuple(dict.fromkeys((*answer.guests, epoch.answer.authority.root))))
+        answer = _in_order_of(state.newest.answer, answer)
+        yield answer, note
+        if acceptance_lapses(answer, others, state.policy, now):
+            try:
+                yield replace(answer, cross=find_cross(state, authority, others, now)), note
+            except NoCrossing as why:
+                note = note or f". This is the slow path: {why}"
+
+
+def _in_order_of(current: Answer, answer: Answer) -> Answer:
+    """The same roots in another order are no reason for a new epoch."""
+    return replace(answer, guests=current.guests) if set(answer.guests) == set(current.guests) else answer
+
+
+def _only_renews_cross(state: State, answer: Answer) -> bool:
+    """If the old copy outlives every leaf that it was sent with, the two are interchangeable."""
+    current = state.newest.answer
+    return bool(
+        current.cross
+        and answer.cross
+        and answer == replace(current, cross=answer.cross)
+        and answer.cross.issuer == current.cross.issuer
+        and state.newest.horizon + state.policy.margin <= current.cross.not_valid_after_utc
+    )
+
+
+def _retire(state: State, now: datetime) -> State:
+    """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
+    live = (*state.older_live(now), state.newest)
+    needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in live)}
+    leaving: dict[str, Authority] = {}
+    for answer in (epoch.answer for epoch in state.epochs):
+        if answer.authority.key_id not in needed and answer.authority.key_id not in leaving:
+            leaving[answer.authority.key_id] = answer.authority
+            if answer.stands_alone and answer.authority.is_root:
+                state = with_bridge(state, answer.authority, now)
+            state = state.noting(
+                now, f"The last leaf of {label_of(answer.authority.signer)} is gone; its key is dropped"
+            )
+    previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
+    keys = {name: key for name, key in state.keys.items() if name in needed}
+    return replace(state, epochs=live, keys=keys, previous=previous)

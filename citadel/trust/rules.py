@@ -1,0 +1,82 @@
+"""The two rules that make a root change safe.
+
+1. No leaf is issued past the stored horizon of its epoch.
+2. Any two live epochs accept each other, for as long as a leaf of each can be in use.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from citadel.durations import format_time
+from citadel.errors import CannotSign, Unavailable
+from citadel.pki.certificates import earliest_expiry, name_of
+from citadel.pki.paths import Certificates, InvalidPath, signer_path
+from citadel.trust.state import Answer, Epoch, Policy, State
+
+_SHORTEST_CUT_LEAF = timedelta(minutes=5)
+
+
+def accepted_until(answer: Answer, bundle: Certificates, policy: Policy, now: datetime) -> datetime:
+    """Until when a holder of `bundle` verifies the leaves of `answer`; `now` if it does not."""
+    try:
+        return earliest_expiry(signer_path(answer.authority.signer, answer.chain, bundle, policy.trust_domain, now))
+    except InvalidPath:
+        return now
+
+
+def accepts(bundle: Certificates, epoch: Epoch, policy: Policy, now: datetime) -> bool:
+    """Whether a holder of `bundle` verifies every leaf of a replaced epoch to its end."""
+    return accepted_until(epoch.answer, bundle, policy, now) >= epoch.live_until(policy.margin)
+
+
+def acceptance_lapses(answer: Answer, others: Iterable[Epoch], policy: Policy, now: datetime) -> datetime | None:
+    """When holders of a live epoch's bundle will first refuse leaves of `answer` that are otherwise good."""
+    lapses = [
+        until
+        for epoch in others
+        if (until := accepted_until(answer, epoch.answer.bundle, policy, now))
+        < min(epoch.live_until(policy.margin), answer.authority.expiry)
+    ]
+    return min(lapses, default=None)
+
+
+def may_join(answer: Answer, others: Iterable[Epoch], policy: Policy, now: datetime) -> bool:
+    """Rule 2, for a new epoch. A later lapse is no bar: a cross-certificate is renewed, and the horizon stops short."""
+    others = list(others)
+    lapse = acceptance_lapses(answer, others, policy, now)
+    return (lapse is None or lapse >= now + policy.reach) and all(
+        accepts(answer.bundle, epoch, policy, now) for epoch in others
+    )
+
+
+def allowed_lifetime(state: State, requested: timedelta) -> timedelta:
+    """One long leaf would hold up every step of a rotation."""
+    return min(requested, state.policy.lifetime) if state.rotating else requested
+
+
+def raise_horizon(state: State, lifetime: timedelta, now: datetime) -> State:
+    """Makes room for a leaf of `lifetime`, as far as rule 2 allows. The result must be stored before it is used."""
+    newest, policy = state.newest, state.policy
+    needed = now + allowed_lifetime(state, lifetime)
+    if newest.horizon >= min(needed + policy.slack / 2, newest.answer.authority.expiry):
+        return state
+    horizon = needed + policy.slack
+    if lapse := acceptance_lapses(newest.answer, state.older_live(now), policy, now):
+        horizon = min(horizon, lapse - policy.margin)
+    return state.with_epoch(replace(newest, horizon=horizon)) if horizon > newest.horizon else state
+
+
+def leaf_end(state: State, requested: timedelta, now: datetime) -> datetime:
+    """Rule 1: when a leaf issued now from this stored state must end."""
+    authority, horizon = state.newest.answer.authority, state.newest.horizon
+    expiry = authority.expiry
+    if expiry - now < timedelta(seconds=1):
+        first = min(authority.path, key=lambda certificate: certificate.not_valid_after_utc)
+        detail = f"{name_of(first)} expired at {format_time(expiry)}"
+        raise CannotSign("signer_expired", detail, "supply new CA files, or run `citadel root rotate`")
+    lifetime = min(allowed_lifetime(state, requested), expiry - now)
+    if horizon - now < min(lifetime, _SHORTEST_CUT_LEAF):
+        detail = f"the horizon ({format_time(horizon)}) could not be raised"
+        raise Unavailable("horizon_reached", detail, "let this replica write the trust state")
+    return min(now + lifetime, horizon)

@@ -1,0 +1,163 @@
+"""The trust state: what the operator wants, and every way of answering whose leaves may still be in use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Literal
+
+from cryptography import x509
+
+from citadel.pki.authority import Authority
+from citadel.pki.crl import Crls
+from citadel.pki.keys import KeyType
+from citadel.pki.paths import Certificates
+
+MAX_HISTORY = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """The settings that planning depends on. Each replica records its own on starting, so commands need no flags."""
+
+    trust_domain: str = "cluster.local"
+    lifetime: timedelta = timedelta(hours=24)
+    """Of a leaf, by default."""
+    margin: timedelta = timedelta(minutes=10)
+    hold: bool = False
+    publishing: bool = False
+    root_lifetime: timedelta = timedelta(days=3650)
+    key_type: KeyType = "P-256"
+    key_store: str = ""
+    """The PKCS#11 token in which to generate roots. Empty keeps their keys in the state."""
+
+    @property
+    def slack(self) -> timedelta:
+        """How far beyond need a horizon is raised, so that it is seldom written."""
+        return min(timedelta(minutes=10), self.lifetime / 2)
+
+    @property
+    def reach(self) -> timedelta:
+        """How far ahead a default leaf issued now can keep its epoch live."""
+        return self.lifetime + self.slack + self.margin
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    authority: Authority
+    generated: bool = False
+    cross: x509.Certificate | None = None
+    """Supplied by the operator, when Citadel does not have the old root's key."""
+    signs_from: datetime | None = None
+    """Set when proxies first need time to receive the signer's CRL."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One way of answering a signing request: who signs, the chain sent with each leaf, and the roots to trust."""
+
+    authority: Authority
+    cross: x509.Certificate | None = None
+    guests: Certificates = ()
+    """Roots trusted only for the length of a rotation."""
+    extra_roots: Certificates = ()
+
+    @property
+    def chain(self) -> Certificates:
+        return (*self.authority.intermediates, *([self.cross] if self.cross else []))
+
+    @property
+    def bundle(self) -> Certificates:
+        return tuple(dict.fromkeys((*self.authority.roots, *self.guests, *self.extra_roots)))
+
+    @property
+    def stands_alone(self) -> bool:
+        return not self.cross and not self.guests
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    number: int
+    answer: Answer
+    opened: datetime
+    horizon: datetime
+    """None of its workload leaves outlives this."""
+    replaced: datetime | None = None
+    held: bool = False
+    """Another CA may be answering the same way, so its leaves are not bounded by the horizon."""
+    published: bool = False
+    """It has been replaced, but objects in the cluster may still show it."""
+
+    def live_until(self, margin: timedelta) -> datetime:
+        """For a replaced epoch. Whatever holds it, nothing outlives the signer's own path."""
+        expiry = self.answer.authority.expiry
+        if self.held or self.published or self.replaced is None:
+            return expiry
+        return min(expiry, max(self.horizon, self.replaced) + margin)
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    at: datetime
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What a replica last found at --cacerts."""
+
+    digest: str = ""
+    """Of the authority; empty if the files could not be read."""
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Denial:
+    kind: Literal["identity", "namespace", "node"]
+    value: str
+    reason: str
+    added: datetime
+    expires: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    id: str
+    generation: int
+    policy: Policy
+    wanted: Wish
+    epochs: tuple[Epoch, ...]
+    """Oldest first, and never empty."""
+    keys: Mapping[str, str] = field(repr=False)
+    """By key ID: PEM, or a PKCS#11 URI."""
+    join_key: bytes = field(repr=False)
+    previous: Wish | None = None
+    extra_roots: Certificates = ()
+    bridges: Certificates = ()
+    """Long-lived cross-certificates for the CA's own TLS chain, newest first."""
+    crls: Crls = ()
+    barred: tuple[str, ...] = ()
+    """The keys dropped in an emergency."""
+    seen: tuple[str, ...] = ()
+    """Digests of the --cacerts contents that have already counted."""
+    offer: Offer | None = None
+    publication_problem: str = ""
+    denials: tuple[Denial, ...] = ()
+    history: tuple[Event, ...] = ()
+
+    @property
+    def newest(self) -> Epoch:
+        return self.epochs[-1]
+
+    @property
+    def rotating(self) -> bool:
+        answer = self.newest.answer
+        return answer.authority != self.wanted.authority or not answer.stands_alone
+
+    def older_live(self, now: datetime) -> tuple[Epoch, ...]:
+        return tuple(epoch for epoch in self.epochs[:-1] if now < epoch.live_until(self.policy.margin))
+
+    def with_epoch(self, changed: Epoch) -> "State":
+        return replace(self, epochs=tuple(changed if e.number == changed.number else e for e in self.epochs))
+
+    def noting(self, now: datetime, text: str) -> "State":
+        return replace(self, history=(*self.history, Event(now, text))[-MAX_HISTORY:])

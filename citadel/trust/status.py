@@ -1,0 +1,146 @@
+"""Where a rotation stands, derived from the state: nothing here is stored."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Literal, TypeAlias
+
+from cryptography import x509
+
+from citadel.durations import format_time
+from citadel.errors import CitadelError
+from citadel.pki.certificates import name_of
+from citadel.trust.holds import mark_published, release
+from citadel.trust.planner import advance, renewal_time
+from citadel.trust.revocation import crl_problems
+from citadel.trust.rules import acceptance_lapses, accepts
+from citadel.trust.state import Answer, Epoch, State
+from citadel.trust.wishes import unfit_to_sign
+
+Phase: TypeAlias = Literal["steady", "pending", "announcing", "overlapping", "draining"]
+Obstacle: TypeAlias = Literal["leaves", "hold", "publication", "crl", "signer", "replica"]
+Role: TypeAlias = Literal["root", "intermediate", "cross", "bridge", "retiring"]
+
+_EXPIRY_WARNING = timedelta(days=30)
+_MAX_STEPS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Blocker:
+    obstacle: Obstacle
+    text: str
+    until: datetime | None = None
+    command: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    at: datetime
+    text: str
+    conditional: bool = False
+    """The date is the earliest: it assumes that holds are released, and objects published, without delay."""
+
+
+def phase(state: State, now: datetime) -> Phase:
+    if state.newest.answer.authority != state.wanted.authority:
+        return "announcing" if state.newest.answer.guests and _in_the_way(state, now) else "pending"
+    if state.rotating:
+        return "overlapping"
+    signers = {epoch.answer.authority.key_id for epoch in state.older_live(now)}
+    return "draining" if signers - {state.wanted.authority.key_id} else "steady"
+
+
+def blockers(state: State, now: datetime) -> list[Blocker]:
+    """What the next step of a rotation waits for."""
+    if not state.rotating:
+        return []
+    wanted = state.wanted
+    if problem := unfit_to_sign(state, wanted.authority, now):
+        return [Blocker("signer", f"the wanted signer is refused: {problem}", command="citadel root abort")]
+    found = [_blocker(state, epoch) for epoch in _in_the_way(state, now)]
+    if wanted.signs_from and now < wanted.signs_from:
+        found.append(Blocker("crl", "proxies are given time to receive the new CRL", wanted.signs_from))
+    if not found or (phase(state, now) == "pending" and not wanted.signs_from):
+        return [Blocker("replica", "no replica has taken the next step yet", command="citadel serve")]
+    return found
+
+
+def forecast(state: State, now: datetime) -> list[Step]:
+    """The steps to come, found by running the planner ahead on a copy, with leaves being issued all the while."""
+    steps: list[Step] = []
+    conditional = False
+    for _ in range(_MAX_STEPS):
+        try:
+            moved = advance(state, now)
+        except CitadelError as error:
+            return [*steps, Step(now, f"The rest cannot be worked out from here: {error}", conditional)]
+        if moved.newest.number != state.newest.number:
+            steps.append(Step(now, moved.history[-1].text, conditional))
+        state = moved
+        waits = [blocker.obstacle for blocker in blockers(state, now)]
+        if not waits or "signer" in waits:
+            break
+        if "hold" in waits or "publication" in waits:
+            conditional = conditional or "hold" in waits
+            state = release(state, now) if "hold" in waits else mark_published(state, state.newest.number, now)
+            continue
+        dates = [blocker.until for blocker in blockers(state, now) if blocker.until]
+        if not dates:
+            break
+        now = max(dates)
+        horizon = max(state.newest.horizon, now + state.policy.lifetime + state.policy.slack)
+        state = state.with_epoch(replace(state.newest, horizon=horizon))
+    return steps
+
+
+def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
+    """Every CA certificate that is in use or wanted."""
+    found: dict[x509.Certificate, Role] = {}
+    for answer in (Answer(state.wanted.authority), state.newest.answer):
+        found |= dict.fromkeys(answer.authority.intermediates, "intermediate")
+        found |= dict.fromkeys(answer.bundle, "root")
+    for epoch in state.epochs:
+        found |= {certificate: "retiring" for certificate in epoch.answer.authority.path if certificate not in found}
+    if state.newest.answer.cross:
+        found[state.newest.answer.cross] = "cross"
+    found |= dict.fromkeys(state.bridges, "bridge")
+    return [(role, certificate) for certificate, role in found.items()]
+
+
+def warnings(state: State, now: datetime) -> list[str]:
+    found = crl_problems(state, now)
+    wanted = state.wanted.authority
+    for certificate in dict.fromkeys((*wanted.path, *wanted.roots, *state.extra_roots)):
+        expiry = certificate.not_valid_after_utc
+        renews_itself = certificate == wanted.root and (due := renewal_time(state)) and now < due
+        if expiry < now + _EXPIRY_WARNING and not renews_itself:
+            found.append(f"{name_of(certificate)} {'expired' if expiry <= now else 'expires'} at {format_time(expiry)}")
+    if state.offer and state.offer.problem:
+        found.append(f"--cacerts is refused: {state.offer.problem}")
+    elif state.offer and state.offer.digest != wanted.digest:
+        found.append("the files at --cacerts differ from what is wanted; to use them, `citadel root rotate --to` them")
+    if state.publication_problem:
+        found.append(f"publishing: {state.publication_problem}")
+    return found
+
+
+def _in_the_way(state: State, now: datetime) -> list[Epoch]:
+    """The live epochs that would refuse the wanted signer, or, once it signs, that need another root trusted."""
+    target, policy = Answer(state.wanted.authority, extra_roots=state.extra_roots), state.policy
+    signs = state.newest.answer.authority == target.authority
+    return [
+        epoch
+        for epoch in state.older_live(now)
+        if acceptance_lapses(target, [epoch], policy, now) or (signs and not accepts(target.bundle, epoch, policy, now))
+    ]
+
+
+def _blocker(state: State, epoch: Epoch) -> Blocker:
+    if epoch.held:
+        text = f"epoch {epoch.number} is held: istiod or another cluster may still be answering that way"
+        return Blocker("hold", text, command="citadel root release")
+    if epoch.published:
+        cause = state.publication_problem or "the publishing replica has not finished"
+        return Blocker(
+            "publication", f"the cluster may still show epoch {epoch.number}: {cause}", command="citadel doctor"
+        )
+    return Blocker("leaves", f"leaves of epoch {epoch.number} may be in use", epoch.live_until(state.policy.margin))

@@ -1,0 +1,153 @@
+"""Changing what is wanted. Except in an emergency that is all a command does: the planner takes it from there."""
+
+import secrets
+from dataclasses import replace
+from datetime import datetime
+
+from cryptography import x509
+
+from citadel.durations import format_duration, format_time
+from citadel.errors import CitadelError
+from citadel.pki.authority import Authority
+from citadel.pki.certificates import label_of, name_of, same_authority
+from citadel.pki.crl import Crls, revoked, uncovered
+from citadel.pki.keys import key_id
+from citadel.pki.material import Material
+from citadel.pki.paths import InvalidPath, check_constraints, check_dates
+from citadel.pki.roots import make_root, renew_root
+from citadel.trust.keyring import create_key, in_token, open_key
+from citadel.trust.revocation import crls_in_force, with_crls
+from citadel.trust.state import Answer, Epoch, Policy, State, Wish
+from citadel.trust.token_uri import TokenUri
+
+MAX_EPOCHS = 24
+
+
+def generate_wish(policy: Policy, now: datetime) -> tuple[Wish, str]:
+    """A new root, and the reference to its key."""
+    reference, key = create_key(policy.key_type, policy.key_store)
+    root = make_root(key, policy.trust_domain, now, policy.root_lifetime)
+    return Wish(Authority.of_root(root), generated=True), reference
+
+
+def successor_policy(state: State) -> Policy:
+    """A key that is in a token is never succeeded by one in the state."""
+    key = state.keys[state.wanted.authority.key_id]
+    if state.policy.key_store or not in_token(key):
+        return state.policy
+    return replace(state.policy, key_store=str(TokenUri.parse(key).without_key()))
+
+
+def renewed_wish(state: State, now: datetime) -> tuple[Wish, str]:
+    authority = state.wanted.authority
+    if not authority.is_root:
+        raise CitadelError(
+            f"{name_of(authority.signer)} is an intermediate, which only its issuer can renew: use --to with new files"
+        )
+    reference = state.keys[authority.key_id]
+    root = renew_root(authority.root, open_key(reference, authority.root), now, state.policy.root_lifetime)
+    roots = tuple(dict.fromkeys(root if same_authority(other, root) else other for other in authority.roots))
+    return replace(state.wanted, authority=Authority((root,), roots)), reference
+
+
+def supplied_wish(state: State, material: Material, cross: x509.Certificate | None = None) -> Wish:
+    authority = material.authority
+    if material.damage and not set(state.wanted.authority.roots) <= set(authority.roots):
+        raise CitadelError(f"{material.damage[0]}. Until then no root is removed, in case it is the damaged one")
+    if cross and not same_authority(cross, authority.root):
+        raise CitadelError(
+            f"the cross-certificate is for {name_of(cross)}, not for the name and key of {name_of(authority.root)}: "
+            "have the old root sign the new root"
+        )
+    if authority == state.wanted.authority:
+        return replace(state.wanted, cross=cross or state.wanted.cross)
+    return Wish(authority, cross=cross)
+
+
+def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
+    """Starts a planned change, or raises with the reason not to."""
+    if wish == state.wanted:
+        return with_crls(state, crls)
+    if len(state.epochs) >= MAX_EPOCHS:
+        raise CitadelError(f"{MAX_EPOCHS} epochs are live, which is the limit: see `citadel root status`, and wait")
+    in_force = crls_in_force(state)
+    changed = with_crls(state, crls)
+    if problem := unfit_to_sign(changed, wish.authority, now):
+        raise CitadelError(problem)
+    if in_force and changed.crls and uncovered(in_force, wish.authority.path):
+        if lacking := uncovered(changed.crls, wish.authority.path):
+            raise CitadelError(
+                f"a CRL is published, but none is signed by {', '.join(map(name_of, lacking))}, so Envoy would refuse "
+                "the new leaves: add one to ca-crl.pem, or withdraw all CRLs by supplying that file empty"
+            )
+        wish = replace(wish, signs_from=now + state.policy.margin)
+    return with_wish(changed, wish, key, now, cause)
+
+
+def with_wish(state: State, wish: Wish, key: str, now: datetime, cause: str) -> State:
+    # A wish that never came to sign loses its key, so `abort` goes back to the one before it.
+    has_signed = any(epoch.answer.authority == state.wanted.authority for epoch in state.epochs)
+    previous = state.wanted if has_signed and wish.authority != state.wanted.authority else state.previous
+    state = replace(state, wanted=wish, previous=previous, keys={**state.keys, wish.authority.key_id: key})
+    return state.noting(now, f"{cause}: {label_of(wish.authority.signer)} is wanted")
+
+
+def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | None:
+    """Asked when a signer is first wanted, and again when its turn comes."""
+    try:
+        check_dates(authority.path, now)
+        check_constraints(authority.path, state.policy.trust_domain)
+    except InvalidPath as error:
+        return str(error)
+    for certificate in (*authority.path, *authority.roots):
+        if key_id(certificate.public_key()) in state.barred:
+            return f"the key of {name_of(certificate)} was dropped in an emergency and is barred: use a new key"
+    current = state.newest.answer.authority
+    if authority == current:
+        return None
+    for certificate in revoked(state.crls, authority.path):
+        return f"{name_of(certificate)} is revoked by ca-crl.pem: use another intermediate"
+    if authority.expiry < min(now + state.policy.lifetime, current.expiry):
+        return (
+            f"the path of {name_of(authority.signer)} expires at {format_time(authority.expiry)}, within one leaf "
+            f"lifetime ({format_duration(state.policy.lifetime)}): supply one that lasts longer"
+        )
+    return None
+
+
+def abort(state: State, now: datetime) -> State:
+    previous = state.previous
+    if previous is None:
+        raise CitadelError("there is nothing to go back to: no change is under way, or the old key is already dropped")
+    if problem := unfit_to_sign(state, previous.authority, now):
+        raise CitadelError(f"cannot go back: {problem}")
+    # Nothing is left as previous, so that a second abort does not start the rotation again.
+    state = replace(state, wanted=previous, previous=None)
+    return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
+
+
+def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime) -> State:
+    """The one change that breaks rule 2."""
+    state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys))))
+    if wish.authority.key_id in state.keys:
+        raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
+    if problem := unfit_to_sign(with_crls(state, crls), wish.authority, now):
+        raise CitadelError(problem)
+    extra_roots = without_barred(state, state.extra_roots)
+    answer = Answer(wish.authority, extra_roots=extra_roots)
+    state = replace(
+        state,
+        wanted=wish,
+        previous=None,
+        epochs=(Epoch(state.newest.number + 1, answer, opened=now, horizon=now),),
+        keys={wish.authority.key_id: key},
+        join_key=secrets.token_bytes(32),
+        extra_roots=extra_roots,
+        bridges=(),
+    )
+    text = f"Emergency: {label_of(wish.authority.signer)} signs, and every other key is dropped and barred"
+    return with_crls(state, crls).noting(now, text)
+
+
+def without_barred(state: State, roots: tuple[x509.Certificate, ...]) -> tuple[x509.Certificate, ...]:
+    return tuple(root for root in roots if key_id(root.public_key()) not in state.barred)
