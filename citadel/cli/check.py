@@ -1,0 +1,83 @@
+"""`citadel check`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from citadel.cli.options import (
+    ClusterOptions,
+    Output,
+    OutputOption,
+    TrustDomainOption,
+    parsed_by,
+    with_option_groups,
+)
+from citadel.cli.state_options import PLACE_HELP, PassphraseOption, place_option
+from citadel.errors import CitadelError
+from citadel.server.places import parse_place
+
+
+@with_option_groups
+def check(
+    files: Annotated[Any, typer.Argument(metavar="FILES", parser=parsed_by(parse_place), help=PLACE_HELP)],
+    cluster: ClusterOptions,
+    state: Annotated[Any, place_option("--state", "CITADEL_STATE", "STATE", "Also print the plan for this CA.")] = None,
+    passphrase_file: PassphraseOption = None,
+    trust_domain: TrustDomainOption = "cluster.local",
+    output: OutputOption = Output.TEXT,
+) -> None:
+    """Check CA files. Exits with 0 only if they can sign."""
+    import asyncio
+
+    from citadel.cli.root_report import certificate_json, print_certificates, print_plan
+    from citadel.cli.terminal import print_json, say
+    from citadel.durations import utc_now
+    from citadel.pki.certificates import name_of
+    from citadel.pki.crl import uncovered
+    from citadel.pki.paths import check_dates
+    from citadel.server.places import open_files, open_store
+    from citadel.trust import status, wishes
+    from citadel.trust.inputs import load_material
+    from citadel.trust.issuer import prepare_issuer
+    from citadel.trust.state import Answer
+    from citadel.trust.store import load
+
+    async def main() -> None:
+        now = utc_now()
+        async with cluster.connect() as api:
+            before = await load(open_store(state, api)) if state else None
+            domain = before.policy.trust_domain if before else trust_domain
+            material = await load_material(open_files(files, api), passphrase_file, domain, now)
+        authority = material.authority
+        check_dates(authority.path, now)
+        prepare_issuer(Answer(authority), material.key, domain, now)
+        warnings = [*material.damage, *material.warnings]
+        if material.crls and (lacking := uncovered(material.crls, authority.path)):
+            warnings.append(f"ca-crl.pem has no CRL signed by {', '.join(map(name_of, lacking))}: add one")
+        after = None
+        if before:
+            after = wishes.want(
+                before, wishes.supplied_wish(before, material), material.key, material.crls, now, "Check"
+            )
+        roles: list[tuple[status.Role, Any]] = [("intermediate", each) for each in authority.intermediates]
+        roles += [("root", each) for each in authority.roots]
+
+        if output is Output.JSON:
+            certificates = [{"role": role, **certificate_json(each)} for role, each in roles]
+            plan = [asdict(step) for step in status.forecast(after, now)] if after else None
+            print_json({"can_sign": True, "certificates": certificates, "warnings": warnings, "plan": plan})
+            return
+        say(f"{name_of(authority.signer)} can sign for {domain}.", "green")
+        print_certificates(roles, now)
+        for warning in warnings:
+            say(f"Warning: {warning}", "bold red")
+        if before and after:
+            print_plan(before, after, now)
+
+    try:
+        asyncio.run(main())
+    except CitadelError as error:
+        if output is Output.JSON:
+            print_json({"can_sign": False, "problem": str(error)})
+        raise

@@ -1,0 +1,119 @@
+"""`citadel dev`."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+from citadel.addresses import Address
+from citadel.cli.options import LogLevel, LogLevelOption, address_option, duration_default, duration_option
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.files import write_file
+from citadel.pki.spiffe import SpiffeId
+
+if TYPE_CHECKING:
+    from citadel.trust.replica import Replica
+
+_IDENTITY = SpiffeId("cluster.local", "default", "dev")
+_TOKEN_LIFETIME = timedelta(hours=1)
+_WELCOME = """
+Citadel is running. Ctrl-C stops it.
+
+  Identity   {identity}
+  Socket     {socket}  (Envoy SDS and the SPIFFE Workload API)
+  CA         {address}
+  Metrics    http://{monitoring}/metrics
+
+Try, in another terminal{activate}:
+
+  openssl x509 -in {folder}/certs/cert-chain.pem -noout -text
+  citadel root status --state {folder}/state
+  citadel root rotate --state {folder}/state
+  citadel token shop/cart --state {folder}/state > {folder}/cart.token
+  citadel request --ca-addr {address} --ca-root {folder}/state/root-cert.pem \\
+    --token-file {folder}/cart.token --out {folder}/cart
+
+examples/envoy/ in Citadel's repository connects Envoy to the socket.
+"""
+
+
+def dev(
+    folder: Annotated[
+        Path, typer.Option("--dir", envvar="CITADEL_DEV_DIR", help="Holds the state, the socket and the certificates.")
+    ] = Path(".citadel"),
+    listen: Annotated[
+        Address, address_option("--listen", envvar="CITADEL_LISTEN", help="Where to serve signing requests.")
+    ] = cast(Address, "127.0.0.1:15012"),
+    monitoring: Annotated[
+        Address, address_option("--monitoring", envvar="CITADEL_MONITORING", help="For /ready, /healthz and /metrics.")
+    ] = cast(Address, "127.0.0.1:15014"),
+    ttl: Annotated[
+        timedelta, duration_option("--ttl", envvar="SECRET_TTL", help="A leaf's life. Try 1m to watch rotations.")
+    ] = duration_default("24h"),
+    log_level: LogLevelOption = LogLevel.INFO,
+) -> None:
+    """Run a CA and one agent on this machine."""
+    import asyncio
+    import shlex
+    import shutil
+    import sys
+
+    from citadel.agent.run import running_agent
+    from citadel.agent.settings import AgentSettings
+    from citadel.files import make_folder
+    from citadel.logs import configure_logs
+    from citadel.server.run import running_ca
+    from citadel.server.settings import ServerSettings
+    from citadel.tasks import background, run_until_signalled
+    from citadel.trust.folder import ROOTS_FILE
+    from citadel.trust.state import Policy
+
+    if not timedelta(seconds=2) <= ttl <= timedelta(days=90):
+        raise CitadelError("--ttl is out of range: set it between 2s and 2160h")
+    # One machine has one clock and no kubelet, so a rotation need not wait long for either.
+    policy = Policy(lifetime=ttl, margin=min(Policy().margin, ttl / 10))
+    server = ServerSettings(folder / "state", listen, monitoring, hostnames=(listen.host,), policy=policy)
+    token_file, socket = folder / "token", folder / "agent.sock"
+    activate = "" if shutil.which("citadel") else f", after `. {shlex.quote(str(Path(sys.prefix, 'bin/activate')))}`"
+
+    async def main() -> None:
+        async with (
+            running_ca(server, None, wait_for_state=False) as ca,
+            background(_keep_token(ca.replica, token_file)),
+        ):
+            settings = AgentSettings(
+                ca_addr=ca.address,
+                ca_root=folder / "state" / ROOTS_FILE,
+                token_file=token_file,
+                socket=socket,
+                ttl=ttl,
+                output_certs=folder / "certs",
+            )
+            async with running_agent(settings) as agent:
+                facts = {"identity": await agent.first_identity(), "address": ca.address, "monitoring": ca.monitoring}
+                print(
+                    _WELCOME.format(socket=socket, folder=shlex.quote(str(folder)), activate=activate, **facts),
+                    flush=True,
+                )
+                await asyncio.Event().wait()
+
+    make_folder(folder)
+    configure_logs(log_level)
+    run_until_signalled(main())
+
+
+async def _keep_token(replica: "Replica", path: Path) -> None:
+    """Does for the agent what a kubelet would. It goes by the wall clock, as laptops sleep."""
+    import asyncio
+
+    from citadel.auth.join import mint_join_token
+
+    key, minted = b"", utc_now()
+    while True:
+        now, snapshot = utc_now(), replica.snapshot
+        if snapshot and (snapshot.state.join_key != key or abs(now - minted) > _TOKEN_LIFETIME / 2):
+            key, minted = snapshot.state.join_key, now
+            write_file(path, mint_join_token(key, _IDENTITY, _TOKEN_LIFETIME, now).encode())
+        await asyncio.sleep(1)

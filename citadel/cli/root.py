@@ -1,0 +1,54 @@
+"""`citadel root`: the group, and the commands that only look."""
+
+import sys
+
+import typer
+
+from citadel.cli import root_backup, root_change
+from citadel.cli.ledger_options import LedgerQueryOptions
+from citadel.cli.options import Output, OutputOption, with_option_groups
+from citadel.cli.state_options import StateOptions
+from citadel.errors import CitadelError
+
+root = typer.Typer(no_args_is_help=True, help="See, change, back up and export the root of trust.")
+
+
+@root.command()
+@with_option_groups
+def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption = Output.TEXT) -> None:
+    """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
+    import asyncio
+
+    from citadel.cli.root_report import print_status, status_json
+    from citadel.cli.terminal import print_json
+    from citadel.durations import utc_now
+    from citadel.trust.status import warnings
+
+    state, now = asyncio.run(where.load()), utc_now()
+    problems, holders = warnings(state, now), None
+    if state.rotating or state.older_live(now):
+        try:
+            holders = ledger.holders(where.place, state, now)
+        except CitadelError as error:
+            problems.append(f"the ledger cannot say who has moved: {error}")
+    if output is Output.JSON:
+        print_json(status_json(state, holders, problems, now))
+    else:
+        print_status(state, holders, problems, now)
+
+
+@root.command()
+@with_option_groups
+def bundle(where: StateOptions) -> None:
+    """Print the trusted roots as PEM."""
+    import asyncio
+
+    from citadel.pki.certificates import certificates_pem
+
+    sys.stdout.buffer.write(certificates_pem(asyncio.run(where.load()).newest.answer.bundle))
+
+
+for command in (root_change.rotate, root_change.abort, root_change.release):
+    root.command()(command)
+for command in (root_backup.export, root_backup.backup, root_backup.restore):
+    root.command()(command)

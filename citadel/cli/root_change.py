@@ -1,0 +1,135 @@
+"""`citadel root rotate`, `abort` and `release`."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from citadel.cli.key_options import KeyStoreOption
+from citadel.cli.options import with_option_groups
+from citadel.cli.root_procedure import Procedure
+from citadel.cli.state_options import PassphraseOption, StateOptions, place_option
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.pki.keys import KeyType
+
+if TYPE_CHECKING:
+    from citadel.kube.client import Api
+    from citadel.pki.crl import Crls
+    from citadel.trust.state import State, Wish
+
+_EMERGENCY = """\
+This is an emergency rotation. It breaks connections, and cannot be aborted.
+- Every other key is deleted and barred, and every join token stops working.
+- Stock clients go on trusting the old root until they renew or restart. Until all have, the mesh is split:
+  those with old certificates and those with new ones refuse each other.
+- To end that soon, restart in this order: istiod, ztunnel, gateways, workloads.
+- VMs must join again, with the new root and a new token.
+- A stolen intermediate stays valid under its root. It needs a new root, or a CRL from the old one.
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    to: Annotated[Any, place_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = None
+    passphrase_file: PassphraseOption = None
+    cross_cert: Annotated[
+        Path | None,
+        typer.Option("--cross-cert", envvar="CITADEL_CROSS_CERT", help="The new root, signed by the old one."),
+    ] = None
+    same_key: Annotated[
+        bool, typer.Option("--same-key", envvar="CITADEL_SAME_KEY", help="Renew the root with its own key.")
+    ] = False
+    emergency: Annotated[
+        bool, typer.Option("--emergency", envvar="CITADEL_EMERGENCY", help="Drop the old root now. This is an outage.")
+    ] = False
+    key_type: Annotated[
+        KeyType | None,
+        typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="For the new root. The default is the CA's own."),
+    ] = None
+    key_store: KeyStoreOption = None
+
+    def __post_init__(self) -> None:
+        if self.same_key and (self.to or self.emergency):
+            raise CitadelError("--same-key keeps the present key, so it goes with neither --to nor --emergency")
+        if self.cross_cert and (not self.to or self.emergency):
+            raise CitadelError("--cross-cert vouches for supplied files: give it with --to, and without --emergency")
+
+    async def wish(self, state: "State", api: "Api | None", *, trial: bool) -> tuple["Wish", str, "Crls | None"]:
+        """A trial leaves nothing behind in a token."""
+        from citadel.files import read_file
+        from citadel.pki.pem import read_certificates
+        from citadel.server.places import open_files
+        from citadel.trust import wishes
+        from citadel.trust.inputs import load_material
+
+        now = utc_now()
+        if self.same_key:
+            return (*wishes.renewed_wish(state, now), None)
+        if self.to:
+            material = await load_material(
+                open_files(self.to, api), self.passphrase_file, state.policy.trust_domain, now
+            )
+            cross = read_certificates(str(self.cross_cert), read_file(self.cross_cert))[0] if self.cross_cert else None
+            for warning in (*material.damage, *material.warnings) if trial else ():
+                typer.echo(f"warning: {warning}", err=True)
+            return wishes.supplied_wish(state, material, cross), material.key, material.crls
+        policy = wishes.successor_policy(state)
+        key_store = "" if trial else self.key_store or policy.key_store
+        policy = replace(policy, key_type=self.key_type or policy.key_type, key_store=key_store)
+        return (*wishes.generate_wish(policy, now), None)
+
+
+@with_option_groups
+def rotate(where: StateOptions, target: Target, procedure: Procedure) -> None:
+    """Move to a new root or intermediate, with no failed handshake."""
+    import asyncio
+
+    from citadel.trust import wishes
+    from citadel.trust.store import load
+
+    def change(state: "State", now: datetime, wish: "Wish", key: str, crls: "Crls | None") -> "State":
+        if target.emergency:
+            return wishes.emergency(state, wish, key, crls, now)
+        return wishes.want(state, wish, key, crls, now, "Rotation asked for")
+
+    async def main() -> None:
+        async with where.open() as (store, api):
+            state = await load(store)
+            chosen = await target.wish(state, api, trial=True)
+            preface = _EMERGENCY if target.emergency else ""
+            if not procedure.agreed(state, change(state, utc_now(), *chosen), preface):
+                return
+            if not (target.to or target.same_key) and (target.key_store or wishes.successor_policy(state).key_store):
+                chosen = await target.wish(state, api, trial=False)
+            await procedure.carry_out(store, state, lambda latest, now: change(latest, now, *chosen))
+
+    asyncio.run(main())
+
+
+@with_option_groups
+def abort(where: StateOptions, procedure: Procedure) -> None:
+    """Go back to the previous signer, as safely as it was left."""
+    from citadel.trust import wishes
+
+    procedure.run(where, wishes.abort, lambda state: "")
+
+
+@with_option_groups
+def release(where: StateOptions, procedure: Procedure) -> None:
+    """Declare that no other CA still answers as in the oldest held epoch."""
+    from citadel.trust import holds
+    from citadel.trust.planner import describe
+
+    def preface(state: "State") -> str:
+        epoch = holds.oldest_held(state, utc_now())
+        assert epoch, "releasing has been tried already"
+        return (
+            f"Epoch {epoch.number}: {describe(epoch.answer)}\n"
+            "Go on only if istiod's CA, and every cluster that shares this root, has stopped answering that way.\n"
+            "Their last leaves are then given one default lifetime.\n"
+        )
+
+    procedure.run(where, holds.release, preface)

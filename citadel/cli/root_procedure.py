@@ -1,0 +1,113 @@
+"""How every command changes trust: say what will happen, ask, write, and wait if told to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from citadel.cli.options import YesOption
+from citadel.cli.state_options import StateOptions
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+
+if TYPE_CHECKING:
+    from citadel.trust.state import State
+    from citadel.trust.store import Store
+
+Change = Callable[["State", datetime], "State"]
+
+
+@dataclass(frozen=True)
+class Procedure:
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", envvar="CITADEL_DRY_RUN", help="Print the steps and dates; change nothing.")
+    ] = False
+    wait: Annotated[
+        bool, typer.Option("--wait", envvar="CITADEL_WAIT", help="Show progress until the last step is taken.")
+    ] = False
+    yes: YesOption = False
+
+    def run(self, where: StateOptions, change: Change, preface: Callable[["State"], str]) -> None:
+        import asyncio
+
+        from citadel.trust.store import load
+
+        async def main() -> None:
+            async with where.open() as (store, _):
+                state = await load(store)
+                if self.agreed(state, change(state, utc_now()), preface(state)):
+                    await self.carry_out(store, state, change)
+
+        asyncio.run(main())
+
+    def agreed(self, before: "State", after: "State", preface: str) -> bool:
+        from citadel.cli.root_report import print_plan
+        from citadel.cli.terminal import confirm, say
+
+        for line in preface.splitlines():
+            say(line, "bold")
+        print_plan(before, after, utc_now())
+        if self.dry_run:
+            say("This was a dry run: nothing was changed.")
+            return False
+        confirm("Go on?", self.yes)
+        return True
+
+    async def carry_out(self, store: "Store", shown: "State", change: Change) -> None:
+        from citadel.cli.terminal import say
+        from citadel.trust.store import update
+
+        def intentions(state: "State") -> object:
+            return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held][:1]
+
+        def as_agreed(state: "State") -> "State":
+            if intentions(state) != intentions(shown):
+                raise CitadelError("someone else changed the trust state meanwhile: look again, then try again")
+            return change(state, utc_now())
+
+        state = await update(store, as_agreed)
+        if self.wait:
+            await _follow(store, state)
+        else:
+            say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
+
+
+async def _follow(store: "Store", state: "State") -> None:
+    import asyncio
+
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    from citadel.cli.terminal import console, plain, say, when
+    from citadel.durations import format_time
+    from citadel.trust import status
+    from citadel.trust.store import load
+
+    began, wanted, reported = utc_now(), state.wanted.authority, None
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True) as progress:
+        bar = progress.add_task("")
+        while state.rotating:
+            now = utc_now()
+            blocker = max(status.blockers(state, now), key=lambda each: (each.until is None, each.until or now))
+            if blocker.obstacle == "signer":
+                raise CitadelError(blocker.text)
+            waiting = f"Waiting: {blocker.text}" + (f" ({blocker.command})" if blocker.command else "")
+            if waiting != reported and blocker.obstacle != "replica":
+                say(waiting + (f", until {format_time(blocker.until)}" if blocker.until else ""))
+                reported, began = waiting, now
+            description = plain(f"next step {when(blocker.until, now)}" if blocker.until else waiting).plain
+            total = (blocker.until - began).total_seconds() if blocker.until else None
+            progress.update(bar, description=description, total=total, completed=(now - began).total_seconds())
+            await asyncio.sleep(1)
+            try:
+                known, state = state.history, await load(store)
+            except CitadelError as error:
+                progress.update(bar, description=plain(error).plain)
+                continue
+            for event in (event for event in state.history if event not in known):
+                say(f"{format_time(event.at)}  {event.text}")
+            if state.wanted.authority != wanted:
+                raise CitadelError("another signer is wanted now: see `citadel root status`")
+    say("Done: the wanted signer signs, and only its roots are trusted.", "green")

@@ -1,0 +1,151 @@
+"""What `citadel root status` shows: one report, as JSON or for a person."""
+
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from cryptography import x509
+
+from citadel.cli.ledger_options import Holders
+from citadel.cli.terminal import console, plain, say, table, when
+from citadel.durations import format_time
+from citadel.pki.certificates import fingerprint, label_of
+from citadel.pki.keys import describe_key
+from citadel.trust import status
+from citadel.trust.keyring import in_token
+from citadel.trust.planner import renewal_time
+from citadel.trust.state import State
+
+_PHASES: dict[status.Phase, tuple[str, str]] = {
+    "steady": ("No rotation is under way.", "green"),
+    "pending": ("A new signer is wanted, and does not sign yet.", "yellow"),
+    "announcing": ("Rotating: the old signer signs while workloads learn the new root.", "yellow"),
+    "overlapping": ("Rotating: the new signer signs, and the old root is still trusted.", "yellow"),
+    "draining": ("The change is complete. The last leaves of the earlier signer may still be in use.", "green"),
+}
+_HISTORY_SHOWN = 8
+
+
+def status_json(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> dict[str, Any]:
+    live = (*state.older_live(now), state.newest)
+    return {
+        "id": state.id,
+        "generation": state.generation,
+        "trust_domain": state.policy.trust_domain,
+        "phase": status.phase(state, now),
+        "signer": certificate_json(state.newest.answer.authority.signer),
+        "wanted": certificate_json(state.wanted.authority.signer),
+        "renews_at": renewal_time(state),
+        "can_abort": state.previous is not None,
+        "done": [asdict(event) for event in state.history],
+        "to_come": [asdict(step) for step in status.forecast(state, now)],
+        "waiting_for": [asdict(blocker) for blocker in status.blockers(state, now)],
+        "certificates": [{"role": role, **certificate_json(each)} for role, each in status.certificates(state)],
+        "epochs": [
+            {
+                "number": epoch.number,
+                "signer": fingerprint(epoch.answer.authority.signer),
+                "cross_signed": epoch.answer.cross is not None,
+                "bundle": [fingerprint(root) for root in epoch.answer.bundle],
+                "horizon": epoch.horizon,
+                "held": epoch.held,
+            }
+            for epoch in live
+        ],
+        "holders": asdict(holders) if holders else None,
+        "warnings": warnings,
+    }
+
+
+def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:
+    return {
+        "subject": certificate.subject.rfc4514_string(),
+        "key": describe_key(certificate.public_key()),
+        "fingerprint": fingerprint(certificate),
+        "not_after": certificate.not_valid_after_utc,
+    }
+
+
+def print_status(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> None:
+    authority = state.newest.answer.authority
+    say(*_PHASES[status.phase(state, now)])
+    custody = ", key in a PKCS#11 token" if in_token(state.keys[authority.key_id]) else ""
+    say(f"Signer: {label_of(authority.signer)}{custody}")
+    say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
+    for warning in warnings:
+        say(f"Warning: {warning}", "bold red")
+
+    say()
+    say("Timeline", "bold")
+    for event in state.history[-_HISTORY_SHOWN:]:
+        _print_step("done", when(event.at, now), event.text, "dim")
+    _print_forecast(state, now)
+    if not state.rotating and (due := renewal_time(state)):
+        how = "replaced by a new one" if state.wanted.generated else "renewed with its own key"
+        _print_step("next", when(due, now), f"The root is {how}, automatically")
+    _print_blockers(state, now)
+    if holders:
+        say()
+        say(f"{holders.moved} of {holders.total} holders have a certificate of the newest epoch.", "bold")
+        for holder in holders.behind:
+            say(f"  not yet: {holder}")
+
+    say()
+    print_certificates(status.certificates(state), now)
+    held = [str(epoch.number) for epoch in (*state.older_live(now), state.newest) if epoch.held]
+    if held and not state.rotating:
+        say()
+        say(f"Epoch {', '.join(held)} is held. Once no other CA answers that way, run `citadel root release`.")
+
+
+def print_plan(before: State, after: State, now: datetime) -> None:
+    say("Plan", "bold")
+    for event in after.history:
+        if event not in before.history:
+            _print_step("now ", format_time(now), event.text)
+    if after.crls != before.crls:
+        _print_step("now ", format_time(now), "The CRLs are replaced" if after.crls else "The CRLs are withdrawn")
+    _print_forecast(after, now)
+    if after == before:
+        say("  This is what is wanted already.")
+    for warning in status.warnings(after, now):
+        say(f"Warning: {warning}", "bold red")
+
+
+def _print_blockers(state: State, now: datetime) -> None:
+    blockers = status.blockers(state, now)
+    if blockers:
+        say()
+        say("The next step waits because", "bold")
+    for blocker in blockers:
+        until = f", until {when(blocker.until, now)}" if blocker.until else ""
+        say(f"  {blocker.text}{until}")
+        if blocker.command:
+            say(f"    see to it with: {blocker.command}", "bold cyan")
+
+
+def print_certificates(certificates: list[tuple[status.Role, x509.Certificate]], now: datetime) -> None:
+    rows = table("Role", "Name [SHA-256]", "Key", "Expires")
+    for role, certificate in certificates:
+        cells = (
+            role,
+            label_of(certificate),
+            describe_key(certificate.public_key()),
+            when(certificate.not_valid_after_utc, now),
+        )
+        rows.add_row(*map(plain, cells))
+    console.print(rows)
+
+
+def _print_forecast(state: State, now: datetime) -> None:
+    steps = status.forecast(state, now)
+    for step in steps:
+        _print_step("next", when(step.at, now) + (" at the earliest" if step.conditional else ""), step.text)
+    if any(step.conditional for step in steps):
+        say("  An epoch is held: those dates assume that `citadel root release` is run as soon as it is asked for.")
+
+
+def _print_step(mark: str, date: str, text: str, style: str = "") -> None:
+    say(f"  {mark}  {date}", style or "cyan")
+    for sentence in text.replace(". Trusted: ", "\nTrusted: ").replace(". This is", "\nThis is").split("\n"):
+        say(f"        {sentence}", style)

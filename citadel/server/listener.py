@@ -1,0 +1,58 @@
+"""A gRPC listener: the certificate service, health and reflection, over TLS."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from citadel.addresses import Address
+from citadel.errors import CitadelError
+from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
+from citadel.server.tls import OwnCertificate
+
+MAX_REQUEST_BYTES = 64 * 1024
+_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    # Room for a token at its own limit, so that a larger one is refused by name and audited.
+    "grpc.max_metadata_size": MAX_REQUEST_BYTES,
+    "grpc.absolute_max_metadata_size": MAX_REQUEST_BYTES,
+    # Istio's clients ping every 30 s, which the default policy punishes by closing the connection.
+    "grpc.http2.max_ping_strikes": 0,
+    "grpc.keepalive_permit_without_calls": 1,
+    # Kept connections must spread over replicas that are added later.
+    "grpc.max_connection_age_ms": 30 * 60 * 1000,
+    "grpc.max_connection_age_grace_ms": int(2 * MAX_CALL_SECONDS * 1000),
+    "grpc.server_handshake_timeout_ms": int(MAX_CALL_SECONDS * 1000),
+    # Otherwise a second CA on the same port would silently take half of the calls.
+    "grpc.so_reuseport": 0,
+}
+
+
+@asynccontextmanager
+async def listening(
+    address: Address,
+    service: CertificateService,
+    checks: health.aio.HealthServicer,
+    own: OwnCertificate,
+    *,
+    client_certificates: bool = False,
+) -> AsyncIterator[Address]:
+    """Yields the bound address. On leaving, calls in progress are allowed to finish."""
+    server = grpc.aio.server(options=list(_OPTIONS.items()))
+    handlers = service.handlers(client_certificates=client_certificates)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        port = server.add_secure_port(str(address), own.credentials(client_certificates=client_certificates))
+    except RuntimeError:
+        raise CitadelError(
+            f"cannot listen on {address}: the port is in use, or the address is not this machine's; choose another"
+        ) from None
+    await server.start()
+    try:
+        yield Address(address.host, port)
+    finally:
+        await server.stop(MAX_CALL_SECONDS)

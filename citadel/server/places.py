@@ -1,0 +1,90 @@
+"""STATE and FILES: a folder, or secret://NAMESPACE/NAME."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from citadel.errors import CitadelError
+
+if TYPE_CHECKING:
+    from citadel.kube.client import Api
+    from citadel.trust.store import Files, Store
+
+_SECRET = re.compile(r"secret://([a-z0-9](?:[a-z0-9-]{0,62}))/([a-z0-9][a-z0-9.-]{0,252})")
+
+
+@dataclass(frozen=True, slots=True)
+class SecretName:
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"secret://{self.namespace}/{self.name}"
+
+
+Place: TypeAlias = Path | SecretName
+
+
+@dataclass(frozen=True, slots=True)
+class RootNames:
+    """The objects through which a cluster's pods are given the roots."""
+
+    istio_namespace: str = "istio-system"
+    config_map: str = "istio-ca-root-cert"
+    trust_bundle: str = "istio.io:istiod-ca:root-cert"
+
+
+def parse_place(text: str) -> Place:
+    if match := _SECRET.fullmatch(text):
+        return SecretName(*match.groups())
+    # A mistyped Secret must not quietly become a new folder, with a new root in it.
+    if not text.strip() or re.match(r"(?i)secrets?:|\w+:/", text):
+        raise CitadelError(f"{text!r} is neither a folder nor secret://NAMESPACE/NAME")
+    return Path(text).expanduser()
+
+
+def open_store(place: Place, api: "Api | None") -> "Store":
+    if isinstance(place, Path):
+        from citadel.trust.folder import FolderStore
+
+        return FolderStore(place)
+    from citadel.kube.state import SecretStore
+
+    return SecretStore(_needed(api, place), place.namespace, place.name)
+
+
+def open_files(place: Place, api: "Api | None") -> "Files":
+    if isinstance(place, Path):
+        from citadel.trust.folder import FolderFiles
+
+        return FolderFiles(place)
+    from citadel.kube.state import SecretFiles
+
+    return SecretFiles(_needed(api, place), place.namespace, place.name)
+
+
+def left_by_istiod(state: Place, api: "Api | None") -> "list[Files]":
+    """In the order of istiod's own preference."""
+    if isinstance(state, Path):
+        return []
+    return [open_files(SecretName(state.namespace, name), api) for name in ("cacerts", "istio-ca-secret")]
+
+
+async def published_roots(state: Place, api: "Api | None", names: RootNames) -> dict[str, bytes]:
+    found: dict[str, bytes] = {}
+    if isinstance(state, Path):
+        from citadel.trust.folder import FolderStore
+
+        found |= await FolderStore(state).published_roots()
+    if api:
+        from citadel.kube import state as cluster
+
+        found |= await cluster.published_roots(api, names.istio_namespace, names.config_map, names.trust_bundle)
+    return found
+
+
+def _needed(api: "Api | None", place: SecretName) -> "Api":
+    if api is None:
+        raise CitadelError(f"{place} is in a cluster: pass --kubeconfig FILE or --in-cluster")
+    return api

@@ -1,0 +1,134 @@
+"""Wires the CA together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import structlog
+from grpc_health.v1 import health, health_pb2
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from citadel.addresses import Address
+from citadel.durations import utc_now
+from citadel.monitoring import serve_monitoring
+from citadel.server.authentication import open_gatekeeper
+from citadel.server.issuance import Issuance
+from citadel.server.listener import listening
+from citadel.server.places import left_by_istiod, open_files, open_store, published_roots
+from citadel.server.publishing import open_publisher
+from citadel.server.recording import open_recorder
+from citadel.server.request_metrics import RequestMetrics
+from citadel.server.service import SERVICE, CertificateService
+from citadel.server.settings import ServerSettings
+from citadel.server.tls import OwnCertificate
+from citadel.server.trust_metrics import TrustMetrics
+from citadel.tasks import background
+from citadel.trust.origin import Origin
+from citadel.trust.replica import Replica
+from citadel.trust.state import State
+
+if TYPE_CHECKING:
+    from citadel.kube.client import Api
+
+log = structlog.get_logger()
+_UPKEEP_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class RunningCa:
+    address: Address
+    monitoring: Address
+    replica: Replica
+
+
+@dataclass
+class _Readiness:
+    checks: list[Callable[[], str | None]] = field(default_factory=list)
+    not_listening: str | None = "the CA is starting"
+
+    def __call__(self) -> str | None:
+        return next(filter(None, (check() for check in self.checks)), self.not_listening)
+
+
+@asynccontextmanager
+async def running_ca(
+    settings: ServerSettings, api: "Api | None", *, wait_for_state: bool = True
+) -> AsyncIterator[RunningCa]:
+    """Yields once it is listening. Until there is a state to sign from, only the monitoring port answers, with why."""
+    registry, unready = CollectorRegistry(), _Readiness()
+    replica, own = _replica(settings, api), OwnCertificate(settings.hostnames)
+    unready.checks += [replica.unready, lambda: own.unready(utc_now())]
+    ProcessCollector(registry=registry)
+    registry.register(TrustMetrics(replica, own, unready))
+    metrics, checks = RequestMetrics(registry), health.aio.HealthServicer()
+
+    def state() -> State:
+        return replica.current(utc_now()).state
+
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        monitoring = stack.enter_context(serve_monitoring(settings.monitoring, registry, unready))
+        gatekeeper = await enter(
+            open_gatekeeper(
+                settings.auth,
+                api=api,
+                registry=registry,
+                join_key=lambda: state().join_key,
+                crls=lambda: state().crls,
+            )
+        )
+        record = await enter(open_recorder(settings.ledger, settings.state, registry))
+        unready.checks.append(gatekeeper.unready)
+        if settings.publish:
+            publisher = open_publisher(settings.publish, settings.root_names, api, replica, registry)
+            unready.checks.append((await enter(publisher)).unready)
+
+        await replica.sync()
+        if not wait_for_state:
+            state()
+        await enter(background(replica.run(), _keep_up(replica, own, checks, unready)))
+        await own.first()
+
+        issuance = Issuance(replica, gatekeeper, settings.policy.lifetime, settings.max_lifetime)
+        service = CertificateService(issuance, metrics, record, settings.max_calls)
+        address = await enter(listening(settings.listen, service, checks, own))
+        if settings.mtls_listen:
+            await enter(listening(settings.mtls_listen, service, checks, own, client_certificates=True))
+        unready.not_listening = None
+        log.info("serving", address=str(address), monitoring=str(monitoring), state=str(settings.state))
+        try:
+            yield RunningCa(address, monitoring, replica)
+        finally:
+            unready.not_listening = "the CA is shutting down"
+            await checks.enter_graceful_shutdown()
+
+
+def _replica(settings: ServerSettings, api: "Api | None") -> Replica:
+    origin = Origin(
+        published=partial(published_roots, settings.state, api, settings.root_names),
+        left_by_istiod=left_by_istiod(settings.state, api),
+        cacerts=open_files(settings.cacerts, api) if settings.cacerts else None,
+        passphrase_file=settings.passphrase_file,
+        extra_roots=settings.extra_roots,
+        new_root=settings.new_root,
+    )
+    return Replica(open_store(settings.state, api), origin, settings.policy, settings.auth.max_staleness)
+
+
+async def _keep_up(
+    replica: Replica, own: OwnCertificate, checks: health.aio.HealthServicer, unready: _Readiness
+) -> None:
+    """Keeps the TLS certificate and the gRPC health status in step with the snapshot."""
+    reported = None
+    while True:
+        if replica.snapshot:
+            await own.refresh(replica.snapshot.state, utc_now())
+        status = health_pb2.HealthCheckResponse.NOT_SERVING if unready() else health_pb2.HealthCheckResponse.SERVING
+        if status != reported:
+            for name in ("", SERVICE):
+                await checks.set(name, status)
+            reported = status
+        await asyncio.sleep(_UPKEEP_SECONDS)

@@ -1,0 +1,129 @@
+"""Istio's CreateCertificate call: the wire, admission, and the one place where a refusal becomes a status."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+import structlog
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+from google.protobuf.message import DecodeError
+
+from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
+from citadel.auth.caller import Credentials, Grant
+from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
+from citadel.server.audit import audit_issued, audit_refused
+from citadel.server.issuance import Issuance, Issued
+from citadel.server.request_metrics import RequestMetrics
+
+SERVICE = "istio.v1.auth.IstioCertificateService"
+MAX_CALL_SECONDS = 10.0  # no Istio client sets a deadline
+
+# Each status, and what the caller is told. Only its own mistakes and our limits are explained to it.
+_STATUS: dict[type[Refusal], tuple[grpc.StatusCode, str]] = {
+    Unauthenticated: (grpc.StatusCode.UNAUTHENTICATED, "request authenticate failure"),
+    InvalidRequest: (grpc.StatusCode.INVALID_ARGUMENT, "{refusal}"),
+    Overloaded: (grpc.StatusCode.RESOURCE_EXHAUSTED, "{refusal}"),
+    Unavailable: (grpc.StatusCode.UNAVAILABLE, "the CA cannot answer just now"),
+    CannotSign: (grpc.StatusCode.INTERNAL, "the CA cannot sign"),
+}
+
+log = structlog.get_logger()
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class CertificateService:
+    def __init__(
+        self, issuance: Issuance, metrics: RequestMetrics, record: Callable[[Issued], None], max_calls: int
+    ) -> None:
+        self._issuance, self._metrics, self._record, self._max_calls = issuance, metrics, record, max_calls
+
+    def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
+        async def create_certificate(message: bytes, context: _Context) -> bytes:
+            return await self._call(message, context, client_certificates)
+
+        # Bytes in, so that a message which does not parse is refused and audited like any other mistake.
+        return {"CreateCertificate": grpc.unary_unary_rpc_method_handler(create_certificate)}
+
+    async def _call(self, message: bytes, context: _Context, client_certificates: bool) -> bytes:
+        started, request_id, peer = time.perf_counter(), os.urandom(8).hex(), _peer_address(context.peer())
+        grant: Grant | None = None
+        self._metrics.started()
+        try:
+            if self._metrics.in_progress > self._max_calls:
+                detail = f"the limit of {self._max_calls} calls in progress is reached"
+                raise Overloaded("too_many_calls", detail, "try again; add replicas, or raise --max-calls")
+            async with asyncio.timeout(_time_allowed(context)):
+                request = _parse(message)
+                grant = await self._issuance.authenticate(_credentials(request, context, peer, client_certificates))
+                issued = await self._issuance.issue(grant, request.csr, request.validity_duration)
+        except asyncio.CancelledError:
+            self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), grant, started)
+            raise
+        except Exception as error:
+            refusal = _as_refusal(error, request_id)
+            self._refused(request_id, peer, refusal, grant, started)
+            code, text = next(_STATUS[kind] for kind in type(refusal).__mro__ if kind in _STATUS)
+            context.set_code(code)
+            context.set_details(f"{text.format(refusal=refusal)} (request {request_id})")
+            return b""
+        self._metrics.issued(time.perf_counter() - started)
+        audit_issued(request_id, peer, issued)
+        self._record(issued)
+        chain = (issued.leaf.public_bytes(Encoding.PEM).decode(), *issued.reply_tail)
+        return IstioCertificateResponse(cert_chain=chain).SerializeToString()
+
+    def _refused(self, request_id: str, peer: str, refusal: Refusal, grant: Grant | None, started: float) -> None:
+        self._metrics.refused(refusal, time.perf_counter() - started)
+        audit_refused(request_id, peer, refusal, grant)
+
+
+def _as_refusal(error: Exception, request_id: str) -> Refusal:
+    if isinstance(error, tuple(_STATUS)) and isinstance(error, Refusal):
+        return error
+    if isinstance(error, TimeoutError):
+        return Unavailable("timeout", "the call ran out of time", "check the API server and the signer")
+    log.error("unexpected failure", request_id=request_id, exc_info=error)
+    return CannotSign("internal", f"unexpected {type(error).__name__}", "report the logged traceback")
+
+
+def _time_allowed(context: _Context) -> float:
+    """A little less than the caller waits, so that it hears a status which it retries."""
+    remaining = context.time_remaining()
+    if remaining is None:
+        return MAX_CALL_SECONDS
+    if remaining <= 0:
+        raise Unavailable("abandoned", "the caller's deadline passed while the call waited")
+    return min(MAX_CALL_SECONDS, 0.9 * remaining)
+
+
+def _parse(message: bytes) -> IstioCertificateRequest:
+    try:
+        return IstioCertificateRequest.FromString(message)
+    except DecodeError:
+        raise InvalidRequest("request_malformed", "the message is not an IstioCertificateRequest") from None
+
+
+def _credentials(
+    request: IstioCertificateRequest, context: _Context, peer: str, client_certificates: bool
+) -> Credentials:
+    asked = request.metadata.fields.get("ImpersonatedIdentity")
+    certificate = None
+    if client_certificates:
+        (pem,) = context.auth_context()["x509_pem_cert"]
+        certificate = x509.load_pem_x509_certificate(pem)
+    return Credentials(
+        headers=tuple(context.invocation_metadata() or ()),
+        peer=peer,
+        certificate=certificate,
+        impersonate=asked.string_value if asked else "",
+    )
+
+
+def _peer_address(peer: str) -> str:
+    """From "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80"."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")

@@ -1,0 +1,52 @@
+"""Everything that `citadel serve` was told, checked once."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+from citadel.addresses import Address
+from citadel.durations import format_duration
+from citadel.errors import CitadelError
+from citadel.server.authentication import AuthSettings
+from citadel.server.places import Place, RootNames
+from citadel.server.publishing import PublishSettings
+from citadel.server.recording import LedgerSettings
+from citadel.trust.state import Policy
+
+_SHORTEST = timedelta(seconds=2)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    state: Place
+    listen: Address
+    monitoring: Address
+    mtls_listen: Address | None = None
+    hostnames: tuple[str, ...] = ()
+    max_calls: int = 1000
+    max_lifetime: timedelta = timedelta(days=90)
+    policy: Policy = field(default_factory=Policy)
+    cacerts: Place | None = None
+    passphrase_file: Path | None = None
+    extra_roots: Path | None = None
+    new_root: bool = False
+    root_names: RootNames = field(default_factory=RootNames)
+    auth: AuthSettings = field(default_factory=AuthSettings)
+    ledger: LedgerSettings = field(default_factory=LedgerSettings)
+    publish: PublishSettings | None = None
+
+    def __post_init__(self) -> None:
+        lifetime = self.policy.lifetime
+        if not _SHORTEST <= lifetime <= self.max_lifetime:
+            raise CitadelError(
+                f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
+                f"MAX_WORKLOAD_CERT_TTL ({format_duration(self.max_lifetime)})"
+            )
+        # A root is replaced with a fifth of its life left, and that must leave time for a leaf.
+        if self.policy.root_lifetime < 5 * lifetime:
+            raise CitadelError(
+                f"CITADEL_SELF_SIGNED_CA_CERT_TTL is too short for leaves of {format_duration(lifetime)}: "
+                f"set it to {format_duration(5 * lifetime)} or more"
+            )
+        if self.auth.max_staleness < _SHORTEST:
+            raise CitadelError("--max-staleness is less than the time between two reads: set it to 2s or more")

@@ -1,0 +1,80 @@
+"""The CA's own TLS certificate. It is renewed from the last known state, so it never waits for the store."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import datetime
+
+import grpc
+import structlog
+
+from citadel.durations import format_time
+from citadel.errors import CitadelError
+from citadel.pki.certificates import certificates_pem
+from citadel.trust.crossing import serving_chain
+from citadel.trust.issuer import ServerCertificate, issue_server_certificate
+from citadel.trust.state import State
+
+log = structlog.get_logger()
+
+# pilot-agent checks for istiod's name whenever it dials localhost.
+_ALWAYS = ("localhost", "127.0.0.1", "::1", "istiod.istio-system.svc")
+_KEY_WAIT_SECONDS = 5
+
+
+class OwnCertificate:
+    def __init__(self, hostnames: Sequence[str]) -> None:
+        self._hosts = tuple(dict.fromkeys((*hostnames, *_ALWAYS)))
+        self._made_from: object = None
+        self._client_roots = b""
+        self._failing = False
+        self._exists = asyncio.Event()
+        self.current: ServerCertificate | None = None
+
+    async def first(self) -> None:
+        await self._exists.wait()
+
+    def unready(self, now: datetime) -> str | None:
+        if self.current is None:
+            return "the CA has no TLS certificate yet"
+        expiry = self.current.leaf.not_valid_after_utc
+        return f"the CA's TLS certificate expired at {format_time(expiry)}" if now >= expiry else None
+
+    async def refresh(self, state: State, now: datetime) -> None:
+        epochs = (*state.older_live(now), state.newest)
+        self._client_roots = certificates_pem(dict.fromkeys(epoch.answer.authority.root for epoch in epochs))
+        made_from = (state.newest.answer.authority.path, serving_chain(state, now))
+        if made_from == self._made_from and not self._due(state, now):
+            return
+        try:
+            issuing = asyncio.to_thread(issue_server_certificate, state, self._hosts, state.policy.lifetime, now)
+            self.current = await asyncio.wait_for(issuing, _KEY_WAIT_SECONDS)
+        except (CitadelError, TimeoutError) as error:
+            if not self._failing:
+                log.error("cannot renew the CA's TLS certificate", problem=str(error) or "the key did not answer")
+            self._failing = True
+        else:
+            self._made_from, self._failing = made_from, False
+            self._exists.set()
+
+    def credentials(self, *, client_certificates: bool) -> grpc.ServerCredentials:
+        served: object = None
+
+        def if_changed() -> grpc.ServerCertificateConfiguration | None:
+            """gRPC calls this, from its own thread, before each handshake."""
+            nonlocal served
+            own, roots = self.current, self._client_roots if client_certificates else None
+            if own is None or served == (own, roots):
+                return None
+            served = (own, roots)
+            return grpc.ssl_server_certificate_configuration([(own.key_pem, own.chain_pem)], roots)
+
+        first = if_changed()
+        assert first is not None, "listeners open only once there is a certificate"
+        return grpc.dynamic_ssl_server_credentials(first, if_changed, client_certificates)  # type: ignore[arg-type]
+
+    def _due(self, state: State, now: datetime) -> bool:
+        if self.current is None:
+            return True
+        start, end = self.current.leaf.not_valid_before_utc, self.current.leaf.not_valid_after_utc
+        # One that ends with its signer cannot be bettered.
+        return now < start or (now >= start + (end - start) / 2 and end < state.newest.answer.authority.expiry)
