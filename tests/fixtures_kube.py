@@ -3,13 +3,20 @@
 import pytest
 
 from tests.testbed.faults import FaultProxy
-from tests.testbed.kube import Cluster
+from tests.testbed.kube import Cluster, ec_key
 
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """Shared by all tests: never stop it. Inject faults with `proxy`, or start your own."""
     with Cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def second_cluster(tmp_path_factory):
+    """It signs tokens with an EC key. A test may restart it, if it leaves it as it was."""
+    with Cluster(tmp_path_factory.mktemp("second-cluster"), keys=[ec_key()]) as running:
         yield running
 
 

@@ -12,16 +12,10 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from citadel.durations import utc_now
 from citadel.errors import Unauthenticated
 from tests.testbed.gate import claims_of, least_kubeconfig, open_gate, resign, segment
-from tests.testbed.kube import Cluster, ec_key, rsa_key, unique, until
+from tests.testbed.kube import ec_key, rsa_key, unique, until
 
 
-@pytest.fixture(scope="module")
-def ec_cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("ec"), keys=[ec_key()]) as running:
-        yield running
-
-
-@pytest.fixture(params=["cluster", "ec_cluster"], ids=["RSA", "EC"])
+@pytest.fixture(params=["cluster", "second_cluster"], ids=["RSA", "EC"])
 def each_cluster(request):
     return request.getfixturevalue(request.param)
 
@@ -169,8 +163,8 @@ async def test_t12_a_signed_token_with_no_expiry_is_refused(cluster, namespace):
         assert await gate.verdict(token) == "token_expired"
 
 
-async def test_t7_verdicts_agree_while_a_key_is_added_and_the_old_one_withdrawn(ec_cluster):
-    cluster, namespace = ec_cluster, ec_cluster.create_namespace()
+async def test_t7_verdicts_agree_while_a_key_is_added_and_the_old_one_withdrawn(second_cluster):
+    cluster, namespace = second_cluster, second_cluster.create_namespace()
     old_keys, old = cluster.keys, cluster.pod_token(namespace, "p")
     async with open_gate(least_kubeconfig(cluster)) as gate:
         assert await compare(gate, cluster, old) == "token"

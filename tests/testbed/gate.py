@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 import jwt
+from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from citadel.auth.caller import Credentials
@@ -17,6 +18,11 @@ from citadel.server.authentication import AuthSettings, Gatekeeper, open_gatekee
 from tests.testbed.kube import until
 
 JOIN_KEY = b"k" * 32
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
+    max_leaves=5,
+)
 REVIEWS = {"apiGroups": ["authentication.k8s.io"], "resources": ["tokenreviews"], "verbs": ["create"]}
 
 
@@ -31,6 +37,10 @@ def least_kubeconfig(cluster, *, watches=("pods", "serviceaccounts"), secrets_in
     if secrets_in:
         cluster.grant(*account, [watching("secrets")], within=secrets_in)
     return cluster.kubeconfig(account=account, proxy=proxy)
+
+
+def spiffe(namespace, account, trust_domain="cluster.local"):
+    return f"spiffe://{trust_domain}/ns/{namespace}/sa/{account}"
 
 
 def claims_of(token):

@@ -1,0 +1,116 @@
+import asyncio
+import time
+from datetime import timedelta
+
+import jwt
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from citadel.auth.settings import JwtRule
+from tests.testbed.gate import least_kubeconfig, open_gate, spiffe
+from tests.testbed.kube import ec_key
+
+
+class Issuer:
+    """An OpenID Connect issuer on loopback."""
+
+    def __init__(self):
+        self.keys = {"first": ec_key()}
+        self.url = self.broken = None
+        self.discovery = {}
+        self.fetches = 0
+
+    async def answer(self, request):
+        if self.broken:
+            return self.broken()
+        if request.path != "/keys":
+            return web.json_response({"issuer": self.url, "jwks_uri": f"{self.url}/keys"} | self.discovery)
+        self.fetches += 1
+        to_jwk = jwt.algorithms.ECAlgorithm.to_jwk
+        keys = [to_jwk(key.public_key(), as_dict=True) | {"kid": name} for name, key in self.keys.items()]
+        return web.json_response({"keys": keys})
+
+    def token(self, kid="first", key=None, **changes):
+        claims = {"iss": self.url, "sub": "system:serviceaccount:vm:db", "aud": ["mesh"], "exp": time.time() + 600}
+        return jwt.encode(claims | changes, key or self.keys[kid], "ES256", {"kid": kid} if kid else None)
+
+    def rule(self, jwks_uri=None):
+        return JwtRule(self.url, ("mesh",), jwks_uri)
+
+
+@pytest.fixture
+async def issuer(monkeypatch):
+    monkeypatch.setattr("citadel.auth.keyring._PAUSE_SECONDS", 0.05)
+    issuer, app = Issuer(), web.Application()
+    app.router.add_get("/{path:.*}", issuer.answer)
+    async with TestServer(app, host="127.0.0.1") as server:
+        issuer.url = f"http://127.0.0.1:{server.port}"
+        yield issuer
+
+
+@pytest.mark.parametrize("discover", [True, False])
+async def test_a_token_needs_the_issuers_key_its_dates_an_audience_and_an_account(issuer, discover):
+    cases = [
+        (issuer.token(), "oidc"),
+        (issuer.token(aud="mesh"), "oidc"),
+        (issuer.token(kid=None, key=issuer.keys["first"]), "oidc"),
+        (issuer.token(exp=time.time() - 100), "token_expired"),
+        (issuer.token(aud=["istio-ca"]), "token_audience"),
+        (issuer.token(sub="bar:foo"), "not_a_service_account"),
+        (issuer.token(sub="system:serviceaccount"), "not_a_service_account"),
+        (issuer.token(key=ec_key()), "token_signature"),
+        (issuer.token(kid="other", key=ec_key()), "token_signature"),
+        (issuer.token(iss="https://other.example"), "join_token_invalid"),
+    ]
+    async with open_gate(jwt_rule=issuer.rule(None if discover else f"{issuer.url}/keys")) as gate:
+        assert [await gate.verdict(token) for token, _ in cases] == [verdict for _, verdict in cases]
+        assert str((await gate.admit(issuer.token())).identity) == spiffe("vm", "db")
+
+
+async def test_t7_a_new_key_causes_one_shared_fetch_that_also_drops_the_old_key(issuer):
+    old = issuer.token()
+    async with open_gate(jwt_rule=issuer.rule()) as gate:
+        assert await gate.verdict(old) == "oidc"
+        issuer.keys, issuer.fetches = {"second": ec_key()}, 0
+        assert await asyncio.gather(*(gate.verdict(issuer.token("second")) for _ in range(20))) == ["oidc"] * 20
+        assert issuer.fetches == 1
+        assert await gate.verdict(old) == "token_signature"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"broken": lambda: web.Response(status=500)}, "the status is 500"),
+        ({"broken": lambda: web.Response(status=302, headers={"Location": "/keys"})}, "the status is 302"),
+        ({"broken": lambda: web.Response(text="[]")}, "not a JSON object"),
+        ({"broken": lambda: web.Response(text="{}".ljust(2**20 + 1))}, "1 MiB"),
+        ({"discovery": {"issuer": "someone else"}}, "calls itself"),
+        ({"discovery": {"jwks_uri": "keys"}}, "cannot be fetched safely"),
+    ],
+)
+async def test_an_issuer_in_trouble_means_retry_and_recovers(issuer, fault, cause):
+    vars(issuer).update(fault)
+    async with open_gate(jwt_rule=issuer.rule()) as gate:
+        refusal = await gate.refusal(issuer.token())
+        assert (refusal.reason, cause in refusal.detail) == ("auth_unavailable", True)
+        issuer.broken, issuer.discovery = None, {}
+        assert await gate.verdict(issuer.token()) == "oidc"
+
+
+async def test_keys_that_cannot_be_confirmed_are_dropped_at_the_staleness_limit(issuer):
+    async with open_gate(jwt_rule=issuer.rule(), max_staleness=timedelta(seconds=1)) as gate:
+        assert await gate.verdict(issuer.token()) == "oidc"
+        issuer.broken = lambda: web.Response(status=500)
+        await gate.until("auth_unavailable", issuer.token())
+
+
+async def test_a_rule_that_matches_the_clusters_tokens_does_not_break_node_proxies(cluster, namespace, issuer):
+    ztunnel = cluster.pod_token(namespace, "ztunnel", account="ztunnel", node="one")
+    cluster.create_pod(namespace, "app", account="app", node="one")
+    issuer.broken = lambda: web.json_response(cluster.request("GET", "/openid/v1/jwks"))
+    rule = JwtRule(cluster.issuer, ("istio-ca",), f"{issuer.url}/keys")
+    trusted = (f"{namespace}/ztunnel",)
+    async with open_gate(least_kubeconfig(cluster), jwt_rule=rule, trusted_node_accounts=trusted) as gate:
+        assert await gate.verdict(ztunnel) == "oidc"
+        assert await gate.verdict(ztunnel, impersonate=spiffe(namespace, "app")) == "token"
