@@ -1,23 +1,57 @@
 """The flags that say where the ledger is."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime
-from typing import TYPE_CHECKING
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from citadel.cli.options import duration_default, duration_option, parsed_by
+from citadel.durations import format_time
+from citadel.errors import CitadelError
+from citadel.ledger.database import Database, NoLedger, connector
+from citadel.ledger.entry import Entry, time_of
+from citadel.ledger.location import locate, parse_choice
 
 if TYPE_CHECKING:
     from citadel.server.places import Place
     from citadel.server.recording import LedgerSettings
     from citadel.trust.state import State
 
+_HOLDERS_NAMED = 20
+
+_LedgerOption = Annotated[
+    Any,
+    typer.Option(
+        "--ledger",
+        envvar="CITADEL_LEDGER",
+        parser=parsed_by(parse_choice),
+        metavar="URL",
+        help="The record of what was issued: a postgresql:// URL, sqlite:FILE or off. A folder state holds its own.",
+    ),
+]
+
 
 @dataclass(frozen=True)
 class LedgerOptions:
     """For `citadel serve`."""
 
+    ledger: _LedgerOption = None
+    ledger_retention: Annotated[
+        timedelta,
+        duration_option(
+            "--ledger-retention",
+            envvar="CITADEL_LEDGER_RETENTION",
+            help="How long the ledger keeps a certificate after it has expired.",
+        ),
+    ] = duration_default("720h")
+
     def settings(self) -> "LedgerSettings":
         from citadel.server.recording import LedgerSettings
 
-        return LedgerSettings()
+        return LedgerSettings(self.ledger, self.ledger_retention)
 
 
 @dataclass(frozen=True)
@@ -32,6 +66,48 @@ class Holders:
 class LedgerQueryOptions:
     """For commands that read the ledger."""
 
+    ledger: _LedgerOption = None
+
+    @contextmanager
+    def open(self, place: "Place") -> Iterator[Database]:
+        location = locate(self.ledger, place)
+        if location is None:
+            raise CitadelError("no ledger is named: give the --ledger that `citadel serve` has, or read its audit log")
+        with closing(connector(location, writing=False)()) as database:
+            yield database
+
+    @contextmanager
+    def open_if_kept(self, place: "Place") -> Iterator[Database | None]:
+        """For commands that can do without. Only a ledger that was named is missed."""
+        location = locate(self.ledger, place)
+        try:
+            database = connector(location, writing=False)() if location else None
+        except NoLedger:
+            if self.ledger:
+                raise
+            database = None
+        try:
+            yield database
+        finally:
+            if database:
+                database.close()
+
     def holders(self, place: "Place", state: "State", now: datetime) -> Holders | None:
         """Who has a certificate of the newest epoch. None without a ledger; raises `CitadelError` if it is down."""
-        return None
+        from citadel.ledger.queries import progress
+        from citadel.pki.certificates import fingerprint
+
+        signer = fingerprint(state.newest.answer.authority.signer)
+        with self.open_if_kept(place) as database:
+            if database is None:
+                return None
+            moved, total, behind = progress(database, state.newest.number, signer, now, _HOLDERS_NAMED)
+        return Holders(moved, total, tuple(map(_describe_holder, behind)))
+
+
+def _describe_holder(entry: Entry) -> str:
+    where = f"in pod {entry.pod}" if entry.pod else f"at {entry.peer}"
+    if entry.caller != entry.identity:
+        where = f"held by {entry.pod}"
+    node = f" on node {entry.node}" if entry.node else ""
+    return f"{entry.identity} {where}{node}: epoch {entry.epoch}, until {format_time(time_of(entry.expires_at))}"

@@ -1,18 +1,36 @@
 """Connects the server to the ledger."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TypeAlias
 
+import structlog
 from prometheus_client import CollectorRegistry
 
+from citadel.auth.caller import Grant
+from citadel.ledger.database import connector
+from citadel.ledger.entry import Entry, stored_text, stored_time
+from citadel.ledger.location import Choice, locate
+from citadel.ledger.writer import Writer
+from citadel.pki.certificates import fingerprint, label_of
 from citadel.server.issuance import Issued
 from citadel.server.places import Place
+from citadel.trust.state import Epoch
+
+log = structlog.get_logger()
+
+# Less than an `Issued`, whose certificate and key would make a full backlog ten times the size.
+_Record: TypeAlias = tuple[int, datetime, datetime, Grant, str, Epoch]
 
 
 @dataclass(frozen=True)
 class LedgerSettings:
-    pass
+    choice: Choice | None = None
+    retention: timedelta = timedelta(days=30)
+    """How long an entry is kept after its certificate has expired."""
 
 
 @asynccontextmanager
@@ -20,4 +38,50 @@ async def open_recorder(
     settings: LedgerSettings, state: Place, registry: CollectorRegistry
 ) -> AsyncIterator[Callable[[Issued], None]]:
     """The callable runs on the request path: it never blocks and never raises."""
-    yield lambda issued: None
+    location = locate(settings.choice, state)
+    if location is None:
+        yield lambda issued: None
+        return
+    writer = Writer(connector(location, writing=True), _Entries(), settings.retention)
+
+    def record(issued: Issued) -> None:
+        leaf = issued.leaf
+        writer.add((leaf.serial_number, issued.at, leaf.not_valid_after_utc, issued.grant, "", issued.epoch))
+
+    registry.register(writer)
+    log.info("recording", ledger=str(location))
+    writer.start()
+    try:
+        yield record
+    finally:
+        await asyncio.to_thread(writer.close)
+
+
+class _Entries:
+    """Turns records into entries, working out what an epoch's have in common only once."""
+
+    def __init__(self) -> None:
+        self._epoch: Epoch | None = None
+        self._signed_by = ("", "", "")
+
+    def __call__(self, record: _Record) -> Entry:
+        serial, issued_at, expires_at, grant, peer, epoch = record
+        if epoch is not self._epoch:
+            signer, root = epoch.answer.authority.signer, epoch.answer.authority.root
+            self._epoch = epoch
+            self._signed_by = stored_text(label_of(signer)), fingerprint(signer), fingerprint(root)
+        return Entry(
+            f"{serial:x}",
+            stored_time(issued_at),
+            stored_time(expires_at),
+            str(grant.identity),
+            grant.identity.namespace,
+            str(grant.caller),
+            grant.method,
+            stored_text(grant.cluster),
+            stored_text(grant.pod),
+            stored_text(grant.node),
+            stored_text(peer),
+            epoch.number,
+            *self._signed_by,
+        )

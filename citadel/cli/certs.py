@@ -1,0 +1,104 @@
+"""`citadel certs`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from citadel.cli import incident_values as values
+from citadel.cli.ledger_options import LedgerQueryOptions
+from citadel.cli.options import Output, OutputOption, parsed_by, with_option_groups
+from citadel.cli.state_options import StateOptions
+from citadel.durations import format_time, utc_now
+from citadel.errors import CitadelError
+from citadel.ledger.entry import Entry, time_of
+from citadel.ledger.queries import Search, find
+
+_HEADINGS = ("IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES")
+
+
+def _filter(name: str, parse: Callable[[str], object], metavar: str, text: str) -> Any:
+    envvar = f"CITADEL_CERTS_{name.upper()}"
+    return typer.Option(f"--{name}", envvar=envvar, parser=parsed_by(parse), metavar=metavar, help=text)
+
+
+@dataclass(frozen=True)
+class Filters:
+    identity: Annotated[str | None, _filter("identity", values.parse_identity, "SPIFFE-ID", "For this identity.")] = (
+        None
+    )
+    namespace: Annotated[str | None, _filter("namespace", values.parse_namespace, "NAME", "In this namespace.")] = None
+    node: Annotated[
+        str | None, _filter("node", values.parse_node, "NAME", "Given to this node's pods or to its ztunnel.")
+    ] = None
+    serial: Annotated[str | None, _filter("serial", values.parse_serial, "HEX", "With this serial number.")] = None
+    root: Annotated[
+        str | None,
+        _filter("root", values.parse_fingerprint, "HEX", "Under the root or intermediate whose SHA-256 starts so."),
+    ] = None
+    since: Annotated[
+        datetime | None, _filter("since", values.parse_past, "TIME", "Issued from this time, or this long ago.")
+    ] = None
+    until: Annotated[
+        datetime | None, _filter("until", values.parse_past, "TIME", "Issued before this time, or this long ago.")
+    ] = None
+
+    def search(self, expired: bool, now: datetime) -> Search:
+        if self.since and self.until and self.since >= self.until:
+            raise CitadelError("--since is not earlier than --until: swap them")
+        history = expired or self.serial or self.since or self.until
+        return Search(**asdict(self), valid_at=None if history else now)
+
+
+@with_option_groups
+def certs(
+    where: StateOptions,
+    ledger: LedgerQueryOptions,
+    filters: Filters,
+    expired: Annotated[
+        bool,
+        typer.Option(
+            "--all", envvar="CITADEL_CERTS_ALL", help="Expired ones too, as with --serial, --since and --until."
+        ),
+    ] = False,
+    limit: Annotated[
+        int, typer.Option("--limit", envvar="CITADEL_CERTS_LIMIT", min=1, max=10**9, help="The most to show.")
+    ] = 1000,
+    output: OutputOption = Output.TEXT,
+) -> None:
+    """List the certificates that were issued and are still valid, newest first."""
+    from citadel.cli.terminal import print_json
+
+    search = filters.search(expired, utc_now())
+    with ledger.open(where.place) as database:
+        found = find(database, search, limit + 1)
+    if output is Output.JSON:
+        print_json([_as_json(entry) for entry in found[:limit]])
+    elif found:
+        _print_table(found[:limit])
+    else:
+        print("No valid certificate matches: --all shows expired ones." if search.valid_at else "Nothing matches.")
+    if len(found) > limit:
+        print(f"warning: more match than the {limit} shown: narrow the search, or raise --limit", file=sys.stderr)
+
+
+def _as_json(entry: Entry) -> dict[str, object]:
+    return {**entry._asdict(), "issued_at": time_of(entry.issued_at), "expires_at": time_of(entry.expires_at)}
+
+
+def _print_table(entries: list[Entry]) -> None:
+    """A line for each, however narrow the terminal, so that a serial can be copied and the output searched."""
+    from citadel.cli.terminal import plain
+
+    rows = [list(_HEADINGS)]
+    for entry in entries:
+        pod = entry.pod if entry.caller == entry.identity else f"via {entry.pod}"
+        times = (format_time(time_of(moment)) for moment in (entry.issued_at, entry.expires_at))
+        cells = (entry.identity, pod, entry.node, entry.serial, entry.issuer, *times)
+        rows.append([plain(cell).plain or "-" for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

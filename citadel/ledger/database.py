@@ -1,0 +1,82 @@
+"""What the ledger needs of a database, and the tables that it keeps there."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from citadel.errors import CitadelError
+from citadel.ledger.location import Location
+
+VERSION = 1
+_SCHEMA = (
+    """CREATE TABLE citadel_certificates (
+        serial TEXT NOT NULL PRIMARY KEY, issued_at BIGINT NOT NULL, expires_at BIGINT NOT NULL,
+        identity TEXT NOT NULL, namespace TEXT NOT NULL, caller TEXT NOT NULL, method TEXT NOT NULL,
+        cluster TEXT NOT NULL, pod TEXT NOT NULL, node TEXT NOT NULL, peer TEXT NOT NULL,
+        epoch BIGINT NOT NULL, issuer TEXT NOT NULL, signer TEXT NOT NULL, root TEXT NOT NULL)""",
+    "CREATE INDEX citadel_by_identity ON citadel_certificates (identity, issued_at)",
+    "CREATE INDEX citadel_by_issue ON citadel_certificates (issued_at)",
+    "CREATE INDEX citadel_by_expiry ON citadel_certificates (expires_at)",
+    "CREATE TABLE citadel_schema (version INTEGER NOT NULL)",
+    f"INSERT INTO citadel_schema VALUES ({VERSION})",
+)
+
+
+class LedgerError(CitadelError):
+    pass
+
+
+class NoLedger(LedgerError):
+    def __init__(self, location: object) -> None:
+        super().__init__(f"there is no ledger at {location}: give the --state and --ledger that `citadel serve` has")
+
+
+class Database(Protocol):
+    """One connection, for one thread. `str` of it is its location. Every failure is a `LedgerError`."""
+
+    def execute(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        """Values are bound to the statement's question marks, and never become part of it."""
+
+    def insert(self, entries: str) -> None:
+        """Adds the entries of a JSON array, less any that are there already, so that trying again is safe.
+
+        One value and one statement: a driver takes the GIL back from the event loop once for each that it runs.
+        """
+
+    def has_schema(self) -> bool: ...
+
+    def exclusively(self) -> AbstractContextManager[None]:
+        """A transaction that no other replica runs at the same time."""
+
+    def close(self) -> None: ...
+
+
+def connector(location: Location, *, writing: bool) -> Callable[[], Database]:
+    """Fails at once for what waiting cannot mend: a missing driver or a malformed URL."""
+    if isinstance(location, Path):
+        from citadel.ledger.sqlite import Sqlite
+
+        return partial(_checked, partial(Sqlite, location, writing), writing)
+    from citadel.ledger.postgres import Postgres, connection_settings
+
+    return partial(_checked, partial(Postgres, str(location), connection_settings(location), writing), writing)
+
+
+def _checked(connect: Callable[[], Database], writing: bool) -> Database:
+    database = connect()
+    try:
+        if not database.has_schema():
+            if not writing:
+                raise NoLedger(database)
+            with database.exclusively():
+                for statement in () if database.has_schema() else _SCHEMA:
+                    database.execute(statement)
+        [(version,)] = database.execute("SELECT max(version) FROM citadel_schema")
+        if version != VERSION:
+            raise LedgerError(f"{database} has schema version {version}, and this Citadel knows {VERSION}: upgrade it")
+    except BaseException:
+        database.close()
+        raise
+    return database

@@ -1,0 +1,48 @@
+"""What the ledger knows of one certificate, and how values are stored."""
+
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+MAX_TEXT = 512
+_START = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+class Entry(NamedTuple):
+    """One row, in the order of the table's columns. Times are milliseconds since 1970."""
+
+    serial: str
+    """In hex, as in the audit line."""
+    issued_at: int
+    expires_at: int
+    identity: str
+    namespace: str
+    caller: str
+    method: str
+    cluster: str
+    pod: str
+    """The caller's, as are `node` and `peer`: under impersonation, the node proxy's."""
+    node: str
+    peer: str
+    epoch: int
+    issuer: str
+    """The signer's name, as `citadel root status` shows it."""
+    signer: str
+    """The SHA-256 of the signer's certificate."""
+    root: str
+    """The SHA-256 of that signer's root."""
+
+
+def stored_time(moment: datetime) -> int:
+    return (moment - _START) // _MILLISECOND
+
+
+def time_of(stored: int) -> datetime:
+    return _START + stored * _MILLISECOND
+
+
+def stored_text(text: str) -> str:
+    """Bounded, printable ASCII. A value that a database refuses, such as NUL, would hold up every row behind it."""
+    if not (text.isascii() and text.isprintable()):
+        text = text.encode("unicode_escape").decode()
+    return text[:MAX_TEXT]

@@ -1,0 +1,96 @@
+"""The questions that commands ask of the ledger, in SQL that both databases take."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from citadel.ledger.database import Database
+from citadel.ledger.entry import Entry, stored_text, stored_time
+
+_COLUMNS = ", ".join(Entry._fields)
+
+# A node proxy holds one certificate for each identity on its node, and its successor on that node takes them over.
+# Callers that are not pods are told apart only by their addresses.
+_HOLDERS = f"""
+    SELECT {_COLUMNS}, count(*) OVER (), sum(moved) OVER () FROM (
+        SELECT *, CASE WHEN epoch = ? AND signer = ? THEN 1 ELSE 0 END AS moved, row_number() OVER (
+            PARTITION BY identity, cluster, node,
+                CASE WHEN caller <> identity THEN '' WHEN pod = '' THEN peer ELSE pod END
+            ORDER BY issued_at DESC
+        ) AS place
+        FROM citadel_certificates WHERE expires_at > ?
+    ) AS live
+    WHERE place = 1 ORDER BY moved, expires_at DESC, identity LIMIT ?
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """An entry must match every field that is set."""
+
+    identity: str | None = None
+    namespace: str | None = None
+    node: str | None = None
+    serial: str | None = None
+    root: str | None = None
+    """The start of the SHA-256 of the root, or of the intermediate that signed."""
+    since: datetime | None = None
+    until: datetime | None = None
+    valid_at: datetime | None = None
+
+    def statement(self, limit: int) -> tuple[str, list[object]]:
+        terms: list[str] = []
+        values: list[object] = []
+        for term, value in (
+            ("identity = ?", self.identity),
+            ("namespace = ?", self.namespace),
+            ("node = ?", self.node and stored_text(self.node)),
+            ("serial = ?", self.serial),
+            ("issued_at >= ?", self.since and stored_time(self.since)),
+            ("issued_at < ?", self.until and stored_time(self.until)),
+            ("expires_at > ?", self.valid_at and stored_time(self.valid_at)),
+        ):
+            if value is not None:
+                terms.append(term)
+                values.append(value)
+        if self.root is not None:
+            terms.append(f"? IN (substr(root, 1, {len(self.root)}), substr(signer, 1, {len(self.root)}))")
+            values.append(self.root)
+        where = f"WHERE {' AND '.join(terms)}" if terms else ""
+        return f"SELECT {_COLUMNS} FROM citadel_certificates {where} ORDER BY issued_at DESC LIMIT ?", [*values, limit]
+
+
+class Progress(NamedTuple):
+    moved: int
+    total: int
+    behind: list[Entry]
+    """The latest certificates of holders that have not moved, those that last longest first."""
+
+
+class Holding(NamedTuple):
+    identity: str
+    caller: str
+    node: str
+    certificates: int
+    expires_at: int
+
+
+def find(database: Database, search: Search, limit: int) -> list[Entry]:
+    """Newest first."""
+    return [Entry(*row) for row in database.execute(*search.statement(limit))]
+
+
+def progress(database: Database, epoch: int, signer: str, now: datetime, limit: int) -> Progress:
+    """Of all who hold a valid certificate, how many had their latest from this epoch."""
+    rows = database.execute(_HOLDERS, [epoch, signer, stored_time(now), limit])
+    total, moved = rows[0][-2:] if rows else (0, 0)
+    return Progress(moved, total, [Entry(*row[:-2]) for row in rows[: total - moved]])
+
+
+def holdings(database: Database, now: datetime) -> list[Holding]:
+    """The valid certificates, summed up by everything that a denial can name."""
+    statement = (
+        "SELECT identity, caller, node, count(*), max(expires_at) FROM citadel_certificates "
+        "WHERE expires_at > ? GROUP BY identity, caller, node"
+    )
+    return [Holding(*row) for row in database.execute(statement, [stored_time(now)])]

@@ -1,0 +1,78 @@
+"""A ledger in one local file."""
+
+import shutil
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from citadel.files import exists, make_folder
+from citadel.ledger.database import LedgerError, NoLedger
+from citadel.ledger.entry import Entry
+
+RESERVED_BYTES = 16 << 20
+_BUSY_SECONDS = 5
+_VALUES = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(Entry._fields)))
+_INSERT = f"INSERT OR IGNORE INTO citadel_certificates ({', '.join(Entry._fields)}) SELECT {_VALUES} FROM json_each(?)"
+# With a write-ahead log, readers never hold up the writer. A power cut can cost the last rows, but not the file.
+# Every checkpoint waits for the disk and rewrites the index pages touched since the last, so they are made rarer.
+_WRITING = ("journal_mode = WAL", "synchronous = NORMAL", "wal_autocheckpoint = 8000", "journal_size_limit = 67108864")
+
+
+class Sqlite:
+    def __init__(self, path: Path, writing: bool) -> None:
+        self._path = path
+        with self._translated():
+            if not exists(path):
+                if not writing:
+                    raise NoLedger(path)
+                make_folder(path.parent)
+                path.touch(mode=0o600)
+            self._inode = path.stat().st_ino
+            address = f"{path.absolute().as_uri()}?mode={'rw' if writing else 'ro'}"
+            self._connection = sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)
+        try:
+            for setting in _WRITING if writing else ():
+                self.execute(f"PRAGMA {setting}")
+        except LedgerError:
+            self.close()
+            raise
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def execute(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        with self._translated():
+            return self._connection.execute(statement, values).fetchall()
+
+    def insert(self, entries: str) -> None:
+        with self._translated():
+            if self._path.stat().st_ino != self._inode:
+                raise LedgerError(f"{self} was replaced, and will be opened again")
+            # The trust state is usually on the same disk, and issuance does depend on writing that.
+            if shutil.disk_usage(self._path).free < RESERVED_BYTES:
+                raise LedgerError(f"the disk of {self} is almost full: make room, or lower --ledger-retention")
+        self.execute(_INSERT, [entries])
+
+    def has_schema(self) -> bool:
+        return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = 'citadel_schema'"))
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        with self._translated(), self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            yield
+
+    def close(self) -> None:
+        with suppress(sqlite3.Error):
+            self._connection.close()
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            fix = "check the file and its disk; if it is damaged, move it aside"
+            raise LedgerError(f"cannot use the ledger {self} ({cause}): {fix}") from None

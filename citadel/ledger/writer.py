@@ -1,0 +1,124 @@
+"""Takes records from the request path, and writes them in batches from a thread of its own."""
+
+import json
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Generic, TypeVar
+
+import structlog
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.ledger.database import Database
+from citadel.ledger.entry import Entry, stored_time
+
+MAX_BACKLOG = 50_000
+_BATCH = 2000
+_PAUSE_SECONDS = 1.0
+_PRUNE_SECONDS = 60.0
+_CLOSE_SECONDS = 5.0
+_PRUNE = (
+    "DELETE FROM citadel_certificates WHERE serial IN "
+    f"(SELECT serial FROM citadel_certificates WHERE expires_at < ? ORDER BY expires_at LIMIT {_BATCH})"
+)
+_PRUNABLE = "SELECT 1 FROM citadel_certificates WHERE expires_at < ? ORDER BY expires_at LIMIT 1"
+
+log = structlog.get_logger()
+_Record = TypeVar("_Record")
+
+
+class Writer(Collector, Generic[_Record]):
+    """Needs no lock: one thread only appends to the backlog and counts drops, and the other only takes from it."""
+
+    def __init__(
+        self, connect: Callable[[], Database], to_entry: Callable[[_Record], Entry], retention: timedelta
+    ) -> None:
+        self._connect, self._to_entry, self._retention = connect, to_entry, retention
+        self._backlog: deque[_Record] = deque()
+        self._database: Database | None = None
+        self._written = self._dropped = self._drops_logged = 0
+        self._up: bool | None = None
+        self._prune_at = 0.0
+        self._closing = threading.Event()
+        # A daemon, so that a database which hangs cannot keep the process from ending.
+        self._thread = threading.Thread(target=self._run, name="ledger", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def add(self, record: _Record) -> None:
+        if len(self._backlog) < MAX_BACKLOG:
+            self._backlog.append(record)
+        else:
+            self._dropped += 1
+
+    def close(self) -> None:
+        """Waits a few seconds for the backlog to be written."""
+        self._closing.set()
+        self._thread.join(_CLOSE_SECONDS)
+        self._log_drops(self._dropped + len(self._backlog))
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("citadel_ledger_up", "1 if the ledger's last use succeeded.", bool(self._up))
+        yield GaugeMetricFamily("citadel_ledger_backlog", "Certificates waiting to be written.", len(self._backlog))
+        yield CounterMetricFamily("citadel_ledger_written", "Certificates written to the ledger.", self._written)
+        yield CounterMetricFamily("citadel_ledger_dropped", "Certificates left out of the ledger.", self._dropped)
+
+    def _run(self) -> None:
+        self._attempt()
+        while not self._closing.wait(_PAUSE_SECONDS):
+            self._attempt()
+        if self._backlog:
+            self._attempt()
+        self._disconnect()
+
+    def _attempt(self) -> None:
+        try:
+            self._database = self._database or self._connect()
+            self._prune(self._database)  # first, as it may make the room that writing needs
+            self._write(self._database)
+        except Exception as error:
+            self._disconnect()
+            if self._up is not False:
+                trace = None if isinstance(error, CitadelError) else error
+                log.error("cannot write the ledger; issuance goes on", problem=str(error), exc_info=trace)
+            self._up = False
+        else:
+            if self._up is False:
+                log.info("the ledger is written again")
+            self._up = True
+            self._log_drops(self._dropped)
+
+    def _write(self, database: Database) -> None:
+        """Only what is waiting now: chasing new arrivals would make the batches tiny."""
+        waiting = len(self._backlog)
+        while count := min(waiting, _BATCH):
+            # By index, as a deque cannot be iterated while it grows. Records leave it only once they are stored.
+            database.insert(json.dumps([self._to_entry(self._backlog[index]) for index in range(count)]))
+            for _ in range(count):
+                self._backlog.popleft()
+            self._written += count
+            waiting -= count
+
+    def _prune(self, database: Database) -> None:
+        if time.monotonic() < self._prune_at:
+            return
+        before = [stored_time(utc_now() - self._retention)]
+        database.execute(_PRUNE, before)
+        if not database.execute(_PRUNABLE, before):
+            self._prune_at = time.monotonic() + _PRUNE_SECONDS
+
+    def _disconnect(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _log_drops(self, total: int) -> None:
+        if total > self._drops_logged:
+            log.warning("left out of the ledger; see the audit log", certificates=total - self._drops_logged)
+            self._drops_logged = total
