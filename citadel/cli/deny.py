@@ -1,0 +1,203 @@
+"""`citadel deny add`, `remove` and `list`."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from citadel.cli import incident_values as values
+from citadel.cli.ledger_options import LedgerQueryOptions
+from citadel.cli.options import Output, OutputOption, YesOption, parsed_by, with_option_groups
+from citadel.cli.state_options import StateOptions
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.pki.spiffe import SpiffeId
+
+if TYPE_CHECKING:
+    from citadel.auth.deny import Target
+    from citadel.trust.state import State
+
+MAX_REASON = 200
+_REACH = {
+    "identity": "under any trust domain, whether it asks for itself, is asked for, or asks for others",
+    "namespace": "for each of its identities, and for whatever a ztunnel in it asks for",
+    "node": "for the pods on it, and for whatever its ztunnel asks for",
+}
+
+deny = typer.Typer(no_args_is_help=True, help="Refuse new certificates to an identity, a namespace or a node.")
+
+
+@dataclass(frozen=True)
+class Subject:
+    identity: Annotated[
+        str | None, typer.Argument(metavar="[SPIFFE-ID]", parser=parsed_by(values.parse_identity), help="One identity.")
+    ] = None
+    namespace: Annotated[
+        str | None,
+        typer.Option(
+            "--namespace",
+            envvar="CITADEL_DENY_NAMESPACE",
+            parser=parsed_by(values.parse_namespace),
+            metavar="NAME",
+            help="Every identity in this namespace.",
+        ),
+    ] = None
+    node: Annotated[
+        str | None,
+        typer.Option(
+            "--node",
+            envvar="CITADEL_DENY_NODE",
+            parser=parsed_by(values.parse_node),
+            metavar="NAME",
+            help="This node's pods and its ztunnel.",
+        ),
+    ] = None
+
+    def chosen(self) -> tuple[Literal["identity", "namespace", "node"], str]:
+        match self.identity, self.namespace, self.node:
+            case str(identity), None, None:
+                return "identity", identity
+            case None, str(namespace), None:
+                return "namespace", namespace
+            case None, None, str(node):
+                return "node", node
+        raise CitadelError("name exactly one thing: a SPIFFE ID, --namespace NAME or --node NAME")
+
+
+@deny.command()
+@with_option_groups
+def add(
+    subject: Subject,
+    where: StateOptions,
+    ledger: LedgerQueryOptions,
+    reason: Annotated[
+        str, typer.Option("--reason", envvar="CITADEL_DENY_REASON", help="Shown in the list and in each audit line.")
+    ] = "no reason given",
+    expires: Annotated[
+        datetime | None,
+        typer.Option(
+            "--expires",
+            envvar="CITADEL_DENY_EXPIRES",
+            parser=parsed_by(values.parse_future),
+            metavar="TIME",
+            help="Lift it at this time, or after this long.",
+        ),
+    ] = None,
+    yes: YesOption = False,
+) -> None:
+    """Stop new certificates. Those already issued stay valid, and this says until when."""
+    import asyncio
+
+    from citadel.auth.deny import find_denial, target_of, with_denial
+    from citadel.cli.terminal import confirm, say, when
+    from citadel.trust.state import Denial
+
+    kind, value = subject.chosen()
+    if len(reason) > MAX_REASON or not reason.isprintable():
+        raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
+    state, now, target = asyncio.run(where.load()), utc_now(), target_of(kind, value)
+    denial = Denial(kind, value, reason, now, expires)
+    with_denial(state, denial, now)  # a full list is refused before the question
+    say(f"New certificates will be refused to the {kind} {value}: {_REACH[kind]}.", "bold")
+    say(f"That lasts until {when(expires, now) if expires else '`citadel deny remove`'}.")
+    if earlier := find_denial(state, target, now):
+        say(f"It replaces the entry of {when(earlier.added, now)}: {earlier.reason}")
+    confirm("Go on?", yes)
+    state = _store(where, lambda latest: with_denial(latest, denial, utc_now()))
+    say("Stored. Running replicas refuse it within 5 seconds.", "green")
+    # Only now, so that a ledger that is slow or down cannot delay the denial.
+    _print_bound(state)
+    _print_outstanding(ledger, where, target)
+
+
+@deny.command()
+@with_option_groups
+def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> None:
+    """Lift a denial."""
+    import asyncio
+
+    from citadel.auth.deny import target_of, without_denial
+    from citadel.cli.terminal import confirm, say
+
+    kind, value = subject.chosen()
+    target = target_of(kind, value)
+    without_denial(asyncio.run(where.load()), target, utc_now())  # a mistyped name is refused before the question
+    say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
+    confirm("Go on?", yes)
+    _store(where, lambda latest: without_denial(latest, target, utc_now()))
+    say("Stored. Running replicas follow within 5 seconds.", "green")
+
+
+@deny.command("list")
+@with_option_groups
+def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
+    """Show the denials in force."""
+    import asyncio
+
+    from citadel.auth.deny import in_force
+    from citadel.cli.terminal import console, plain, print_json, say, table, when
+
+    state, now = asyncio.run(where.load()), utc_now()
+    denials = in_force(state.denials, now)
+    if output is Output.JSON:
+        print_json([asdict(denial) for denial in denials])
+    elif not denials:
+        say("Nothing is denied.")
+    else:
+        rows = table("KIND", "NAME", "ADDED", "EXPIRES", "REASON")
+        for denial in denials:
+            expires = when(denial.expires, now) if denial.expires else "never"
+            rows.add_row(*map(plain, (denial.kind, denial.value, when(denial.added, now), expires, denial.reason)))
+        console.print(rows)
+
+
+def _store(where: StateOptions, change: Callable[["State"], "State"]) -> "State":
+    import asyncio
+
+    from citadel.trust.store import update
+
+    async def main() -> "State":
+        async with where.open() as (store, _):
+            return await update(store, change)
+
+    return asyncio.run(main())
+
+
+def _print_bound(state: "State") -> None:
+    """From the horizons, which hold even if the ledger has missed something."""
+    from citadel.cli.terminal import say, when
+
+    now = utc_now()
+    live = (*state.older_live(now), state.newest)
+    bound = max(now, *(epoch.horizon for epoch in live))
+    say(f"Certificates already issued stay valid, until {when(bound, now)} at the latest.", "bold")
+    if any(epoch.held for epoch in live):
+        say("An epoch is held: neither this denial nor that date binds istiod or another CA with this root.", "red")
+
+
+def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, target: "Target") -> None:
+    from citadel.auth.deny import targets_covering
+    from citadel.cli.terminal import say, when
+    from citadel.ledger.entry import time_of
+    from citadel.ledger.queries import holdings
+
+    now = utc_now()
+    try:
+        with ledger.open_if_kept(where.place) as database:
+            if database is None:
+                return
+            covered = [
+                each
+                for each in holdings(database, now)
+                if target in targets_covering(SpiffeId.parse(each.identity), SpiffeId.parse(each.caller), each.node)
+            ]
+    except CitadelError as error:
+        say(f"The ledger cannot say which they are: {error}", "red")
+        return
+    if covered:
+        count, last = sum(each.certificates for each in covered), max(each.expires_at for each in covered)
+        say(f"The ledger has {count} of them, and the last ends at {when(time_of(last), now)}: see `citadel certs`.")
+    else:
+        say("The ledger has none that is still valid. If you expected some, check the name with `citadel certs`.")
