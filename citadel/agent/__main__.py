@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import signal
 import sys
 
 # structlog imports rich if it can, for tracebacks that we do not use. This makes that import fail.
@@ -13,14 +12,12 @@ from citadel.agent.run import running_agent  # noqa: E402
 from citadel.agent.settings import AgentSettings  # noqa: E402
 from citadel.errors import CitadelError  # noqa: E402
 from citadel.logs import configure_logs  # noqa: E402
+from citadel.tasks import run_until_signalled  # noqa: E402
 
 
-async def run_until_signalled(settings: AgentSettings) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def serve(settings: AgentSettings) -> None:
     async with running_agent(settings):
-        await stop.wait()
+        await asyncio.Event().wait()
 
 
 def main() -> None:
@@ -28,7 +25,7 @@ def main() -> None:
         settings, log_level = pickle.load(pipe)
     configure_logs(log_level)
     try:
-        asyncio.run(run_until_signalled(settings))
+        run_until_signalled(serve(settings))
     except CitadelError as error:
         sys.exit(f"error: {error}")
 

@@ -19,6 +19,7 @@ from citadel.agent.settings import AgentSettings
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
 from citadel.pki.spiffe import SpiffeId
+from citadel.tasks import background
 
 log = structlog.get_logger()
 Step = Callable[[], Awaitable[timedelta]]
@@ -83,9 +84,8 @@ async def running_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
         stack.push_async_callback(agent.listener.close)
         await agent.listener.open()
         log.info("agent_listening", socket=str(settings.socket), monitoring=monitoring)
-        for step in agent.steps():
-            stack.push_async_callback(_cancel, asyncio.create_task(_repeat(step)))
-        yield agent
+        async with background(*map(_repeat, agent.steps())):
+            yield agent
 
 
 async def _repeat(step: Step) -> None:
@@ -96,8 +96,3 @@ async def _repeat(step: Step) -> None:
             log.exception("agent_fault")
             pause = TICK
         await asyncio.sleep(pause.total_seconds())
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])

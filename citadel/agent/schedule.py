@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 TICK = timedelta(seconds=1)
 FIRST_RETRY = timedelta(milliseconds=250)
 LONGEST_RETRY = timedelta(seconds=30)
-SHORTEST_RENEWAL = timedelta(seconds=1)
+SHORTEST_RENEWAL = timedelta(milliseconds=250)
 # Whatever the ratio, neither renew without pause nor leave it to the last moment.
 _LEAST_GRACE, _MOST_GRACE = 0.05, 0.95
 

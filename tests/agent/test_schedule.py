@@ -165,4 +165,4 @@ async def test_leaves_cut_short_by_an_expiring_signer_cause_no_loop():
     world.last_day = world.now.replace(microsecond=0) + DAY
     await world.run(DAY - 2 * SECOND)
     assert len(world.issued) < 20
-    assert min(gaps(world.issued)) >= SECOND
+    assert min(gaps(world.issued)) >= SECOND / 4
