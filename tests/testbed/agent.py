@@ -16,7 +16,7 @@ SDS = "/envoy.service.secret.v3.SecretDiscoveryService"
 class Agent(Process):
     """Starts at once; `ready()` waits for a certificate. With `token=None`, the token file is left as it is.
 
-    with Agent(tmp_path / "web", "127.0.0.1:15012", state / "root-cert.pem", token, "--ttl", "6s") as agent:
+    with Agent.of(ca, "shop/web", "--ttl", "6s") as agent:
         agent.ready()
     """
 
@@ -35,12 +35,19 @@ class Agent(Process):
         command += ["--socket", self.socket, "--monitoring", monitoring, *flags]
         super().__init__(command, self.folder / "agent.log", env)
 
+    @classmethod
+    def of(cls, ca, account, *flags, token=None, **options):
+        """An agent for NAMESPACE/ACCOUNT under a running `Ca` whose state is a folder."""
+        folder, roots = ca.folder / account.replace("/", "-"), ca.state / "root-cert.pem"
+        return cls(folder, ca.address, roots, token or ca.token(account), *flags, **options)
+
     def ready(self):
         self.wait_until(lambda: http_get(f"{self.url}/ready")[0] == 200, "the agent to be ready")
         return self
 
     def metric(self, name, **labels):
-        return metric(http_get(f"{self.url}/metrics")[1], name, **labels)
+        status, page = http_get(f"{self.url}/metrics")
+        return metric(page, name, **labels) if status == 200 else None
 
     def secret(self, name):
         with grpc.insecure_channel(f"unix:{self.socket}") as channel:
