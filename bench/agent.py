@@ -1,0 +1,81 @@
+"""Measures a real agent under a real CA: the time to its first certificate, and its memory over many rotations.
+
+    python -m bench.agent [ROTATIONS]
+
+Needs Linux, for /proc. Exits with 1 if a budget is missed. 1,000 rotations take under five minutes.
+"""
+
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.testbed.agent import Agent
+from tests.testbed.ca import Ca
+from tests.testbed.envoy import MutualTls, Traffic
+
+STARTS = 9
+WARM_UP = 100
+BUDGETS = {"first_certificate_seconds": 1, "peak_mib": 64, "growth_mib": 0.5}
+
+
+def mebibytes(agent, field):
+    status = Path(f"/proc/{agent.popen.pid}/status").read_text()
+    return round(int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) / 1024, 2)
+
+
+def seconds_to_first_certificate(ca, token):
+    """From launching the command until a client has the certificate over SDS."""
+    began = time.perf_counter()
+    with Agent.of(ca, "bench/start", token=token) as agent:
+        while not agent.socket.exists():
+            assert agent.popen.poll() is None, agent.output()
+            time.sleep(0.005)
+        agent.chain()
+        return time.perf_counter() - began
+
+
+def memory(ca, rotations):
+    """With everything on: Envoy subscribed and carrying traffic, files written, metrics scraped."""
+    flags = ["--ttl", "5s", "--grace-ratio", "1", "--output-certs", ca.folder / "certs"]
+    with (
+        Agent.of(ca, "bench/rotate", *flags) as agent,
+        MutualTls(ca.folder, agent.ready().socket, agent.socket) as mesh,
+        Traffic(mesh.ready()) as traffic,
+    ):
+
+        def resident_after(count):
+            while agent.metric("citadel_agent_renewals_total", result="success") < count:
+                time.sleep(1)
+            return mebibytes(agent, "VmRSS")
+
+        resident = [resident_after(WARM_UP + rotations * quarter // 4) for quarter in range(5)]
+        return {
+            "rotations": rotations,
+            "resident_mib_by_quarter": resident,
+            "growth_mib": round(resident[-1] - resident[0], 2),
+            "peak_mib": mebibytes(agent, "VmHWM"),
+            "connections": traffic.successes,
+            "failed_connections": len(traffic.failures),
+        }
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, Ca(folder) as ca:
+        token = ca.token("bench/start")
+        starts = [seconds_to_first_certificate(ca, token) for _ in range(STARTS)]
+        figures = {
+            "first_certificate_seconds": round(statistics.median(starts), 2),
+            "slowest_start_seconds": round(max(starts), 2),
+            **memory(ca, int(sys.argv[1]) if sys.argv[1:] else 1000),
+        }
+    print(json.dumps(figures, indent=2))
+    if missed := [name for name, budget in BUDGETS.items() if figures[name] > budget]:
+        sys.exit(f"over budget: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
