@@ -1,0 +1,1 @@
+"""What istiod stops writing when its CA is off: the roots, the CRLs and its own certificate."""

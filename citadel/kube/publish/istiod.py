@@ -1,0 +1,67 @@
+"""`istiod-tls`: the certificate with which istiod serves xDS and its webhooks."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+
+from cryptography import x509
+
+from citadel.errors import CitadelError
+from citadel.kube.publish.objects import Family
+from citadel.pki.certificates import certificates_pem, extension
+from citadel.pki.paths import issued_by
+from citadel.pki.pem import read_certificates, read_key
+from citadel.trust.crossing import serving_chain
+from citadel.trust.issuer import issue_server_certificate
+from citadel.trust.state import State
+
+ISTIOD_TLS = Family("Secret", "istiod-tls", ("tls.crt", "tls.key", "ca.crt"))
+# Istio's chart labels the Service of each revision, and of each revision tag, so.
+ISTIOD_SERVICES = {"labelSelector": "app=istiod"}
+_LIFETIME = timedelta(days=30)
+
+
+def istiod_hosts(namespace: str, services: Iterable[str], custom: Iterable[str]) -> list[str]:
+    names = {"istiod", "istiod-remote", "istio-pilot", *services}
+    return sorted({*(f"{name}.{namespace}.svc" for name in names), *custom})
+
+
+def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, str]], now: datetime) -> dict[str, str]:
+    """Keeps the first of `known` that is still right. The signer may be in a token: call this off the event loop."""
+    roots = {"ca.crt": certificates_pem(state.newest.answer.bundle).decode()}
+    for files in known:
+        if _still_right(files, state, hosts, now):
+            return {**files, **roots}
+    issued = issue_server_certificate(state, hosts, _LIFETIME, now)
+    return {"tls.crt": issued.chain_pem.decode(), "tls.key": issued.key_pem.decode(), **roots}
+
+
+def chain_in(files: Mapping[str, str]) -> tuple[x509.Certificate, ...]:
+    """Empty if there is none to be read."""
+    try:
+        return read_certificates("tls.crt", files.get("tls.crt", "").encode())
+    except CitadelError:
+        return ()
+
+
+def hosts_of(leaf: x509.Certificate) -> set[str]:
+    return {str(name.value) for name in extension(leaf, x509.SubjectAlternativeName) or ()}
+
+
+def _still_right(files: Mapping[str, str], state: State, hosts: list[str], now: datetime) -> bool:
+    if not (chain := chain_in(files)):
+        return False
+    try:
+        key = read_key("tls.key", files.get("tls.key", "").encode())
+    except CitadelError:
+        return False
+    leaf, authority = chain[0], state.newest.answer.authority
+    start, end = leaf.not_valid_before_utc, leaf.not_valid_after_utc
+    # One that ends with its signer cannot be bettered.
+    renew_at = end if end >= authority.expiry else start + (end - start) / 2
+    return (
+        start <= now < renew_at
+        and issued_by(leaf, authority.signer)
+        and chain[1:] == serving_chain(state, now)
+        and hosts_of(leaf) == set(hosts)
+        and key.public_key() == leaf.public_key()
+    )

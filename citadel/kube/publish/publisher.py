@@ -1,0 +1,103 @@
+"""Every replica's part in publishing: it stands for election, and is ready once istiod has its certificate."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from datetime import datetime
+
+import structlog
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from citadel.errors import CitadelError
+from citadel.kube.client import Api
+from citadel.kube.mirror import Mirror
+from citadel.kube.publish.istiod import ISTIOD_TLS, chain_in
+from citadel.kube.publish.lease import Lease
+from citadel.kube.publish.term import IstiodSecret, Scope, Term
+from citadel.tasks import background
+from citadel.trust.replica import Replica
+
+log = structlog.get_logger()
+
+_STEP_SECONDS = 0.25
+
+
+class Publisher(Collector):
+    """`unready` and `collect` are called from other threads."""
+
+    def __init__(self, api: Api, scope: Scope, replica: Replica) -> None:
+        self._api, self._scope, self._replica = api, scope, replica
+        self._lease = Lease(api, scope.istio_namespace, "citadel-publisher")
+        self._secret = Mirror(
+            api,
+            ISTIOD_TLS.collection(scope.istio_namespace),
+            lambda item: IstiodSecret(ISTIOD_TLS.read(item), ISTIOD_TLS.files(item)),
+            selectors=ISTIOD_TLS.selectors,
+            on_change=self._secret_changed,
+        )
+        self._results = Counter(written=0, failed=0)
+        self._term: Term | None = None
+        self._stamps_seen: set[str] = set()
+        self._istiod_expiry: datetime | None = None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Publisher"]:
+        try:
+            async with background(self._lease.run(), self._secret.run(), self._stand()):
+                yield self
+        finally:
+            await self._lease.release()
+
+    def unready(self) -> str | None:
+        """istiod looks for its certificate only once. After that, trouble with publishing must not stop signing."""
+        snapshot = self._replica.snapshot
+        if snapshot and snapshot.state.id in self._stamps_seen:
+            return None
+        cause = self._lease.problem or self._secret.problem or (snapshot and snapshot.state.publication_problem)
+        return f"istiod-tls has not been published yet{f': {cause}' if cause else ''}"
+
+    def collect(self) -> Iterator[Metric]:
+        term, expiry = self._term, self._istiod_expiry
+        for name, text, value in (
+            ("leader", "1 on the replica that publishes.", term is not None),
+            ("pending_objects", "Objects that do not show the newest epoch yet.", term.pending if term else 0),
+            ("conflicts", "Objects that are left to another writer.", term.conflicts if term else 0),
+        ):
+            yield GaugeMetricFamily(f"citadel_publish_{name}", text, float(value))
+        writes = CounterMetricFamily("citadel_publish_writes", "Writes of published objects.", labels=["result"])
+        for result, count in self._results.items():
+            writes.add_metric([result], count)
+        yield writes
+        if expiry:
+            name = "citadel_istiod_certificate_expiry_timestamp_seconds"
+            yield GaugeMetricFamily(name, "When the certificate in istiod-tls ends.", expiry.timestamp())
+
+    async def _stand(self) -> None:
+        while True:
+            if self._lease.held and self._replica.snapshot:
+                log.info("this replica publishes")
+                await self._lead()
+                log.info("this replica no longer publishes")
+            await asyncio.sleep(_STEP_SECONDS)
+
+    async def _lead(self) -> None:
+        self._term = term = Term(self._api, self._scope, self._replica, self._secret, self._results)
+        failing = False
+        async with background(*(mirror.run() for mirror in term.mirrors)):
+            while self._lease.held:
+                try:
+                    more, failing = await term.step(), False
+                except CitadelError as error:
+                    if not failing:
+                        log.warning("publishing waits for the trust state", problem=str(error))
+                    more, failing = False, True
+                await asyncio.sleep(0 if more else _STEP_SECONDS)
+        self._term = None
+
+    def _secret_changed(self, _key: str, _old: IstiodSecret | None, new: IstiodSecret | None) -> None:
+        chain = chain_in(new.files) if new else ()
+        self._istiod_expiry = chain[0].not_valid_after_utc if chain else None
+        if new:
+            self._stamps_seen.add(new.seen.state)

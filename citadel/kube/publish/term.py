@@ -1,0 +1,157 @@
+"""One replica's term as the publisher: it keeps every object current, and tells the trust state when they are."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+import structlog
+
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.kube.client import Api
+from citadel.kube.mirror import Mirror
+from citadel.kube.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
+from citadel.kube.publish.objects import Edition, Family, Seen, crl_config_maps, takes_config_maps
+from citadel.kube.publish.settings import PublishSettings
+from citadel.kube.publish.writer import Survey, Writer
+from citadel.pki.certificates import certificates_pem
+from citadel.pki.crl import crls_pem
+from citadel.trust.holds import mark_published
+from citadel.trust.replica import Replica
+from citadel.trust.revocation import crls_in_force
+from citadel.trust.state import State
+
+log = structlog.get_logger()
+
+# Between batches the state is read again, so an emergency never waits behind thousands of writes.
+_BATCH = 200
+_PENDING_SECONDS = 1.0
+_IDLE_SECONDS = 5.0
+_REPORT_SECONDS = 3.0
+_KEY_WAIT_SECONDS = 10.0
+_FRESH = timedelta(minutes=3)
+
+
+@dataclass(frozen=True)
+class Scope:
+    settings: PublishSettings
+    istio_namespace: str
+    roots: Family
+
+
+@dataclass(frozen=True, slots=True)
+class IstiodSecret:
+    seen: Seen
+    files: Mapping[str, str] = field(repr=False)
+
+
+class Term:
+    def __init__(
+        self, api: Api, scope: Scope, replica: Replica, secret: Mirror[IstiodSecret], results: Counter[str]
+    ) -> None:
+        self.pending = self.conflicts = 0
+        self._scope, self._replica, self._secret = scope, replica, secret
+        self._changed = True
+        self._basis: object = None
+        self._stepped_at = self._reported_at = 0.0
+        self._issued: Mapping[str, str] = {}
+
+        settings, changed = scope.settings, self._on_change
+        families = [scope.roots, *([crl_config_maps(settings.crl_config_map)] if settings.crl_config_map else [])]
+        self._writers = {family: Writer(api, results) for family in (*families, ISTIOD_TLS)}
+        self._objects = {
+            family: Mirror(api, family.collection(), family.read, selectors=family.selectors, on_change=changed)
+            for family in families
+        }
+        selectors = {"labelSelector": settings.namespace_selector}
+        self._namespaces = Mirror(api, "/api/v1/namespaces", takes_config_maps, selectors=selectors, on_change=changed)
+        self._services: Mirror[str] = Mirror(
+            api,
+            f"/api/v1/namespaces/{scope.istio_namespace}/services",
+            lambda service: service["metadata"]["name"],
+            selectors=ISTIOD_SERVICES,
+            on_change=changed,
+        )
+        self.mirrors: list[Mirror[Any]] = [*self._objects.values(), self._services]
+        """To be run for the length of the term."""
+        if any(family.kind == "ConfigMap" for family in families):
+            self.mirrors.append(self._namespaces)
+
+    async def step(self) -> bool:
+        """Writes one batch, and says whether there is more to write at once."""
+        now = utc_now()
+        state = self._replica.current(now).state
+        basis = (state.generation, dict(self._secret.items))
+        due = time.monotonic() - self._stepped_at >= (_PENDING_SECONDS if self.pending else _IDLE_SECONDS)
+        if not due and not self._changed and basis == self._basis:
+            return False
+        self._changed, self._basis, self._stepped_at = False, basis, time.monotonic()
+
+        mirrors = (*self.mirrors, self._secret)
+        problems = [mirror.problem for mirror in mirrors if mirror.problem]
+        if not all(mirror.synced.is_set() for mirror in mirrors):
+            self._changed = True
+            await self._report(state, problems)
+            return False
+
+        surveys = [await self._publish(family, state) for family in self._objects]
+        # Last, because replicas turn ready when they see it.
+        surveys.append(await self._publish_istiod_tls(state, now))
+        self.pending = sum(survey.pending for survey in surveys)
+        self.conflicts = sum(len(survey.conflicts) for survey in surveys)
+        problems += [problem for survey in surveys for problem in (*survey.conflicts, *survey.failures)]
+        if self.pending or problems:
+            await self._report(state, problems)
+        elif all(mirror.age() < _FRESH for mirror in mirrors):
+            await self._confirm(state)
+        return any(len(survey.due) > _BATCH for survey in surveys)
+
+    async def _publish(self, family: Family, state: State) -> Survey:
+        # Withdrawn CRLs leave an empty file, as with istiod: pilot-agent tells Envoy of the file only if it exists.
+        is_roots = family == self._scope.roots
+        contents = certificates_pem(state.newest.answer.bundle) if is_roots else crls_pem(crls_in_force(state))
+        edition = Edition(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
+        chosen = (name for name, active in self._namespaces.items.items() if active)
+        namespaces = list(dict.fromkeys((self._scope.istio_namespace, *chosen))) if family.kind == "ConfigMap" else [""]
+        return await self._write(edition, namespaces, self._objects[family].items)
+
+    async def _publish_istiod_tls(self, state: State, now: datetime) -> Survey:
+        namespace = self._scope.istio_namespace
+        hosts = istiod_hosts(namespace, self._services.items.values(), self._scope.settings.istiod_hosts)
+        secrets = dict(self._secret.items)
+        known = [*(secret.files for secret in secrets.values()), self._issued]
+        try:
+            issuing = asyncio.to_thread(istiod_files, state, hosts, known, now)
+            self._issued = await asyncio.wait_for(issuing, _KEY_WAIT_SECONDS)
+        except (CitadelError, TimeoutError) as error:
+            return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
+        edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
+        return await self._write(edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
+
+    async def _write(self, edition: Edition, namespaces: list[str], objects: Mapping[str, Seen]) -> Survey:
+        writer = self._writers[edition.family]
+        survey = writer.survey(edition, namespaces, objects)
+        # A pod cannot start without its roots, so a new namespace goes before a rotation's backlog.
+        survey.due.sort(key=lambda namespace: edition.family.key_in(namespace) in objects)
+        await writer.write(edition, survey.due[:_BATCH], objects)
+        return survey
+
+    async def _confirm(self, state: State) -> None:
+        if state.publication_problem or any(epoch.published for epoch in state.epochs):
+            await self._replica.update(lambda latest: mark_published(latest, state.newest.number, utc_now()))
+
+    async def _report(self, state: State, problems: list[str]) -> None:
+        """Progress is no problem, and stays out of the state."""
+        text = f"{min(problems)} (and {len(problems) - 1} more)" if len(problems) > 1 else "".join(problems)
+        if text != state.publication_problem and time.monotonic() - self._reported_at > _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            if text:
+                log.warning("publishing is blocked", problem=text)
+            await self._replica.update(lambda latest: replace(latest, publication_problem=text))
+
+    def _on_change(self, *_: object) -> None:
+        self._changed = True

@@ -1,0 +1,131 @@
+"""Brings the objects of one family up to an edition, without going back and without fighting another writer."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import structlog
+
+from citadel.kube.client import Api, ApiError
+from citadel.kube.publish.objects import Edition, Seen, Standing
+
+log = structlog.get_logger()
+
+_CONCURRENCY = 4
+_FIRST_RETRY_SECONDS = 1.0
+_LAST_RETRY_SECONDS = 60.0
+# The first overwrite may be a rotation and the second a slip of the hand. A third so soon would be a fight.
+_MAX_OVERWRITES = 2
+_QUARREL_SECONDS = 600.0
+
+
+@dataclass
+class Survey:
+    due: list[str] = field(default_factory=list)
+    """The namespaces to write in now."""
+    pending: int = 0
+    """Every object that does not show the edition yet."""
+    conflicts: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    text: str
+    delay: float
+    retry_at: float
+
+
+@dataclass(slots=True)
+class _Overwrites:
+    count: int
+    at: float
+    replaced_version: str
+    given_up: bool = False
+
+
+class Writer:
+    def __init__(self, api: Api, results: Counter[str]) -> None:
+        self._api, self._results = api, results
+        self._digest = ""
+        self._failures: dict[str, _Failure] = {}
+        self._overwrites: dict[str, _Overwrites] = {}
+
+    def survey(self, edition: Edition, namespaces: Iterable[str], objects: Mapping[str, Seen]) -> Survey:
+        if edition.digest != self._digest:
+            self._digest, self._failures, self._overwrites = edition.digest, {}, {}
+        found, now, failures = Survey(), time.monotonic(), {}
+        for namespace in namespaces:
+            key = edition.family.key_in(namespace)
+            seen = objects.get(key)
+            standing = edition.standing(seen)
+            if standing is Standing.CURRENT:
+                continue
+            found.pending += 1
+            if conflict := self._conflict(namespace, seen, standing, now):
+                found.conflicts.append(f"{edition.family.kind} {key} {conflict}")
+                continue
+            if failure := self._failures.get(namespace):
+                failures[namespace] = failure
+                found.failures.append(failure.text)
+            if not failure or now >= failure.retry_at:
+                found.due.append(namespace)
+        self._failures = failures
+        return found
+
+    async def write(self, edition: Edition, namespaces: Iterable[str], objects: Mapping[str, Seen]) -> None:
+        queue = iter(namespaces)
+
+        async def work() -> None:
+            for namespace in queue:
+                await self._write(edition, namespace, objects.get(edition.family.key_in(namespace)))
+
+        await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))
+
+    def _conflict(self, namespace: str, seen: Seen | None, standing: Standing, now: float) -> str | None:
+        if standing is Standing.AHEAD:
+            return "is stamped with a later generation than the state's: if that lasts, delete it"
+        before = self._overwrites.get(namespace)
+        if seen is None:
+            self._overwrites.pop(namespace, None)
+        elif before and seen.version != before.replaced_version:
+            before.given_up |= before.count >= _MAX_OVERWRITES and now - before.at < _QUARREL_SECONDS
+            if before.given_up:
+                return "keeps being changed by another writer: stop that writer, then delete it or restart Citadel"
+        return None
+
+    async def _write(self, edition: Edition, namespace: str, seen: Seen | None) -> None:
+        # The object may have changed since the survey.
+        standing, collection = edition.standing(seen), edition.family.collection(namespace)
+        if standing is Standing.CURRENT or self._conflict(namespace, seen, standing, time.monotonic()):
+            return
+        try:
+            if seen is None:
+                await self._api.request("POST", collection, body=edition.new_object())
+            else:
+                await self._api.request("PATCH", f"{collection}/{edition.family.name}", body=edition.patch(seen))
+        except ApiError as error:
+            # These say only that the cache is a moment behind.
+            if error.status != 409 and not (error.status == 404 and seen):
+                self._failed(namespace, str(error))
+            return
+        self._results["written"] += 1
+        self._failures.pop(namespace, None)
+        if seen:
+            self._overwrote(edition, namespace, seen)
+
+    def _overwrote(self, edition: Edition, namespace: str, seen: Seen) -> None:
+        before, now = self._overwrites.get(namespace), time.monotonic()
+        recent = before.count if before and now - before.at < _QUARREL_SECONDS else 0
+        self._overwrites[namespace] = _Overwrites(recent + 1, now, seen.version)
+        if seen.digest != edition.digest and (before or seen.state != edition.state):
+            name = edition.family.key_in(namespace)
+            log.warning("replaced what another writer published", kind=edition.family.kind, name=name)
+
+    def _failed(self, namespace: str, text: str) -> None:
+        before = self._failures.get(namespace)
+        delay = min(2 * before.delay, _LAST_RETRY_SECONDS) if before else _FIRST_RETRY_SECONDS
+        self._failures[namespace] = _Failure(text, delay, time.monotonic() + delay)
+        self._results["failed"] += 1
