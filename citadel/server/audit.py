@@ -11,14 +11,14 @@ log = structlog.get_logger()
 _MAX_TEXT = 1000
 
 
-def audit_issued(request_id: str, peer: str, issued: Issued) -> None:
+def audit_issued(request_id: str, issued: Issued) -> None:
     fields = _about(issued.grant)
     if issued.csr.uris not in ((), (fields["identity"],)):
         fields["csr_named"] = " ".join(issued.csr.uris)[:_MAX_TEXT]
     log.info(
         "issued",
         request_id=request_id,
-        peer=peer,
+        peer=issued.peer,
         serial=f"{issued.leaf.serial_number:x}",
         not_after=format_time(issued.leaf.not_valid_after_utc),
         epoch=issued.epoch.number,

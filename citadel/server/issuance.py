@@ -31,6 +31,7 @@ class Issued:
     leaf: x509.Certificate
     epoch: Epoch
     reply_tail: tuple[str, ...]
+    peer: str
 
 
 class Issuance:
@@ -49,7 +50,7 @@ class Issuance:
             _check_still_ours(credentials.certificate, state, now)
         return await self._gatekeeper.admit(credentials, now)
 
-    async def issue(self, grant: Grant, csr_pem: str, seconds: int) -> Issued:
+    async def issue(self, grant: Grant, csr_pem: str, seconds: int, peer: str) -> Issued:
         now = utc_now()
         check_not_denied(self._replica.current(now).state.denials, grant, now)
         csr = verify_csr(csr_pem)
@@ -59,7 +60,7 @@ class Issuance:
             leaf = await self._sign_in_token(issuer, grant, csr, validity)
         else:
             leaf = issuer.signer.sign_workload(grant.identity, csr, validity)
-        return Issued(now, grant, csr, leaf, state.newest, issuer.reply_tail)
+        return Issued(now, grant, csr, leaf, state.newest, issuer.reply_tail, peer)
 
     def _lifetime(self, seconds: int) -> timedelta:
         if seconds > self._max_lifetime.total_seconds():

@@ -60,7 +60,7 @@ class CertificateService:
             async with asyncio.timeout(_time_allowed(context)):
                 request = _parse(message)
                 grant = await self._issuance.authenticate(_credentials(request, context, peer, client_certificates))
-                issued = await self._issuance.issue(grant, request.csr, request.validity_duration)
+                issued = await self._issuance.issue(grant, request.csr, request.validity_duration, peer)
         except asyncio.CancelledError:
             self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), grant, started)
             raise
@@ -72,7 +72,7 @@ class CertificateService:
             context.set_details(f"{text.format(refusal=refusal)} (request {request_id})")
             return b""
         self._metrics.issued(time.perf_counter() - started)
-        audit_issued(request_id, peer, issued)
+        audit_issued(request_id, issued)
         self._record(issued)
         chain = (issued.leaf.public_bytes(Encoding.PEM).decode(), *issued.reply_tail)
         return IstioCertificateResponse(cert_chain=chain).SerializeToString()

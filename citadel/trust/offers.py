@@ -13,11 +13,12 @@ _MAX_SEEN = 128
 
 def with_offer(state: State, material: Material, now: datetime) -> State:
     """Contents count once, so a replica with an older mount undoes nothing. Raises if they are refused."""
+    wish = supplied_wish(state, material)
     digests = (material.digest, material.authority.digest)
     if material.digest in state.seen:
         return state
     if material.authority.digest in state.seen:
         state = with_crls(state, material.crls)
     else:
-        state = want(state, supplied_wish(state, material), material.key, material.crls, now, "New --cacerts")
+        state = want(state, wish, material.key, material.crls, now, "New --cacerts")
     return replace(state, seen=(*(digest for digest in state.seen if digest not in digests), *digests)[-_MAX_SEEN:])

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from citadel.pki.authority import Authority
 from citadel.pki.certificates import label_of
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
@@ -112,15 +111,12 @@ def _retire(state: State, now: datetime) -> State:
     """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
     live = (*state.older_live(now), state.newest)
     needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in live)}
-    leaving: dict[str, Authority] = {}
-    for answer in (epoch.answer for epoch in state.epochs):
-        if answer.authority.key_id not in needed and answer.authority.key_id not in leaving:
-            leaving[answer.authority.key_id] = answer.authority
-            if answer.stands_alone and answer.authority.is_root:
-                state = with_bridge(state, answer.authority, now)
-            state = state.noting(
-                now, f"The last leaf of {label_of(answer.authority.signer)} is gone; its key is dropped"
-            )
+    ended = [epoch.answer for epoch in state.epochs if epoch.answer.authority.key_id not in needed]
+    for name, authority in {answer.authority.key_id: answer.authority for answer in ended}.items():
+        # A root that never stood alone was aborted, and no client can have started with only that one.
+        if authority.is_root and any(answer.stands_alone for answer in ended if answer.authority.key_id == name):
+            state = with_bridge(state, authority, now)
+        state = state.noting(now, f"The last leaf of {label_of(authority.signer)} is gone; its key is dropped")
     previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
     keys = {name: key for name, key in state.keys.items() if name in needed}
     return replace(state, epochs=live, keys=keys, previous=previous)

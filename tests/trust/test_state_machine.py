@@ -1,0 +1,186 @@
+"""Whatever replicas, clients and operators do, no two unexpired leaves reject each other."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from citadel.errors import CitadelError, Refusal
+from citadel.trust import holds, planner, replica, rules, status, wishes
+from tests.testbed.authorities import cross_certificate
+from tests.trust.world import DAY, HOUR, MINUTE, Holder, Mount, World
+
+REPLICAS = st.integers(0, 2)
+SPANS = st.sampled_from(
+    [MINUTE, 9 * MINUTE, 11 * MINUTE, 12 * HOUR, DAY, DAY + 19 * MINUTE, DAY + 21 * MINUTE, 3 * DAY]
+)
+FAULTS = st.sampled_from(["cut off", None, "read only", "replies lost"])
+LIFETIMES = st.sampled_from([HOUR, DAY, DAY, 5 * DAY])
+
+
+class BrokenHandshake(AssertionError):
+    pass
+
+
+class Mesh(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.world = World()
+        self.holders = {}
+        self.outside_roots = {}
+        self.istiod = None
+        self.finished = False
+
+    @initialize(
+        origin=st.sampled_from(["generated", "root", "intermediate"]),
+        staleness=st.sampled_from([10**6, 10]),
+        fault=FAULTS,
+    )
+    def start(self, origin, staleness, fault):
+        world = self.world
+        self.options = {"max_staleness": staleness * MINUTE}
+        if origin != "generated":
+            root = self._outside_root()
+            self.options["cacerts"] = Mount((root if origin == "root" else world.ca("first", root)).files())
+        for _ in range(3):
+            world.start(**self.options)
+        if origin != "generated":
+            self.istiod = world.replicas[0].snapshot.issuer
+        self.link_changes(2, fault, 5 * DAY)
+
+    @rule(span=SPANS, lagging=st.sets(REPLICAS, max_size=2))
+    def time_passes(self, span, lagging):
+        """Nobody renews: the latest that a client can be is never."""
+        self.world.now += span
+        self.world.sync(*(each for number, each in enumerate(self.world.replicas) if number not in lagging))
+        self._everyone_issues(HOUR)
+
+    @rule(number=REPLICAS, ttl=LIFETIMES)
+    def client_renews(self, number, ttl):
+        with suppress(Refusal):
+            self._join(self.world.issue(self.world.replicas[number], ttl))
+
+    @rule()
+    def istiod_signs_until_released(self):
+        if self.istiod:
+            self._join(Holder.of(self.istiod, self.world.now, self.world.now + DAY))
+
+    @rule(number=REPLICAS, fault=FAULTS, ttl=LIFETIMES)
+    def link_changes(self, number, fault, ttl):
+        self.world.links[number].fault = fault
+        self.client_renews(number, ttl)
+
+    @rule(number=REPLICAS)
+    def replica_crashes(self, number):
+        self.world.start(at=number, **self.options)
+
+    @rule(kind=st.sampled_from(["generated", "other root", "crossed", "same root", "same key"]), first=REPLICAS)
+    def operator_rotates(self, kind, first):
+        world = self.world
+        ours = self.outside_roots.get(world.state.newest.answer.authority.root)
+        with suppress(CitadelError):
+            if kind == "generated":
+                world.rotate()
+            elif kind == "same key":
+                world.change(lambda state, now: wishes.want(state, *wishes.renewed_wish(state, now), None, now, "test"))
+            else:
+                root = ours if ours and kind == "same root" else self._outside_root()
+                cross = (
+                    cross_certificate(root, ours, now=world.now, life=4 * DAY) if ours and kind == "crossed" else None
+                )
+                world.rotate(world.ca(f"intermediate {world.version}", root), cross=cross)
+        world.sync(world.replicas[first])
+        self._everyone_issues(DAY)
+
+    @rule(first=REPLICAS)
+    def operator_aborts(self, first):
+        with suppress(CitadelError):
+            self.world.change(wishes.abort)
+        self.world.sync(self.world.replicas[first])
+        self._everyone_issues(DAY)
+
+    @rule()
+    def operator_releases(self):
+        if self.istiod:
+            self.istiod = None
+            self.world.change(holds.release)
+
+    @invariant()
+    def state_is_bounded(self):
+        if self.world.document:
+            state = self.world.state
+            assert len(state.epochs) <= 2 * wishes.MAX_EPOCHS
+            assert len(state.keys) <= len(state.epochs) + 2
+            assert len(self.world.document) < 512 * 1024
+
+    def teardown(self):
+        try:
+            if self.world.document and not self.finished:
+                self._rotation_ends_on_time()
+        finally:
+            self.world.close()
+
+    def _rotation_ends_on_time(self):
+        world, policy = self.world, self.world.policy
+        for link in world.links:
+            link.fault = None
+        self.operator_releases()
+        world.sync()
+        # At worst the slow path: the leaves already out, then two more waits of a lifetime each.
+        deadline = max(world.now + policy.lifetime + policy.slack, *(epoch.horizon for epoch in world.state.epochs))
+        deadline += policy.margin + 2 * policy.reach
+        while world.state.rotating:
+            dates = [blocker.until for blocker in status.blockers(world.state, world.now) if blocker.until]
+            world.wait(min(max(dates, default=world.now + MINUTE) - world.now, 12 * HOUR))
+            self._join(world.issue())
+            assert world.now <= deadline
+        world.wait(6 * DAY)
+        assert (len(world.state.epochs), len(world.state.keys)) == (1, 1)
+
+    def _outside_root(self):
+        root = self.world.ca(f"root {len(self.outside_roots)}")
+        return self.outside_roots.setdefault(root.certificate, root)
+
+    def _everyone_issues(self, ttl):
+        for number in range(3):
+            self.client_renews(number, ttl)
+
+    def _join(self, holder):
+        now = self.world.now
+        self.holders = {key: other for key, other in self.holders.items() if other.end > now}
+        for other in (*self.holders.values(), holder):
+            if not holder.gets_on_with(other, now):
+                self.finished = True
+                raise BrokenHandshake(f"at {now}, {holder} and {other}")
+        # Of the leaves that were answered alike, only the longest-lived can add anything.
+        key = (holder.leaf.issuer, holder.chain, holder.bundle)
+        self.holders[key] = max(holder, self.holders.get(key, holder), key=lambda each: each.end)
+
+
+def explore(examples):
+    limits = settings(
+        max_examples=examples, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
+    )
+    run_state_machine_as_test(Mesh, settings=limits)
+
+
+def test_no_two_unexpired_leaves_reject_each_other_and_every_rotation_ends():
+    explore(60)
+
+
+def test_the_search_finds_a_broken_handshake_without_rule_1(monkeypatch):
+    def past_the_horizon(state, requested, now):
+        return now + rules.allowed_lifetime(state, requested)
+
+    monkeypatch.setattr(replica, "leaf_end", past_the_horizon)
+    with pytest.raises(BrokenHandshake):
+        explore(300)
+
+
+def test_the_search_finds_a_broken_handshake_without_rule_2(monkeypatch):
+    monkeypatch.setattr(planner, "may_join", lambda *_: True)
+    monkeypatch.setattr(rules, "acceptance_lapses", lambda *_: None)
+    with pytest.raises(BrokenHandshake):
+        explore(300)

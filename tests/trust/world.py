@@ -1,0 +1,184 @@
+"""Real replicas around a store in memory, with a clock that the test moves and faults that it injects."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.x509 import verification
+
+from citadel.errors import CitadelError
+from citadel.pki.csr import VerifiedCsr
+from citadel.pki.keys import generate_key
+from citadel.pki.leaf import Validity
+from citadel.pki.material import read_material
+from citadel.pki.spiffe import SpiffeId
+from citadel.trust import wishes
+from citadel.trust.document import decode, encode
+from citadel.trust.origin import Origin
+from citadel.trust.replica import Replica
+from citadel.trust.state import Policy
+from citadel.trust.store import Conflict, Reading, Stored
+from tests.testbed.authorities import make_ca
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+WEB = SpiffeId("cluster.local", "shop", "web")
+_CSR = VerifiedCsr(generate_key().public_key())
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A workload with one reply."""
+
+    leaf: x509.Certificate
+    chain: tuple
+    bundle: tuple
+
+    @classmethod
+    def of(cls, issuer, now, end):
+        *links, roots = (x509.load_pem_x509_certificates(element.encode()) for element in issuer.reply_tail)
+        leaf = issuer.signer.sign_workload(WEB, _CSR, Validity.between(now, end))
+        return cls(leaf, tuple(link[0] for link in links), tuple(roots))
+
+    @property
+    def end(self):
+        return self.leaf.not_valid_after_utc
+
+    def accepts(self, peer, at):
+        """By the verifier of `cryptography`, which shares nothing with the planner's."""
+        policy = verification.ExtensionPolicy.permit_all()
+        for_cas = policy.require_present(x509.BasicConstraints, verification.Criticality.AGNOSTIC, None)
+        builder = verification.PolicyBuilder().store(verification.Store(list(self.bundle))).time(at)
+        verifier = builder.extension_policies(ca_policy=for_cas, ee_policy=policy).build_client_verifier()
+        try:
+            verifier.verify(peer.leaf, list(peer.chain))
+        except verification.VerificationError:
+            return False
+        return True
+
+    def gets_on_with(self, peer, now):
+        moments = (now, min(self.end, peer.end) - timedelta(seconds=1))
+        return all(self.accepts(peer, at) and peer.accepts(self, at) for at in moments if at >= now)
+
+
+class Mount:
+    def __init__(self, files=None):
+        self.files = files or {}
+
+    async def read(self):
+        return dict(self.files)
+
+    def __str__(self):
+        return "mount"
+
+
+class Link:
+    """One replica's way to the store. `fault` is None, "cut off", "read only" or "replies lost"."""
+
+    def __init__(self, world):
+        self.world, self.fault, self.skew = world, None, timedelta(0)
+
+    async def read(self):
+        if self.fault == "cut off":
+            raise CitadelError("cut off")
+        world = self.world
+        stored = world.document and Stored(decode(world.document, "store"), str(world.version))
+        return Reading(stored, world.now + self.skew)
+
+    async def write(self, state, version):
+        world = self.world
+        if self.fault in ("cut off", "read only"):
+            raise CitadelError("cannot write")
+        if version != (world.document and str(world.version)):
+            raise Conflict("conflict")
+        world.state = state
+        if self.fault == "replies lost":
+            raise CitadelError("no reply")
+        return Stored(state, str(world.version))
+
+
+class World:
+    def __init__(self, **policy):
+        self.now, self.policy = START, Policy(**policy)
+        self.document, self.version, self.published = None, 0, {}
+        self.replicas, self.links = [], []
+        self._loop = asyncio.new_event_loop()
+
+    def close(self):
+        self._loop.run_until_complete(self._loop.shutdown_default_executor())
+        self._loop.close()
+
+    @property
+    def state(self):
+        return decode(self.document, "store")
+
+    @state.setter
+    def state(self, state):
+        self.document, self.version = encode(state), self.version + 1
+
+    def start(self, *, at=None, max_staleness=10 * MINUTE, **origin):
+        """Starts a replica, or restarts the one `at` that place, and lets it make its first pass."""
+
+        async def published():
+            return self.published
+
+        at = len(self.replicas) if at is None else at
+        self.links[at : at + 1] = self.links[at : at + 1] or [Link(self)]
+        replica = Replica(self.links[at], Origin(published, **origin), self.policy, max_staleness, lambda: self.now)
+        self.replicas[at : at + 1] = [replica]
+        self.sync(replica)
+        return replica
+
+    def sync(self, *replicas):
+        for replica in replicas or self.replicas:
+            self._loop.run_until_complete(replica.sync())
+
+    def settle(self):
+        """Long enough for a changed file to count."""
+        self.sync()
+        self.sync()
+
+    def wait(self, span):
+        self.now += span
+        self.sync()
+
+    def issue(self, replica=None, ttl=None):
+        replica = replica or self.replicas[0]
+
+        async def request():
+            asking = asyncio.ensure_future(replica.issuer_for(ttl or self.policy.lifetime))
+            await asyncio.sleep(0)
+            if not asking.done():
+                await replica.sync()
+            return await asking
+
+        _, issuer, now, end = self._loop.run_until_complete(request())
+        return Holder.of(issuer, now, end)
+
+    def ca(self, name, parent=None, **options):
+        return make_ca(name, parent, now=self.now, **options)
+
+    def intermediate(self, name, **options):
+        return self.ca(name, self.ca(f"{name} root"), **options)
+
+    def change(self, change):
+        """As a command does it."""
+        changed = change(self.state, self.now)
+        self.state = replace(changed, generation=changed.generation + 1)
+
+    def rotate(self, to=None, *, cross=None, emergency=False, **files):
+        wish, key, crls = *wishes.generate_wish(self.policy, self.now), None
+        if to:
+            material = read_material(to.files() | files, self.policy.trust_domain, self.now)
+            wish, key, crls = wishes.supplied_wish(self.state, material, cross), material.key, material.crls
+        if emergency:
+            self.change(lambda state, now: wishes.emergency(state, wish, key, crls, now))
+        else:
+            self.change(lambda state, now: wishes.want(state, wish, key, crls, now, "test"))
+        return wish.authority.root
+
+    def shape(self):
+        """The newest epoch as (signer, whether it is cross-signed, roots)."""
+        answer = self.state.newest.answer
+        return answer.authority.signer, answer.cross is not None, set(answer.bundle)
