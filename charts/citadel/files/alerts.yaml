@@ -1,0 +1,109 @@
+groups:
+  - name: citadel
+    rules:
+      - alert: CitadelDown
+        expr: absent(citadel_ready == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica can sign, so new pods get no certificate. Each replica's /ready says why.
+      - alert: CitadelReplicaNotReady
+        expr: citadel_ready == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot sign. Its /ready says why.
+      - alert: CitadelCannotSign
+        # istiod has a counter of the same name, but no citadel_ready.
+        expr: sum(rate(citadel_server_csr_sign_err_count{error=~"CA_NOT_READY|CERT_GEN_ERROR"}[5m]) and ignoring (error) citadel_ready) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Good requests are failing. Run `citadel root status`.
+      - alert: CitadelRefusingMany
+        expr: sum by (reason) (rate(citadel_refusals_total[10m])) > on () group_left () 0.25 * sum(rate(citadel_request_duration_seconds_count[10m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over a quarter of requests are refused as {{ $labels.reason }}. The audit log has the fix.
+      - alert: CitadelSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(citadel_request_duration_seconds_bucket{outcome="issued"}[5m]))) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: One certificate in a hundred takes over a second. Add replicas, or look at the API server.
+      - alert: CitadelCaCertificateExpiresSoon
+        expr: min by (subject) (citadel_ca_certificate_expiry_timestamp_seconds{role=~"root|intermediate"}) - time() < 30 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subject }} expires within 30 days. Replace it with `citadel root rotate`."
+      - alert: CitadelCaCertificateExpiresVerySoon
+        expr: min by (subject) (citadel_ca_certificate_expiry_timestamp_seconds{role=~"root|intermediate"}) - time() < 7 * 86400
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.subject }} expires within 7 days. Replace it with `citadel root rotate`."
+      - alert: CitadelIstiodCertificateExpiresSoon
+        expr: min(citadel_istiod_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: istiod-tls expires within 7 days. Run `citadel doctor`.
+      - alert: CitadelRotationStalled
+        expr: max by (on) (citadel_rotation_waiting{on=~"publication|signer|replica"}) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A rotation is stuck on {{ $labels.on }}. Run `citadel root status`.
+      - alert: CitadelRotationHeld
+        expr: max(citadel_rotation_waiting{on="hold"}) == 1
+        for: 24h
+        labels: {severity: warning}
+        annotations:
+          summary: A rotation has waited a day for `citadel root release`.
+      - alert: CitadelNoPublisher
+        expr: max(citadel_publish_leader) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica holds the Lease, so pods cannot start in new namespaces. The log says why.
+      - alert: CitadelPublishingBehind
+        expr: max(citadel_publish_pending_objects) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Some objects do not show the current roots. `citadel root status` names one.
+      - alert: CitadelCompetingWriter
+        expr: max(citadel_publish_conflicts) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Something else writes the roots or istiod-tls. `citadel root status` names the object.
+      - alert: CitadelStateStale
+        expr: citadel_state_age_seconds > 120
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot read the trust state, and will stop signing at --max-staleness.
+      - alert: CitadelCacheStale
+        expr: max by (cluster, resource) (citadel_cache_age_seconds) > 180
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The cache of {{ $labels.resource }} in {{ $labels.cluster }} is stale, so requests go to the API server.
+      - alert: CitadelInputRejected
+        expr: max by (input) (citadel_input_rejected) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The files at --{{ $labels.input }} are refused, and the last good ones stay in use. The log says why.
+      - alert: CitadelCrlProblem
+        expr: max(citadel_crl_problems) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A CRL has expired or is withheld. Run `citadel root status`.
+      - alert: CitadelLedgerDown
+        expr: min(citadel_ledger_up) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The ledger cannot be written. Signing goes on, and the audit log is complete.

@@ -1,0 +1,68 @@
+{{- define "citadel.selector" -}}
+app.kubernetes.io/name: citadel
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "citadel.labels" -}}
+{{ include "citadel.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end }}
+
+{{/* Ends with the labels, so that more can follow. */}}
+{{- define "citadel.metadata" -}}
+name: {{ .Release.Name | quote }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "citadel.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "citadel.istioNamespace" -}}
+{{ .Values.mesh.istioNamespace | default .Release.Namespace }}
+{{- end }}
+
+{{- define "citadel.image" -}}
+{{- $image := .Values.image }}
+{{- required "set image.repository to where you pushed the image: see docs/install.md" $image.repository }}
+{{- if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default .Chart.AppVersion }}{{ end }}
+{{- end }}
+
+{{/* Variables, not arguments, so that `kubectl exec ... -- citadel ...` has the server's settings too. */}}
+{{- define "citadel.variables" -}}
+{{- $service := printf "%s.%s.svc" .Release.Name .Release.Namespace }}
+{{- with .Values }}
+CITADEL_IN_CLUSTER: true
+CITADEL_STATE: secret://{{ $.Release.Namespace }}/{{ .ca.stateSecret }}
+CITADEL_LISTEN: "{{ .listenHost }}:15012"
+CITADEL_MONITORING: "{{ .listenHost }}:15014"
+CITADEL_HOSTNAME: {{ concat (list $service (print $service ".cluster.local")) .ca.hostnames | join "," | quote }}
+CITADEL_LOG_LEVEL: {{ .logLevel }}
+CITADEL_ISTIO_NAMESPACE: {{ include "citadel.istioNamespace" $ | quote }}
+TRUST_DOMAIN: {{ .mesh.trustDomain | quote }}
+CITADEL_TRUST_DOMAIN_ALIASES: {{ join "," .mesh.trustDomainAliases | quote }}
+CLUSTER_ID: {{ .mesh.clusterID | quote }}
+TOKEN_AUDIENCES: {{ join "," .mesh.tokenAudiences | quote }}
+PILOT_CA_CERT_CONFIGMAP: {{ .mesh.rootConfigMap | quote }}
+{{- with .ca.cacertsSecret }}
+CITADEL_CACERTS: secret://{{ $.Release.Namespace }}/{{ . }}
+{{- end }}
+DEFAULT_WORKLOAD_CERT_TTL: {{ .ca.defaultTTL }}
+MAX_WORKLOAD_CERT_TTL: {{ .ca.maxTTL }}
+CITADEL_HOLD_ROTATIONS: {{ .ca.holdRotations }}
+CITADEL_TOKEN_CHECK: {{ .auth.tokenCheck }}
+CA_TRUSTED_NODE_ACCOUNTS: {{ join "," .auth.trustedNodeAccounts | quote }}
+CITADEL_AMBIENT_ONLY: {{ .auth.ambientOnly }}
+CITADEL_REMOTE_CLUSTERS: {{ .auth.remoteClusters }}
+CITADEL_JOIN_TOKENS: {{ .auth.joinTokens }}
+{{- if .auth.clientCertificates }}
+CITADEL_MTLS_LISTEN: "{{ .listenHost }}:15013"
+{{- end }}
+CITADEL_PUBLISH: {{ .publish.enabled }}
+CITADEL_NAMESPACE_SELECTOR: {{ .publish.namespaceSelector | quote }}
+ENABLE_CLUSTER_TRUST_BUNDLE_API: {{ .publish.clusterTrustBundle }}
+PILOT_ENABLE_CA_CRL: {{ not (empty .publish.crlConfigMap) }}
+PILOT_CRL_CONFIGMAP: {{ .publish.crlConfigMap | quote }}
+ISTIOD_CUSTOM_HOST: {{ join "," .publish.istiodHosts | quote }}
+{{- end }}
+{{- end }}

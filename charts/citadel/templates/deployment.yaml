@@ -1,0 +1,131 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "citadel.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  selector:
+    matchLabels:
+      {{- include "citadel.selector" . | nindent 6 }}
+  template:
+    metadata:
+      # The mesh depends on these pods, so they must not depend on the mesh.
+      labels:
+        {{- $outside := dict "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none" }}
+        {{- merge $outside (include "citadel.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations:
+        {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "15014" }}
+        {{- merge (dict) .Values.podAnnotations $scrape | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      # A Service whose name begins with "citadel" would otherwise add CITADEL_* variables.
+      enableServiceLinks: false
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      tolerations:
+        - key: cni.istio.io/not-ready
+          operator: Exists
+        {{- with .Values.tolerations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "citadel.selector" $ | nindent 14 }}
+        {{- end }}
+      {{- range $field := list "priorityClassName" "nodeSelector" "affinity" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . | quote }}
+        {{- end }}
+      {{- end }}
+      containers:
+        - name: citadel
+          image: {{ include "citadel.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [serve]
+          env:
+            {{- $variables := include "citadel.variables" . | fromYaml }}
+            {{- range .Values.extraEnv }}
+            {{- if hasKey $variables .name }}
+            {{- fail (printf "extraEnv names %s, which has a value of its own that the permissions follow: set that" .name) }}
+            {{- end }}
+            {{- end }}
+            {{- range $name, $value := $variables }}
+            {{- if ne (toString $value) "" }}
+            - name: {{ $name }}
+              value: {{ $value | quote }}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.ledger.urlSecret }}
+            - name: CITADEL_LEDGER
+              valueFrom:
+                secretKeyRef:
+                  name: {{ . | quote }}
+                  key: {{ $.Values.ledger.urlKey | quote }}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: tls-ca
+              containerPort: 15012
+            {{- if .Values.auth.clientCertificates }}
+            - name: tls-renewal
+              containerPort: 15013
+            {{- end }}
+            - name: http-monitoring
+              containerPort: 15014
+          startupProbe:
+            httpGet: {path: /healthz, port: http-monitoring}
+            periodSeconds: 1
+            failureThreshold: 120
+          # Never /ready: a restart would throw away the caches with which a replica rides out an API server outage.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http-monitoring}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http-monitoring}
+            periodSeconds: 3
+            timeoutSeconds: 5
+          lifecycle:
+            # Time for every node to stop sending new connections here.
+            preStop:
+              sleep: {seconds: 5}
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: tmp
+              mountPath: /tmp
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        # In memory, because a remote cluster's client key passes through it.
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

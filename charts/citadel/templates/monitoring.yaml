@@ -1,0 +1,35 @@
+{{- if .Values.monitoring.serviceMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "citadel.metadata" . | nindent 2 }}
+    {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "citadel.selector" . | nindent 6 }}
+      app.kubernetes.io/component: monitoring
+  endpoints:
+    - port: http-monitoring
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "citadel.metadata" . | nindent 2 }}
+    {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "citadel.metadata" . | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  citadel.json: {{ .Files.Get "files/dashboard.json" | quote }}
+{{- end }}

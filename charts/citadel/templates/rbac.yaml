@@ -1,0 +1,151 @@
+{{- /* Each rule is here only under the settings that use it. RBAC cannot narrow `create` by name. */}}
+{{- $auth := .Values.auth }}
+{{- $publish := .Values.publish }}
+{{- $local := eq $auth.tokenCheck "local" }}
+{{- $istioNamespace := include "citadel.istioNamespace" . }}
+{{- $bundle := "istio.io:istiod-ca:root-cert" }}
+{{- $written := list }}
+{{- if $publish.enabled }}
+{{- $written = compact (list (ternary "" .Values.mesh.rootConfigMap $publish.clusterTrustBundle) $publish.crlConfigMap) }}
+{{- end }}
+{{- $clusterRole := printf "%s-in-%s" .Release.Name .Release.Namespace }}
+{{- $stateRole := printf "%s-state" .Release.Name }}
+{{- $meshRole := printf "%s-mesh" .Release.Name }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "citadel.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $clusterRole }}
+  labels:
+    {{- include "citadel.labels" . | nindent 4 }}
+rules:
+  # Authentication, `citadel explain` and `citadel doctor`.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list{{ if or $local $auth.trustedNodeAccounts }}, watch{{ end }}]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list{{ if $local }}, watch{{ end }}]
+  {{- if or $written (and $auth.ambientOnly $auth.trustedNodeAccounts) }}
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  {{- end }}
+  # A first start looks for the roots of an existing mesh.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Values.mesh.rootConfigMap | quote }}]
+    verbs: [list]
+  - apiGroups: [certificates.k8s.io]
+    resources: [clustertrustbundles]
+    resourceNames: [{{ $bundle | quote }}]
+    verbs: [get]
+  {{- if $written }}
+  # Publishing.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: {{ toJson $written }}
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  {{- end }}
+  {{- if and $publish.enabled $publish.clusterTrustBundle }}
+  - apiGroups: [certificates.k8s.io]
+    resources: [clustertrustbundles]
+    resourceNames: [{{ $bundle | quote }}]
+    verbs: [list, watch, patch]
+  - apiGroups: [certificates.k8s.io]
+    resources: [clustertrustbundles]
+    verbs: [create]
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    resourceNames: [istio.io/istiod-ca]
+    verbs: [attest]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $stateRole }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "citadel.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ .Values.ca.stateSecret | quote }}]
+    verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    {{- $supplied := compact (list .Values.ca.cacertsSecret) | default (list "cacerts" "istio-ca-secret") }}
+    resourceNames: {{ concat $supplied .Values.ca.readableSecrets | toJson }}
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $meshRole }}
+  namespace: {{ $istioNamespace | quote }}
+  labels:
+    {{- include "citadel.labels" . | nindent 4 }}
+rules:
+  # `citadel doctor` reads each revision's mesh configuration, and istiod's certificate.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [istiod-tls]
+    verbs: [list{{ if $publish.enabled }}, watch, patch{{ end }}]
+  {{- if $publish.enabled }}
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [citadel-publisher]
+    verbs: [get, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  {{- end }}
+  {{- if $auth.remoteClusters }}
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch]
+  {{- end }}
+{{- range $role, $namespace := dict $clusterRole "" $stateRole .Release.Namespace $meshRole $istioNamespace }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $role }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels:
+    {{- include "citadel.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $role }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $.Release.Name | quote }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,4 @@
+# OpenShift assigns each namespace its own user and group IDs, and refuses a pod that names others.
+podSecurityContext:
+  runAsUser: null
+  runAsGroup: null

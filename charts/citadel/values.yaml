@@ -1,0 +1,111 @@
+image:
+  # Build the Dockerfile, and push it where your nodes can pull it.
+  repository: ""
+  # The chart's appVersion if empty. A digest wins over a tag.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# These must agree with Istio's own values. `citadel doctor` compares them.
+mesh:
+  # Where istiod runs; the release's namespace if empty.
+  istioNamespace: ""
+  trustDomain: cluster.local
+  trustDomainAliases: []
+  clusterID: Kubernetes
+  tokenAudiences: [istio-ca]
+  rootConfigMap: istio-ca-root-cert
+
+ca:
+  # Citadel creates this Secret, and no uninstall removes it. It holds the signing key.
+  stateSecret: citadel-state
+  # A Secret of CA files to sign with, and to follow as it changes. If empty, the first start adopts `cacerts` or
+  # `istio-ca-secret`, and generates a root only where there is no mesh yet.
+  cacertsSecret: ""
+  # More Secrets that commands in the pod may read, as in `citadel root rotate --to secret://...`.
+  readableSecrets: []
+  defaultTTL: 24h
+  maxTTL: 2160h
+  # For clusters that share a root: each step of a rotation waits for `citadel root release`.
+  holdRotations: false
+  # Names by which clients reach the CA, beyond those of its Service.
+  hostnames: []
+
+auth:
+  # local or review.
+  tokenCheck: local
+  # NAMESPACE/ACCOUNT of each node proxy.
+  trustedNodeAccounts: []
+  ambientOnly: false
+  # Lets Citadel read every Secret in istiod's namespace: RBAC cannot select by label.
+  remoteClusters: false
+  # For VMs: a join token for the first certificate, then renewal by certificate on service.mtlsPort.
+  joinTokens: false
+  clientCertificates: false
+
+publish:
+  enabled: true
+  # A label selector. Keep it as wide as Istio's discoverySelectors.
+  namespaceSelector: ""
+  clusterTrustBundle: false
+  # Empty writes no CRL ConfigMaps.
+  crlConfigMap: istio-ca-crl
+  # Names for istiod-tls, beyond those of istiod's Services.
+  istiodHosts: []
+
+ledger:
+  # A Secret that holds a postgresql:// URL. Without one, the audit log is the only record.
+  urlSecret: ""
+  urlKey: url
+
+logLevel: info
+# Any other variable in docs/settings.md, and the files that it names.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+service:
+  type: ClusterIP
+  port: 15012
+  mtlsPort: 15013
+  annotations: {}
+# "[::]" on an IPv6 cluster.
+listenHost: 0.0.0.0
+
+replicas: 2
+autoscaling:
+  enabled: false
+  maxReplicas: 8
+  cpuPercent: 70
+resources:
+  requests:
+    cpu: 250m
+    memory: 256Mi
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+podLabels: {}
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+affinity: {}
+tolerations: []
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach each port. Empty means anyone.
+  signingFrom: []
+  monitoringFrom: []
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboard: false
+  labels: {}
