@@ -34,6 +34,7 @@ class Survey:
 @dataclass(frozen=True, slots=True)
 class _Failure:
     text: str
+    seen: Seen | None
     delay: float
     retry_at: float
 
@@ -67,11 +68,14 @@ class Writer:
             if conflict := self._conflict(namespace, seen, standing, now):
                 found.conflicts.append(f"{edition.family.kind} {key} {conflict}")
                 continue
-            if failure := self._failures.get(namespace):
+            failure = self._failures.get(namespace)
+            # An object that has changed since may have been mended, and does not wait its turn.
+            if failure and failure.seen == seen:
                 failures[namespace] = failure
                 found.failures.append(failure.text)
-            if not failure or now >= failure.retry_at:
-                found.due.append(namespace)
+                if now < failure.retry_at:
+                    continue
+            found.due.append(namespace)
         self._failures = failures
         return found
 
@@ -109,7 +113,7 @@ class Writer:
         except ApiError as error:
             # These say only that the cache is a moment behind.
             if error.status != 409 and not (error.status == 404 and seen):
-                self._failed(namespace, str(error))
+                self._failed(namespace, seen, str(error))
             return
         self._results["written"] += 1
         self._failures.pop(namespace, None)
@@ -124,8 +128,8 @@ class Writer:
             name = edition.family.key_in(namespace)
             log.warning("replaced what another writer published", kind=edition.family.kind, name=name)
 
-    def _failed(self, namespace: str, text: str) -> None:
+    def _failed(self, namespace: str, seen: Seen | None, text: str) -> None:
         before = self._failures.get(namespace)
         delay = min(2 * before.delay, _LAST_RETRY_SECONDS) if before else _FIRST_RETRY_SECONDS
-        self._failures[namespace] = _Failure(text, delay, time.monotonic() + delay)
+        self._failures[namespace] = _Failure(text, seen, delay, time.monotonic() + delay)
         self._results["failed"] += 1
