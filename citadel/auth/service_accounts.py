@@ -83,8 +83,7 @@ class TokenChecker:
             return Bearer(bearer.identity, bearer.pod, bearer.pod_uid, pod.node)
 
         if signed:
-            signed_part = token.text.rpartition(".")[0]
-            return await self._signed[cluster.name].run((cluster, token.text), hash(signed_part), review)
+            return await self._signed[cluster.name].run((cluster, token.text), hash(token.signed_part), review)
         return await self._strangers.run((cluster, token.text), peer, review)
 
 

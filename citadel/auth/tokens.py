@@ -16,7 +16,6 @@ MAX_TOKEN_BYTES = 16 * 1024
 LEEWAY = timedelta(seconds=60)
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 _YEAR_9999 = 253370764800
-_SIGNATURES = jwt.PyJWS(ALGORITHMS, {"verify_signature": True, "enforce_minimum_key_length": True})
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +26,11 @@ class Token:
     algorithm: object
     key_id: str
     claims: Mapping[str, Any] = field(repr=False)
+    signature: bytes = field(repr=False)
+
+    @property
+    def signed_part(self) -> bytes:
+        return self.text.rpartition(".")[0].encode()
 
     @property
     def issuer(self) -> object:
@@ -46,7 +50,9 @@ class KeySet:
         for entry in entries if isinstance(entries, list) else ():
             try:
                 key = jwt.PyJWK(entry)
-                if key.algorithm_name in ALGORITHMS and key.public_key_use in (None, "sig") and "d" not in entry:
+                public = key.algorithm_name in ALGORITHMS and "d" not in entry
+                weak = key.Algorithm.check_key_length(key.Algorithm.prepare_key(key.key))
+                if public and not weak and key.public_key_use in (None, "sig"):
                     keys[key.key_id or ""] = key
             except (jwt.PyJWTError, AttributeError, KeyError, TypeError, ValueError, NotImplementedError):
                 continue
@@ -66,7 +72,8 @@ def parse_token(text: str) -> Token:
     except (jwt.PyJWTError, ValueError, RecursionError):
         fix = "send the whole of a service-account token"
         raise Unauthenticated("token_malformed", "the bearer token is not a JSON Web Token", fix) from None
-    return Token(text, parts["header"].get("alg"), parts["header"].get("kid") or "", parts["payload"])
+    header = parts["header"]
+    return Token(text, header.get("alg"), header.get("kid") or "", parts["payload"], parts["signature"])
 
 
 def check_algorithm(token: Token) -> None:
@@ -76,10 +83,9 @@ def check_algorithm(token: Token) -> None:
 
 def check_signature(token: Token, key: jwt.PyJWK) -> None:
     """The key decides the algorithm; the token only has to agree."""
-    try:
-        _SIGNATURES.decode(token.text, key, [key.algorithm_name])
-    except jwt.PyJWTError:
-        raise _forged(f"the token is not signed with {key.algorithm_name} by the key that it names") from None
+    # Not `jwt.decode`, which would parse the token again: that costs twice what the signature does.
+    if token.algorithm != key.algorithm_name or not key.Algorithm.verify(token.signed_part, key.key, token.signature):
+        raise _forged(f"the token is not signed with {key.algorithm_name} by the key that it names")
 
 
 def check_dates(token: Token, now: datetime) -> None:

@@ -10,6 +10,7 @@ import typer
 from citadel.auth import settings as syntax
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.cli.options import TrustDomainOption, duration_default, duration_option
+from citadel.cli.state_options import IstioNamespaceOption
 from citadel.errors import CitadelError
 
 _Value = TypeVar("_Value")
@@ -40,9 +41,7 @@ class AuthOptions:
             help="Sign nothing from a trust state or a cluster cache that was last confirmed longer ago than this.",
         ),
     ] = duration_default("10m")
-    istio_namespace: Annotated[
-        str, typer.Option("--istio-namespace", envvar="CITADEL_ISTIO_NAMESPACE", help="Where istiod runs.")
-    ] = "istio-system"
+    istio_namespace: IstioNamespaceOption = "istio-system"
     trust_domain_aliases: Annotated[
         str,
         _option(

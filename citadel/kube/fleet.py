@@ -129,7 +129,8 @@ class Fleet:
                     remote.tasks.pop(0).cancel()
 
         try:
-            async with connect_to(read_kubeconfig(kubeconfig)) as api, asyncio.TaskGroup() as tasks:
+            endpoint = await asyncio.to_thread(read_kubeconfig, kubeconfig)  # Crafted YAML can take a second.
+            async with connect_to(endpoint) as api, asyncio.TaskGroup() as tasks:
                 cluster = WatchedCluster(name, api, self._settings)
                 tasks.create_task(cluster.run())
                 if remote.cluster:

@@ -19,7 +19,7 @@ WATCH_PERIOD = timedelta(seconds=30)
 # What reading JSON of the wrong shape raises.
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 # Parsing a page holds the event loop, so pages are small.
-_PAGE_SIZE = 200
+_PAGE_SIZE = 100
 _PAGE_TIMEOUT = timedelta(seconds=30)
 _FIRST_RETRY_SECONDS = 0.25
 _GONE = 410

@@ -1,6 +1,5 @@
 """Builds the part of the server that decides who is calling."""
 
-import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
@@ -17,6 +16,7 @@ from citadel.auth.gatekeeper import Gatekeeper, Kubernetes
 from citadel.auth.impersonation import Impersonation
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
+from citadel.tasks import background
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -37,8 +37,8 @@ async def open_gatekeeper(
     crls: Callable[[], Sequence[x509.CertificateRevocationList]],
 ) -> AsyncIterator[Gatekeeper]:
     """Returns at once, whether or not the cluster answers. The callables read the current trust state."""
-    # The HTTP client takes a quarter of a second and 25 MiB to import, so a CA that calls nobody goes without.
-    background: list[Coroutine[None, None, None]] = []
+    # The HTTP client is slow and large to import, so a CA that calls nobody goes without.
+    loops: list[Coroutine[None, None, None]] = []
     kubernetes = oidc = None
     if api:
         from citadel.kube.fleet import Fleet
@@ -47,33 +47,20 @@ async def open_gatekeeper(
         registry.register(_CacheMetrics(fleet))
         tokens = TokenChecker(settings, _review_counter(registry))
         kubernetes = Kubernetes(fleet.find, tokens, Impersonation(settings), fleet.unready)
-        background.append(fleet.run())
+        loops.append(fleet.run())
     if settings.jwt_rule:
         from citadel.auth.oidc import OidcIssuer
 
         oidc = OidcIssuer(settings.jwt_rule, settings)
-        background.append(oidc.keyring.run())
+        loops.append(oidc.keyring.run())
     if settings.trust_domain_aliases:
         log.warning(
             "issuing in several trust domains; peers need them all in meshConfig.trustDomainAliases first",
             trust_domains=settings.trust_domains,
         )
 
-    tasks = [asyncio.create_task(job) for job in background]
-    for task in tasks:
-        task.add_done_callback(_report_crash)
-    try:
+    async with background(*loops):
         yield Gatekeeper(settings, join_key, crls, kubernetes, oidc)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _report_crash(task: asyncio.Task[None]) -> None:
-    """Its caches then age, which fails closed and ends readiness."""
-    if not task.cancelled():
-        log.error("authentication caches stopped; restart this replica", exc_info=task.exception())
 
 
 def _review_counter(registry: CollectorRegistry) -> Callable[[str, str], None]:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import jwt
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,7 +46,7 @@ def reason(check, *arguments):
 
 
 def with_claims(**claims):
-    return Token("", "ES256", "", claims)
+    return Token("", "ES256", "", claims, b"")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +133,8 @@ def test_a_key_set_keeps_only_public_signing_keys():
         "shared secret": {"kty": "oct", "k": segment(b"s" * 32)},
         "for encryption": JWK | {"use": "enc"},
         "private": private,
+        "weak": jwt.algorithms.RSAAlgorithm.to_jwk(rsa.generate_private_key(65537, 1024).public_key(), as_dict=True),
+        "for another curve": JWK | {"alg": "ES384"},
         "damaged": JWK | {"x": "AA"},
         "unsigned": JWK | {"alg": "none"},
     }

@@ -43,7 +43,7 @@ async def test_it_lists_in_pages_and_then_follows_changes(cluster, namespace, pr
 async def test_a_quiet_collection_stays_fresh_without_listing_again(cluster, namespace, proxy):
     async with mirrored(cluster, namespace, proxy) as mirror:
         await until(lambda: proxy.count("GET", "watch=true") >= 4 and mirror.age() < 2 * SECOND)
-    assert proxy.count("GET", "limit=200") == 1
+    assert proxy.count("GET", "limit=100") == 1
 
 
 async def test_a_silent_watch_ages_and_is_replaced(cluster, namespace, proxy, monkeypatch):
@@ -76,4 +76,4 @@ async def test_a_broken_watch_resumes_where_it_stopped(cluster, namespace, proxy
         await until(lambda: mirror.problem)
         proxy.start()
         await until(lambda: list(mirror.items.values()) == ["missed"])
-    assert proxy.count("GET", "limit=200") == 1
+    assert proxy.count("GET", "limit=100") == 1

@@ -1,11 +1,12 @@
-"""The server's authentication, run inside the test against a real cluster."""
+"""Authentication under test: inside the test as a `Gate`, or through a real server with `served`."""
 
 import asyncio
 import base64
 import json
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import grpc
 import jwt
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
@@ -14,10 +15,16 @@ from citadel.auth.caller import Credentials
 from citadel.durations import utc_now
 from citadel.errors import Refusal
 from citadel.kube.client import connect
+from citadel.pki.spiffe import SpiffeId
 from citadel.server.authentication import AuthSettings, Gatekeeper, open_gatekeeper
+from citadel.trust.folder import FolderStore
+from citadel.trust.state import Denial
+from citadel.trust.store import update
+from tests.testbed.ca import leaf_of, sign
 from tests.testbed.kube import until
 
 JOIN_KEY = b"k" * 32
+_STATUSES = {"auth_unavailable": "UNAVAILABLE", "auth_overloaded": "RESOURCE_EXHAUSTED"}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
@@ -107,3 +114,21 @@ async def open_gate(kubeconfig=None, *, crls=(), ready=True, **settings):
         if ready:
             await until(lambda: keeper.unready() is None)
         yield Gate(keeper, registry)
+
+
+def served(ca, token=None, *, channel=None, **request):
+    """What a real server does with a request: the identity that it issues, or the reason in its audit line."""
+    try:
+        reply = sign(channel, token, **request) if channel else ca.sign(token, **request)
+    except grpc.RpcError as error:
+        status, details = error.code().name, error.details()
+    else:
+        return str(SpiffeId.of(leaf_of(reply)))
+    (line,) = (line for line in ca.events("refused") if line["request_id"] in details)
+    assert status == _STATUSES.get(line["reason"], "UNAUTHENTICATED")
+    return line["reason"]
+
+
+def deny(ca, identity):
+    denials = (Denial("identity", identity, "stolen", utc_now()),)
+    asyncio.run(update(FolderStore(ca.state), lambda state: replace(state, denials=denials)))

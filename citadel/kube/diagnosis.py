@@ -1,0 +1,150 @@
+"""Would a pod get its certificate? The server's own checks, run on the live objects instead of a token."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from citadel.auth import impersonation
+from citadel.auth.caller import Grant
+from citadel.auth.cluster import Bearer, is_local, resolve_remote
+from citadel.auth.deny import check_not_denied
+from citadel.auth.service_accounts import check_not_deleted
+from citadel.auth.settings import AuthSettings
+from citadel.auth.tokens import check_audience
+from citadel.errors import CitadelError, Refusal, Unauthenticated
+from citadel.kube.client import Api, Json
+from citadel.kube.mirror import key_of
+from citadel.kube.workloads import find, look_up_placement, read_account, read_pod, select
+from citadel.pki.spiffe import SpiffeId
+from citadel.trust.state import Denial
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+    reason: str = ""
+    fix: str = ""
+
+
+@dataclass
+class Diagnosis:
+    identity: SpiffeId
+    caller: str = ""
+    """The pod that would ask: the pod itself, or its node proxy. Empty if there is none."""
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @contextmanager
+    def checking(self, name: str, if_passed: str) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self.checks.append(Check(name, False, refusal.detail, refusal.reason, refusal.fix))
+        else:
+            self.checks.append(Check(name, True, if_passed))
+
+
+async def diagnose(
+    api: Api, namespace: str, name: str, settings: AuthSettings, denials: Sequence[Denial] | None, now: datetime
+) -> Diagnosis:
+    """`denials` is None when the deny list is not known."""
+    pod = await find(api, f"/api/v1/namespaces/{namespace}/pods", name)
+    if pod is None:
+        raise CitadelError(f"there is no pod {namespace}/{name}: see `kubectl get pods -n {namespace}`")
+    own = _bearer(pod, settings)
+    report = Diagnosis(own.identity)
+    caller = pod if _asks_for_itself(pod, settings) else await _node_proxy(api, own.node, settings)
+    if caller is None:
+        where = f"no node proxy runs on {own.node}" if own.node else "it is not on a node yet"
+        detail = f"the pod mounts no token for the CA, and {where}"
+        report.checks.append(Check("caller", False, detail, "no_credentials", "inject a sidecar, or run ztunnel there"))
+        return report
+
+    bearer = _bearer(caller, settings)
+    report.caller = key_of(caller)
+    await _check_token(report, api, caller, settings, now)
+    if caller is not pod:
+        await _check_impersonation(report, api, bearer, settings)
+    if denials is not None:
+        with report.checking("deny list", "nothing on it covers this request"):
+            check_not_denied(denials, Grant(own.identity, bearer.identity, "token", node=bearer.node), now)
+    return report
+
+
+async def _check_token(report: Diagnosis, api: Api, caller: Json, settings: AuthSettings, now: datetime) -> None:
+    pod = read_pod(caller)
+    sent = _variable(caller, "ISTIO_META_CLUSTER_ID")
+    with report.checking(
+        "cluster ID", f"{sent!r} is this cluster" if sent else "none is set, which means this cluster"
+    ):
+        if not is_local(sent, settings):
+            resolve_remote(sent, (), settings)  # The pod is here, so no remote cluster would know its token.
+    with report.checking("audience", f"the caller mounts a token for one of {list(settings.audiences)}"):
+        check_audience([audience for _, audience in _tokens(caller)], settings.audiences, "TOKEN_AUDIENCES")
+    found = await find(api, f"/api/v1/namespaces/{pod.namespace}/serviceaccounts", pod.account)
+    account = f"account {pod.namespace}/{pod.account}"
+    with report.checking("account", f"{account} exists"):
+        if found is None:
+            raise Unauthenticated("token_revoked", f"{account} has been deleted", "create it, and restart the pod")
+        check_not_deleted(account, read_account(found), now)
+    with report.checking("pod", f"pod {key_of(caller)} is not past its deletion time"):
+        check_not_deleted(f"pod {key_of(caller)}", pod, now)
+    if domain := _variable(caller, "TRUST_DOMAIN"):
+        with report.checking("trust domain", f"the caller is set up for {domain}"):
+            impersonation.parse_target(f"spiffe://{domain}/ns/{pod.namespace}/sa/{pod.account}", settings)
+
+
+async def _check_impersonation(report: Diagnosis, api: Api, bearer: Bearer, settings: AuthSettings) -> None:
+    with report.checking("node proxy", "its account is in CA_TRUSTED_NODE_ACCOUNTS"):
+        impersonation.check_trusted(bearer.identity, settings)
+    placement = await look_up_placement(api, bearer, report.identity, with_mode=settings.ambient_only)
+    mode = " in ambient mode" if settings.ambient_only else ""
+    with report.checking("placement", f"the identity has an unfinished pod{mode} on {bearer.node}"):
+        impersonation.check_placement(bearer, report.identity, placement, settings)
+
+
+async def _node_proxy(api: Api, node: str, settings: AuthSettings) -> Json | None:
+    """A trusted account's pod if there is one, else one that is labelled as ztunnel's chart does it."""
+    pods = await select(api, "/api/v1/pods", {"spec.nodeName": node}) if node else []
+    candidates = []
+    for item in pods:
+        pod = read_pod(item)
+        trusted = f"{pod.namespace}/{pod.account}" in settings.trusted_node_accounts
+        if not pod.finished and (trusted or item["metadata"].get("labels", {}).get("app") == "ztunnel"):
+            candidates.append((trusted, pod.deleted_at is None, key_of(item), item))
+    return max(candidates)[-1] if candidates else None
+
+
+def _bearer(item: Json, settings: AuthSettings) -> Bearer:
+    pod = read_pod(item)
+    identity = SpiffeId(settings.trust_domain, pod.namespace, pod.account)
+    return Bearer(identity, item["metadata"]["name"], pod.uid, pod.node)
+
+
+def _asks_for_itself(item: Json, settings: AuthSettings) -> bool:
+    return any(volume == "istio-token" or audience in settings.audiences for volume, audience in _tokens(item))
+
+
+def _tokens(item: Json) -> list[tuple[str, str]]:
+    """The volume and the audience of each projected token. No audience means the API server's."""
+    return [
+        (volume["name"], source["serviceAccountToken"].get("audience", ""))
+        for volume in item["spec"].get("volumes", ())
+        for source in volume.get("projected", {}).get("sources") or ()
+        if "serviceAccountToken" in source
+    ]
+
+
+def _variable(item: Json, name: str) -> str:
+    """As the proxy's container sets it. A native sidecar is an init container."""
+    containers = (*item["spec"].get("initContainers", ()), *item["spec"]["containers"])
+    variables = (
+        each for container in containers if container["name"] == "istio-proxy" for each in container.get("env", ())
+    )
+    return next((each.get("value", "") for each in variables if each["name"] == name), "")
