@@ -1,15 +1,17 @@
 """Private keys that stay in a PKCS#11 token, in the form that `cryptography` signs certificates with."""
 
 import secrets
+import time
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from citadel.errors import CitadelError
+from citadel.errors import CannotSign, CitadelError
 from citadel.pki.keys import KeyType, PrivateKey, PublicKey, check_key, signature_hash
-from citadel.trust.token_session import token_session
+from citadel.trust.token_session import in_session
 from citadel.trust.token_uri import TokenUri
 
 # isort: split
@@ -18,34 +20,60 @@ from pkcs11.util.ec import encode_ec_public_key, encode_ecdsa_signature, encode_
 from pkcs11.util.rsa import encode_rsa_public_key
 
 _CURVES = {"P-256": "secp256r1", "P-384": "secp384r1"}
+_SIGN_SECONDS = 3
+_GENERATE_SECONDS = 120
+_UNUSED_SECONDS = 3600
+
+# A replica that cannot store a new root tries again every second, and must not fill the token with keys. So until a
+# key has been opened by its reference, which shows that it was stored, it is offered again in place of a new one.
+_unused: dict[tuple[TokenUri, KeyType], tuple[TokenUri, PublicKey, float]] = {}
 
 
 def token_key(reference: str, public_key: PublicKey) -> PrivateKey:
     uri = TokenUri.parse(reference)
     if uri.label is None and uri.id is None:
         raise CitadelError(f"{uri} names no key: add object= or id=")
-    return _RsaKey(uri, public_key) if isinstance(public_key, rsa.RSAPublicKey) else _EcKey(uri, public_key)
+    for kind, (unused, _, _) in _unused.copy().items():
+        if unused == uri:
+            _unused.pop(kind, None)
+    return _key(uri, public_key)
 
 
 def generate_token_key(key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
-    key_id = secrets.token_bytes(8)
-    uri = replace(TokenUri.parse(key_store), label=f"citadel-root-{key_id.hex()}", id=key_id)
+    token = TokenUri.parse(key_store).without_key()
+
+    def generate(session: Any) -> tuple[TokenUri, PublicKey, float]:
+        made = _unused.get((token, key_type))
+        if made is None or time.monotonic() - made[2] > _UNUSED_SECONDS:
+            key_id = secrets.token_bytes(8)
+            uri = replace(token, label=f"citadel-root-{key_id.hex()}", id=key_id)
+            made = _unused[token, key_type] = uri, _generate(session, uri, key_type), time.monotonic()
+        return made
+
+    uri, public_key, _ = in_session(token, generate, _GENERATE_SECONDS)
+    return str(uri), _key(uri, public_key)
+
+
+def _generate(session: Any, uri: TokenUri, key_type: KeyType) -> PublicKey:
     common = {
         "store": True,
         "label": uri.label,
-        "id": key_id,
+        "id": uri.id,
         "capabilities": pkcs11.MechanismFlag.SIGN | pkcs11.MechanismFlag.VERIFY,
         "private_template": {pkcs11.Attribute.SENSITIVE: True, pkcs11.Attribute.EXTRACTABLE: False},
     }
-    with token_session(uri) as session:
-        if key_type in _CURVES:
-            curve = {pkcs11.Attribute.EC_PARAMS: encode_named_curve_parameters(_CURVES[key_type])}
-            public, _ = session.generate_keypair(pkcs11.KeyType.EC, public_template=curve, **common)
-            der = encode_ec_public_key(public)
-        else:
-            public, _ = session.generate_keypair(pkcs11.KeyType.RSA, int(key_type.removeprefix("RSA-")), **common)
-            der = encode_rsa_public_key(public)
-    return str(uri), token_key(str(uri), check_key(serialization.load_der_public_key(der)))
+    if key_type in _CURVES:
+        curve = {pkcs11.Attribute.EC_PARAMS: encode_named_curve_parameters(_CURVES[key_type])}
+        public, _ = session.generate_keypair(pkcs11.KeyType.EC, public_template=curve, **common)
+        der = encode_ec_public_key(public)
+    else:
+        public, _ = session.generate_keypair(pkcs11.KeyType.RSA, int(key_type.removeprefix("RSA-")), **common)
+        der = encode_rsa_public_key(public)
+    return check_key(serialization.load_der_public_key(der))
+
+
+def _key(uri: TokenUri, public_key: PublicKey) -> PrivateKey:
+    return _RsaKey(uri, public_key) if isinstance(public_key, rsa.RSAPublicKey) else _EcKey(uri, public_key)
 
 
 class _TokenKey:
@@ -63,11 +91,22 @@ class _TokenKey:
     def key_size(self) -> int:
         return int(self._public_key.key_size)
 
-    def _sign(self, data: bytes, mechanism: pkcs11.Mechanism) -> bytes:
-        with token_session(self._uri) as session:
+    def _sign(self, data: bytes, key_type: pkcs11.KeyType, mechanism: pkcs11.Mechanism) -> bytes:
+        def sign(session: Any) -> bytes:
             if self._found is None or self._found.session is not session:
-                self._found = session.get_key(pkcs11.ObjectClass.PRIVATE_KEY, label=self._uri.label, id=self._uri.id)
+                self._found = session.get_key(pkcs11.ObjectClass.PRIVATE_KEY, key_type, self._uri.label, self._uri.id)
             return bytes(self._found.sign(data, mechanism=mechanism))
+
+        return in_session(self._uri, sign, _SIGN_SECONDS)
+
+    def _verified(self, signature: bytes, data: bytes, *scheme: object) -> bytes:
+        """A name in a token can come to mean another key, and a faulty RSA signature can give the key away."""
+        try:
+            self._public_key.verify(signature, data, *scheme)
+        except InvalidSignature:
+            detail = f"{self._uri} is not the key of the signer's certificate"
+            raise CannotSign("signer_invalid", detail, "name the matching key") from None
+        return signature
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise CitadelError(f"{self._uri} only signs: the key never leaves its token")
@@ -91,9 +130,11 @@ class _EcKey(_TokenKey, ec.EllipticCurvePrivateKey):
         # Raw ECDSA is the one mechanism that every token has.
         digest = hashes.Hash(signature_hash(self))
         digest.update(data)
-        return encode_ecdsa_signature(self._sign(digest.finalize(), pkcs11.Mechanism.ECDSA))
+        raw = self._sign(digest.finalize(), pkcs11.KeyType.EC, pkcs11.Mechanism.ECDSA)
+        return self._verified(encode_ecdsa_signature(raw), data, signature_algorithm)
 
 
 class _RsaKey(_TokenKey, rsa.RSAPrivateKey):
-    def sign(self, data: bytes, padding: object, algorithm: object) -> bytes:
-        return self._sign(data, pkcs11.Mechanism.SHA256_RSA_PKCS)  # what `signature_hash` always picks for RSA
+    def sign(self, data: Any, padding: object, algorithm: object) -> bytes:
+        mechanism = pkcs11.Mechanism.SHA256_RSA_PKCS  # what `signature_hash` always picks for RSA
+        return self._verified(self._sign(data, pkcs11.KeyType.RSA, mechanism), data, padding, algorithm)

@@ -1,10 +1,18 @@
-"""Sessions with PKCS#11 tokens. One call runs at a time, and any failure makes the next one start afresh."""
+"""Sessions with PKCS#11 tokens.
 
+A call into a module cannot be interrupted, and may never return. So each module has one thread, which nothing waits
+for without a limit: not a request, the replica's loop, a command, or the end of the process.
+"""
+
+import ctypes
+import queue
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_secret
@@ -12,74 +20,116 @@ from citadel.trust.token_uri import TokenUri
 
 try:
     import pkcs11
-    from pkcs11.exceptions import PinIncorrect, PKCS11Error
+    from pkcs11.exceptions import NoSuchKey, PinIncorrect, PinInvalid, PinLenRange, PKCS11Error
 except ImportError:
     raise CitadelError(
         "keys in a token need the pkcs11 extra: install Citadel with `pip install '.[pkcs11]'`"
     ) from None
 
-_WAIT_SECONDS = 3
-_lock = threading.Lock()
-_sessions: dict[TokenUri, Any] = {}
-_modules: dict[str, Any] = {}
-_wrong_pins: set[tuple[TokenUri, bytes]] = set()
+_LOGIN_SECONDS = 6
+_Result = TypeVar("_Result")
+_modules: dict[str, "_Module"] = {}
+_modules_lock = threading.Lock()
 
 
-@contextmanager
-def token_session(uri: TokenUri) -> Iterator[Any]:
-    token = uri.without_key()
-    if not _lock.acquire(timeout=_WAIT_SECONDS):
-        raise _unavailable(uri, "it is not answering")
+def in_session(uri: TokenUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
+    """Runs `work` on a session that is logged in, twice if that turns out to be stale. Raises `Unavailable`."""
+    with _modules_lock:
+        if uri.module_path not in _modules:
+            _modules[uri.module_path] = _Module(uri.module_path)
+        module = _modules[uri.module_path]
     try:
-        if token not in _sessions:
-            _sessions[token] = _log_in(token)
-        yield _sessions[token]
-    except PKCS11Error as error:
-        _forget(token.module_path)
-        raise _unavailable(uri, f"{type(error).__name__} {error}".strip()) from None
-    finally:
-        _lock.release()
+        return module.call(uri.without_key(), work, seconds)
+    except TimeoutError:
+        cause = "it is not answering"
+    except NoSuchKey:
+        cause = "the token has no such private key"
+    except (PKCS11Error, CitadelError, OSError) as error:
+        cause = str(error) or type(error).__name__
+    raise Unavailable("token_unavailable", f"cannot use {uri} ({cause})", "check the token, its module and its PIN")
 
 
-def _log_in(uri: TokenUri) -> Any:
-    try:
-        pin = read_secret(Path(uri.pin_file))
-    except CitadelError as error:
-        raise _unavailable(uri, str(error)) from None
-    # Tokens lock after a few wrong PINs, so the same wrong one is never tried twice.
-    if (uri, pin) in _wrong_pins:
-        raise _unavailable(uri, f"the PIN in {uri.pin_file} is wrong")
-    if uri.module_path not in _modules:
-        _modules[uri.module_path] = pkcs11.lib(uri.module_path)
-    module = _modules[uri.module_path]
-    module.initialize()
-    tokens = [token for token in module.get_tokens() if set(uri.token) <= _attributes(token).items()]
-    if len(tokens) != 1:
-        raise PKCS11Error(f"the URI matches {len(tokens)} tokens")
-    # A login is shared by all of a process's sessions with one token, and a second one is an error.
-    for session in _sessions.values():
-        if session.token == tokens[0]:
-            return session
-    try:
-        return tokens[0].open(rw=not tokens[0].flags & pkcs11.TokenFlag.WRITE_PROTECTED, user_pin=pin.decode("latin-1"))
-    except PinIncorrect:
-        _wrong_pins.add((uri, pin))
-        raise PKCS11Error(f"the PIN in {uri.pin_file} is wrong") from None
+class _Module:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._library: Any = None
+        self._sessions: dict[TokenUri, Any] = {}
+        self._wrong_pins: set[tuple[TokenUri, bytes, int]] = set()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], TokenUri, Callable[[Any], Any], float]] = queue.SimpleQueue()
+        self._due: float | None = None
+        """When the call in progress should have ended."""
+        threading.Thread(target=self._run, name="pkcs11", daemon=True).start()
+
+    def call(self, token: TokenUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
+        if (due := self._due) and time.monotonic() > due:
+            raise TimeoutError
+        seconds += 0 if token in self._sessions else _LOGIN_SECONDS
+        result: Future[_Result] = Future()
+        self._jobs.put((result, token, work, seconds))
+        try:
+            return result.result(seconds)
+        finally:
+            result.cancel()
+
+    def _run(self) -> None:
+        while True:
+            result, token, work, seconds = self._jobs.get()
+            if result.set_running_or_notify_cancel():
+                self._due = time.monotonic() + seconds
+                try:
+                    result.set_result(self._do(token, work))
+                except Exception as error:
+                    result.set_exception(error)
+                self._due = None
+
+    def _do(self, token: TokenUri, work: Callable[[Any], _Result]) -> _Result:
+        if token in self._sessions:
+            try:
+                return work(self._sessions[token])
+            except PKCS11Error:
+                self._reset()
+        try:
+            self._sessions[token] = self._log_in(token)
+            return work(self._sessions[token])
+        except PKCS11Error:
+            self._reset()
+            raise
+
+    def _log_in(self, uri: TokenUri) -> Any:
+        pin_file = Path(uri.pin_file)
+        pin = read_secret(pin_file)
+        attempt = uri, pin, pin_file.stat().st_mtime_ns
+        wrong = CitadelError(f"the PIN in {pin_file} is wrong, and is not tried again until that file changes")
+        if attempt in self._wrong_pins:  # tokens lock after a few
+            raise wrong
+        self._library = pkcs11.lib(self._path)
+        tokens = [token for token in self._library.get_tokens() if set(uri.token) <= _attributes(token).items()]
+        if len(tokens) != 1:
+            raise PKCS11Error(f"the URI matches {len(tokens) or 'no'} tokens")
+        (token,) = tokens
+        # A login is shared by all of a process's sessions with one token, and a second one is an error.
+        for session in self._sessions.values():
+            if session.token == token:
+                return session
+        try:
+            return token.open(rw=not token.flags & pkcs11.TokenFlag.WRITE_PROTECTED, user_pin=pin.decode())
+        except (PinIncorrect, PinInvalid, PinLenRange, UnicodeDecodeError):
+            self._wrong_pins.add(attempt)
+            self._reset()  # the session that failed to log in is still open
+            raise wrong from None
+
+    def _reset(self) -> None:
+        """A module finds a token that has come back only when it is initialised again."""
+        self._sessions.clear()
+        if self._library is None or not self._library.initialized:
+            return
+        # python-pkcs11 keeps the GIL through this one call, so a module that hung in it would stop the whole process.
+        with suppress(AttributeError):
+            ctypes.CDLL(self._path).C_Finalize(None)
+        with suppress(PKCS11Error):
+            self._library.finalize()
 
 
 def _attributes(token: Any) -> dict[str, str]:
     serial = token.serial.decode(errors="replace").strip()
     return {"token": token.label, "serial": serial, "manufacturer": token.manufacturer_id, "model": token.model}
-
-
-def _forget(module_path: str) -> None:
-    """A module finds a token that has come back only when it is initialised again."""
-    for uri in [uri for uri in _sessions if uri.module_path == module_path]:
-        del _sessions[uri]
-    if module_path in _modules:
-        with suppress(PKCS11Error):
-            _modules[module_path].finalize()
-
-
-def _unavailable(uri: TokenUri, cause: str) -> Unavailable:
-    return Unavailable("token_unavailable", f"cannot use {uri} ({cause})", "check the token, its module and its PIN")

@@ -30,13 +30,16 @@ class TokenUri:
             raise CitadelError("the PKCS#11 URI must name a private key: use type=private")
         if len(query) < 2 or not path.keys() & _TOKEN_ATTRIBUTES:
             raise CitadelError(f"a PKCS#11 URI needs a token, a module-path and a pin-source: write it like {_EXAMPLE}")
-        return cls(
+        uri = cls(
             token=tuple((name, unquote(path[name])) for name in _TOKEN_ATTRIBUTES if name in path),
             module_path=unquote(query["module-path"]),
             pin_file=unquote(query["pin-source"]).removeprefix("file:").removeprefix("//"),
             label=unquote(path["object"]) if "object" in path else None,
             id=unquote_to_bytes(path["id"]) if "id" in path else None,
         )
+        if not all(file.startswith("/") for file in (uri.module_path, uri.pin_file)):
+            raise CitadelError("other processes use the PKCS#11 URI too: make module-path and pin-source absolute")
+        return uri
 
     def without_key(self) -> "TokenUri":
         return replace(self, label=None, id=None)
@@ -57,5 +60,7 @@ def _attributes(text: str, separator: str, known: tuple[str, ...]) -> dict[str, 
             raise CitadelError("the PKCS#11 URI is stored and shown, so it may not hold a PIN: use pin-source=FILE")
         if name not in known or name in found:
             raise CitadelError(f"that part of a PKCS#11 URI takes {', '.join(known)}, each once: remove the rest")
+        if not value or not (value if name == "id" else unquote(value)).isprintable():
+            raise CitadelError(f"{name} in the PKCS#11 URI is empty, or holds a control character: correct it")
         found[name] = value
     return found

@@ -1,0 +1,152 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.testbed.authorities import make_ca, openssl_accepts, pem, rsa_key
+from tests.testbed.ca import Ca, leaf_of, refusal_of
+from tests.testbed.process import citadel, wait_for
+from tests.testbed.softhsm import SoftHsm
+
+QUICK = "--default-ttl", "4s", "--rotation-margin", "1s"
+
+
+@pytest.fixture
+def hsm(tmp_path):
+    return SoftHsm(tmp_path / "hsm")
+
+
+def with_uri(authority, folder, uri):
+    return authority.save(folder, **{"ca-key.pem": f"{uri}\n".encode()})
+
+
+def chain_of(reply):
+    return "".join(reply[:-1]).encode()
+
+
+def stored_keys(ca):
+    text = (ca.state / "state.json").read_text()
+    assert "PRIVATE KEY" not in text
+    assert SoftHsm.PIN.split()[0] not in text + ca.process.output()
+    return list(json.loads(text)["keys"].values())
+
+
+def signs(ca, token):
+    with suppress(grpc.RpcError):
+        return ca.sign(token)
+    return None
+
+
+def test_a_supplied_intermediate_signs_from_the_token_and_is_replaced_by_another(tmp_path, hsm):
+    root = make_ca("Root")
+    first, second = make_ca("First", root), make_ca("Second", root, key=rsa_key())
+    files = with_uri(first, tmp_path / "first", hsm.import_key("first", first.key))
+    with Ca(tmp_path, "--cacerts", files, env=hsm.env) as ca:
+        token = ca.token()
+        assert openssl_accepts(chain_of(ca.sign(token)), pem(root.certificate))
+        assert stored_keys(ca) == [hsm.uri("first")]
+        assert "never leaves" in ca.run("root", "export", "--to", tmp_path / "out", "--yes", check=False).stderr
+
+        with_uri(second, files, hsm.import_key("second", second.key))
+        wait_for(lambda: leaf_of(ca.sign(token)).issuer == second.certificate.subject, "the second to sign")
+        assert openssl_accepts(chain_of(ca.sign(token)), pem(root.certificate))
+        assert stored_keys(ca) == [hsm.uri("first"), hsm.uri("second")]
+
+
+@pytest.mark.parametrize(("old_type", "new_type"), [("P-256", "RSA-2048"), ("RSA-2048", "P-384")])
+def test_roots_made_in_the_token_rotate_by_cross_signing_and_no_key_is_in_the_state(tmp_path, hsm, old_type, new_type):
+    with Ca(tmp_path, "--key-store", hsm.uri(), "--key-type", old_type, *QUICK, env=hsm.env) as ca:
+        token = ca.token()
+        old, (old_key,) = ca.sign(token), stored_keys(ca)
+        ca.run("root", "rotate", "--key-type", new_type, "--yes", env=hsm.env)
+        crossed = wait_for(lambda: len(reply := ca.sign(token, ttl=60)) == 3 and reply, "a cross-signed chain")
+        at = leaf_of(crossed).not_valid_before_utc
+        assert openssl_accepts(chain_of(crossed), old[-1].encode(), at)
+        assert len(stored_keys(ca)) == 2
+
+        wait_for(lambda: old_key not in stored_keys(ca), "the old key to be dropped")
+        new = wait_for(lambda: len(reply := ca.sign(token)) == 2 and reply, "the new root to stand alone")
+        assert openssl_accepts(chain_of(crossed), new[-1].encode(), at)
+        assert ca.status()["signer"]["key"] == new_type
+        assert len(stored_keys(ca)) == 1
+    # The old key is the operator's to destroy.
+    assert list(hsm.private_keys().values()) == [True, True]
+
+
+def test_a_root_in_the_state_hands_over_to_one_in_the_token(tmp_path, hsm):
+    with Ca(tmp_path, *QUICK, env=hsm.env) as ca:
+        token, first = ca.token(), ca.first_bundle
+        ca.run("root", "rotate", "--key-store", hsm.uri(), "--dry-run", env=hsm.env)
+        assert hsm.private_keys() == {}
+        ca.run("root", "rotate", "--key-store", hsm.uri(), "--yes", env=hsm.env)
+        wait_for(lambda: "PRIVATE KEY" not in (ca.state / "state.json").read_text(), "the old key to be dropped")
+        assert ca.sign(token)[-1].encode() != first
+        assert [key.startswith("pkcs11:") for key in stored_keys(ca)] == [True]
+
+
+def test_a_token_that_hangs_or_is_lost_gives_unavailable_and_recovers_without_a_restart(tmp_path, hsm):
+    with Ca(tmp_path, "--key-store", hsm.uri(), env=hsm.env) as ca:
+        token = ca.token()
+        for fault in (hsm.hanging, hsm.unplugged):
+            assert ca.sign(token)
+            with fault(), ca.channel() as channel:
+                for _ in range(3):
+                    assert refusal_of(lambda: ca.sign(token)).code() == grpc.StatusCode.UNAVAILABLE
+                    assert ca.get("/healthz")[0] == 200
+                    assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=3).status
+            wait_for(lambda: signs(ca, token), "the token to be used again")
+        assert {line["reason"] for line in ca.events("refused")} == {"token_unavailable"}
+
+        with hsm.hanging():
+            wait_for(lambda: "not answering" in ca.get("/ready")[1], "the replica to turn unready")
+            assert ca.process.stop() == 0
+
+
+def test_a_wrong_pin_is_tried_once_and_a_corrected_one_needs_no_restart(tmp_path, hsm):
+    hsm.pin_file.write_text("wrong")
+    with Ca(tmp_path, "--key-store", hsm.uri(), env=hsm.env, wait=False) as ca:
+        wait_for(lambda: "is wrong" in ca.get("/ready")[1], "the cause to be shown")
+        with hsm.unplugged():  # another attempt would now fail for another cause
+            with pytest.raises(TimeoutError):
+                wait_for(lambda: "is wrong" not in ca.get("/ready")[1], "another attempt", timeout=2.5)
+            assert not (ca.state / "state.json").exists()
+        hsm.pin_file.write_text(hsm.PIN, encoding="utf-8")
+        ca.wait_ready()
+
+
+def test_a_root_that_could_not_be_stored_leaves_no_second_key_in_the_token(hsm):
+    script = """
+import sys
+from citadel.durations import utc_now
+from citadel.trust.keyring import open_key
+from citadel.trust.state import Policy
+from citadel.trust.wishes import generate_wish
+
+policy = Policy(key_store=sys.argv[1])
+(_, lost), (wish, stored) = generate_wish(policy, utc_now()), generate_wish(policy, utc_now())
+open_key(stored, wish.authority.root)
+assert lost == stored != generate_wish(policy, utc_now())[1]
+"""
+    subprocess.run([sys.executable, "-c", script, hsm.uri()], env={**os.environ, **hsm.env}, check=True, timeout=60)
+    assert len(hsm.private_keys()) == 2
+
+
+def test_check_names_what_is_wrong_with_a_key_in_a_token(tmp_path, hsm):
+    root = make_ca("Root")
+    signer = make_ca("Signer", root)
+    good = hsm.import_key("signer", signer.key)
+    for uri, message in (
+        (good, "can sign"),
+        (hsm.import_key("other", root.key), "is not the key of the signer's certificate"),
+        (hsm.uri("absent"), "no such private key"),
+        (good.replace("token=mesh", "token=absent"), "matches no tokens"),
+        (good.replace(hsm.module, str(tmp_path / "absent.so")), "No such file"),
+    ):
+        result = citadel("check", with_uri(signer, tmp_path / "files", uri), env=hsm.env, check=False)
+        assert message in result.stdout + result.stderr
+        assert (result.returncode == 0) == (uri == good)
