@@ -1,6 +1,6 @@
 """The deny list stops new certificates, whatever credential asks for them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import TypeAlias
@@ -35,7 +35,7 @@ def in_force(denials: Iterable[Denial], now: datetime) -> tuple[Denial, ...]:
 
 
 class _Index:
-    def __init__(self, denials: tuple[Denial, ...]) -> None:
+    def __init__(self, denials: Sequence[Denial]) -> None:
         self.denials = denials
         self.by_target: dict[Target, list[Denial]] = {}
         for denial in denials:
@@ -45,8 +45,8 @@ class _Index:
 _index = _Index(())
 
 
-def check_not_denied(denials: tuple[Denial, ...], grant: Grant, now: datetime) -> None:
-    """A few look-ups, however long the list. Its index is kept by identity: hashing it would cost as much as a scan."""
+def check_not_denied(denials: Sequence[Denial], grant: Grant, now: datetime) -> None:
+    """A few look-ups, however long the list. It is indexed once for each object, so it must not change in place."""
     global _index
     if not denials:
         return

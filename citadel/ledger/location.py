@@ -1,5 +1,6 @@
 """Where a ledger is. `str` of a location is safe to show: it holds no password."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Literal, TypeAlias
 from citadel.errors import CitadelError
 
 FILE_NAME = "ledger.sqlite"
-_POSTGRES = re.compile(r"postgres(?:ql)?://(?:[^@/?]*@)?(?P<server>[^@?]*)(?:\?[^@]*)?")
+_HOST = r"(?:\[[\w:.%]+\]|[\w.%-]*)(?::[0-9]+)?"
+_POSTGRES = re.compile(rf"postgres(?:ql)?://(?:[^@/?]*@)?(?P<server>{_HOST}(?:,{_HOST})*(?:/[^@?]*)?)(?:\?[^@]*)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +33,12 @@ def parse_choice(text: str) -> Choice:
     if text == "off":
         return "off"
     if match := re.fullmatch(r"sqlite:(?://)?(.+)", text):
-        return Path(match[1]).expanduser()
+        return Path(os.path.expanduser(match[1]))  # noqa: PTH111 (Path's own raises for an unknown user)
     if not text.startswith(("postgres://", "postgresql://")):
         raise CitadelError("that names no ledger: write postgresql://USER@HOST/DATABASE, sqlite:FILE or off")
-    # libpq would take the rest of such a password for the host or the database, and quote it in its errors.
+    # libpq would take part of a mistyped password for the host, port or database, and quote it in its errors.
     if not (match := _POSTGRES.fullmatch(text)):
-        raise CitadelError("the URL is ambiguous: in a user name or password, write @ as %40, / as %2F and ? as %3F")
+        raise CitadelError("the URL is malformed: check the host and port; in a password, @ is %40, / %2F and ? %3F")
     return PostgresUrl(match["server"], text)
 
 

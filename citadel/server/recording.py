@@ -46,7 +46,7 @@ async def open_recorder(
 
     def record(issued: Issued) -> None:
         leaf = issued.leaf
-        writer.add((leaf.serial_number, issued.at, leaf.not_valid_after_utc, issued.grant, "", issued.epoch))
+        writer.add((leaf.serial_number, issued.at, leaf.not_valid_after_utc, issued.grant, issued.peer, issued.epoch))
 
     registry.register(writer)
     log.info("recording", ledger=str(location))

@@ -1,0 +1,109 @@
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from citadel.auth import deny
+from citadel.auth.caller import Grant
+from citadel.errors import CitadelError, Unauthenticated
+from citadel.pki.spiffe import SpiffeId
+from citadel.trust import wishes
+from citadel.trust.adoption import generated_state
+from citadel.trust.document import decode, encode
+from citadel.trust.state import Denial, Policy
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+LATER = NOW + timedelta(hours=1)
+CART, ZTUNNEL = SpiffeId("cluster.local", "shop", "cart"), SpiffeId("cluster.local", "istio-system", "ztunnel")
+GRANTS = {
+    "sidecar": Grant(CART, CART, "token", node="n1"),
+    "ambient": Grant(CART, ZTUNNEL, "token", node="n1"),
+    "ztunnel": Grant(ZTUNNEL, ZTUNNEL, "token", node="n1"),
+    "elsewhere": Grant(CART, ZTUNNEL, "token", node="n2"),
+    "vm": Grant(CART, CART, "client-certificate"),
+}
+
+
+def denial(kind, value, reason="stolen", expires=None):
+    return Denial(kind, str(value), reason, NOW, expires)
+
+
+def refused(*denials, now=NOW):
+    names = set()
+    for name, grant in GRANTS.items():
+        try:
+            deny.check_not_denied(denials, grant, now)
+        except Unauthenticated:
+            names.add(name)
+    return names
+
+
+@pytest.fixture
+def state():
+    return generated_state(Policy(), (), {}, NOW)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "expected"),
+    [
+        ("identity", CART, {"sidecar", "ambient", "elsewhere", "vm"}),
+        ("identity", replace(CART, trust_domain="ns"), {"sidecar", "ambient", "elsewhere", "vm"}),
+        ("identity", ZTUNNEL, {"ambient", "ztunnel", "elsewhere"}),
+        ("identity", replace(CART, account="car"), set()),
+        ("namespace", "shop", {"sidecar", "ambient", "elsewhere", "vm"}),
+        ("namespace", "istio-system", {"ambient", "ztunnel", "elsewhere"}),
+        ("namespace", "n1", set()),
+        ("node", "n1", {"sidecar", "ambient", "ztunnel"}),
+        ("node", "shop", set()),
+    ],
+)
+def test_a_denial_covers_the_identity_the_caller_and_the_callers_node(kind, value, expected):
+    assert refused(denial(kind, value)) == expected
+
+
+def test_a_denial_ends_at_its_expiry():
+    expiring = denial("node", "n2", expires=LATER)
+    assert refused(expiring, now=LATER - timedelta(microseconds=1)) == {"elsewhere"}
+    assert refused(expiring, now=LATER) == set()
+    assert refused(denial("node", "n2"), expiring, now=LATER) == {"elsewhere"}
+
+
+def test_a_list_is_read_once_however_many_requests_it_judges():
+    class Counted(tuple):
+        readings = 0
+
+        def __iter__(self):
+            self.readings += 1
+            return super().__iter__()
+
+    denials = Counted(denial("node", f"other{number}") for number in range(1000))
+    for grant in GRANTS.values():
+        deny.check_not_denied(denials, grant, NOW)
+    assert denials.readings == 1
+
+
+def test_a_change_replaces_the_same_target_and_prunes_what_has_expired(state):
+    state = replace(state, denials=(denial("identity", CART), denial("node", "n1", expires=LATER)))
+    again = denial("identity", replace(CART, trust_domain="alias"), "again")
+    state = deny.with_denial(state, again, LATER)
+    assert state.denials == (again,)
+    target = deny.target_of("identity", str(CART))
+    state = deny.without_denial(state, target, LATER)
+    assert state.denials == ()
+    with pytest.raises(CitadelError, match="not on the deny list"):
+        deny.without_denial(state, target, LATER)
+
+
+def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
+    state = replace(state, denials=tuple(denial("node", f"n{number}") for number in range(1500)))
+    room = 256 * 1024 - deny.list_bytes(deny.with_denial(state, denial("node", "last", ""), NOW))
+    full = deny.with_denial(state, denial("node", "last", "x" * room), NOW)
+    assert decode(encode(full), "a test").denials == full.denials
+    with pytest.raises(CitadelError, match="limit of 256 KiB"):
+        deny.with_denial(state, denial("node", "last", "x" * (room + 1)), NOW)
+    assert len(deny.without_denial(full, ("node", "n1"), NOW).denials) == 1500
+
+
+def test_denials_outlast_an_emergency_rotation(state):
+    state = deny.with_denial(state, denial("node", "n1"), NOW)
+    assert wishes.emergency(state, *wishes.generate_wish(state.policy, NOW), None, NOW).denials == state.denials

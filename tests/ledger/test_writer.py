@@ -1,0 +1,98 @@
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+from structlog.testing import capture_logs
+
+from citadel.ledger import writer as writing
+from citadel.ledger.queries import Search, find
+from tests.testbed.ledger import HOUR, connect_to, entry, filled
+from tests.testbed.process import wait_for
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(writing, "_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(writing, "log", writing.structlog.get_logger())
+
+
+@contextmanager
+def running(connect, retention=HOUR):
+    writer = writing.Writer(connect, entry, retention)
+    writer.start()
+    with closing(writer):
+        yield writer
+
+
+def metrics(writer):
+    return {family.name.removeprefix("citadel_ledger_"): family.samples[0].value for family in writer.collect()}
+
+
+def serials(url):
+    with closing(connect_to(url, writing=False)()) as database:
+        return sorted(int(each.serial, 16) for each in find(database, Search(), 10**6))
+
+
+def test_what_is_waiting_is_written_before_the_writer_ends(ledger_url, monkeypatch):
+    monkeypatch.setattr(writing, "_PAUSE_SECONDS", 600)
+    monkeypatch.setattr(writing, "_CLOSE_SECONDS", 60)
+    with running(connect_to(ledger_url)) as writer:
+        wait_for(lambda: metrics(writer)["up"], "the first connection")
+        for number in range(2500):
+            writer.add(number)
+    assert serials(ledger_url) == list(range(2500))
+    assert metrics(writer) == {"up": 1, "backlog": 0, "written": 2500, "dropped": 0}
+
+
+def test_on_a_full_disk_the_backlog_is_bounded_drops_are_counted_and_the_rest_is_written_later(tmp_path):
+    url, room = f"sqlite:{tmp_path / 'ledger'}", threading.Event()
+
+    def connect():
+        database = connect_to(url)()
+        if not room.is_set():
+            database.execute("PRAGMA max_page_count = 1")  # no growth: SQLite answers as it does to ENOSPC
+        return database
+
+    with capture_logs() as lines:
+        writer = writing.Writer(connect, entry, HOUR)
+        for number in range(writing.MAX_BACKLOG + 7):
+            writer.add(number)
+        writer.start()
+        with closing(writer):
+            wait_for(lambda: lines, "the failure")
+            assert metrics(writer) == {"up": 0, "backlog": writing.MAX_BACKLOG, "written": 0, "dropped": 7}
+            room.set()
+            wait_for(lambda: metrics(writer)["up"], "the backlog to be written")
+    assert serials(url) == list(range(writing.MAX_BACKLOG))
+    failure, recovery, drops = lines
+    assert "disk is full" in failure["problem"]
+    assert (recovery["event"], drops["certificates"]) == ("the ledger is written again", 7)
+
+
+def test_a_database_that_hangs_holds_up_neither_recording_nor_shutdown(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_CLOSE_SECONDS", 0.1)
+    answers = threading.Event()
+    with (
+        capture_logs() as lines,
+        running(lambda: answers.wait() and connect_to(f"sqlite:{tmp_path / 'l'}")()) as writer,
+    ):
+        writer.add(1)
+    answers.set()
+    assert [line["certificates"] for line in lines] == [1]
+
+
+def test_entries_go_once_they_have_been_expired_for_the_retention(ledger_url):
+    old = [entry(number, age=26 * HOUR) for number in range(10, 2600)]
+    with filled(ledger_url, entry(1), entry(2, age=24.5 * HOUR), *old), running(connect_to(ledger_url)):
+        wait_for(lambda: len(serials(ledger_url)) <= 2, "pruning")
+    assert serials(ledger_url) == [1, 2]
+
+
+def test_a_file_that_is_removed_is_made_again(tmp_path):
+    url = f"sqlite:{tmp_path / 'ledger'}"
+    with running(connect_to(url)) as writer:
+        wait_for(lambda: metrics(writer)["up"], "the first connection")
+        (tmp_path / "ledger").unlink()
+        writer.add(1)
+        wait_for(lambda: metrics(writer)["written"], "the entry")
+    assert serials(url) == [1]

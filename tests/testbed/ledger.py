@@ -1,0 +1,72 @@
+"""Ledgers with known contents, and load on a CA that keeps one."""
+
+import json
+import threading
+from contextlib import closing, contextmanager
+from datetime import timedelta
+
+import grpc
+
+from citadel.durations import utc_now
+from citadel.ledger.database import connector
+from citadel.ledger.entry import Entry, stored_time
+from citadel.ledger.location import parse_choice
+from tests.testbed.ca import leaf_of, sign
+
+HOUR = timedelta(hours=1)
+
+
+def spiffe(account):
+    return "spiffe://cluster.local/ns/{}/sa/{}".format(*account.split("/"))
+
+
+def entry(serial, account="shop/cart", *, caller=None, age=HOUR, life=24 * HOUR, **fields):
+    issued = utc_now() - age
+    times = stored_time(issued), stored_time(issued + life)
+    who = spiffe(account), account.partition("/")[0], spiffe(caller or account)
+    where = "token", "Kubernetes", "pod-1", "node-1", "10.0.0.1"
+    return Entry(f"{serial:x}", *times, *who, *where, 1, "Mesh [aaaaaa]", "a" * 64, "b" * 64)._replace(**fields)
+
+
+def connect_to(url, *, writing=True):
+    return connector(parse_choice(url), writing=writing)
+
+
+@contextmanager
+def filled(url, *entries):
+    with closing(connect_to(url)()) as database:
+        database.insert(json.dumps(entries))
+        yield database
+
+
+def certs(ca, *flags):
+    return json.loads(ca.run("certs", "--output", "json", *flags).stdout)
+
+
+def serial_of(reply):
+    return f"{leaf_of(reply).serial_number:x}"
+
+
+class Load:
+    """Asks a CA for certificates, one after another, for the length of a block."""
+
+    def __init__(self, ca, token):
+        self.serials, self.failures = [], []
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(ca, token))
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self, ca, token):
+        with ca.channel() as channel:
+            while not self._stop.wait(0.01):
+                try:
+                    self.serials.append(serial_of(sign(channel, token)))
+                except grpc.RpcError as error:
+                    self.failures.append(error)

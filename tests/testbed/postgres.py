@@ -1,0 +1,110 @@
+"""A PostgreSQL server of the tests' own, on loopback."""
+
+import os
+import pwd
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from urllib.parse import quote
+
+import psycopg
+
+from tests.testbed.process import free_port, tool, wait_for
+
+
+class Postgres:
+    PASSWORD = "hunter2/@?"
+
+    def __init__(self):
+        self._bin = Path(tool("postgres")).resolve().parent
+        self._port, self._databases, self._server = free_port(), 0, None
+        self._as = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            nobody = pwd.getpwnam("nobody")
+            self._as = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def __enter__(self):
+        # Not under pytest's folder, which no other user can enter.
+        self._folder = Path(tempfile.mkdtemp(prefix="citadel-postgres-", dir="/tmp"))
+        try:
+            self._initialise()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def url(self, database="postgres", password=PASSWORD):
+        return f"postgresql://citadel:{quote(password, safe='')}@127.0.0.1:{self._port}/{database}"
+
+    def new_database(self):
+        self._databases += 1
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE test{self._databases}")
+        return self.url(f"test{self._databases}")
+
+    def start(self):
+        settings = ["-h", "127.0.0.1", "-p", str(self._port), "-k", "", "-F", "-c", "shared_buffers=32MB"]
+        with (self._folder / "log").open("ab") as log:
+            self._server = self._start("postgres", "-D", "data", *settings, output=log)
+        wait_for(self._accepts, "PostgreSQL to start")
+
+    def stop(self):
+        """Cuts every connection, as a restart or a failover does."""
+        if self._server:
+            self._server.send_signal(signal.SIGINT)
+            self._server.wait(60)
+
+    def _accepts(self):
+        assert self._server.poll() is None, (self._folder / "log").read_text()
+        try:
+            psycopg.connect(self.url(), connect_timeout=10).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def _initialise(self):
+        (self._folder / "password").write_text(self.PASSWORD)
+        if self._as:
+            self._copy_installation()
+            for path in (self._folder, *self._folder.rglob("*")):
+                os.chown(path, self._as["user"], self._as["group"])
+        options = "-U", "citadel", "--pwfile", "password", "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "-N"
+        initdb = self._start("initdb", "-D", "data", *options, output=subprocess.PIPE)
+        output, _ = initdb.communicate(timeout=120)
+        assert initdb.returncode == 0, output.decode()
+
+    def _copy_installation(self):
+        """Root's copy may be in a folder that is closed to others. Conda's build finds its parts by relative paths."""
+        prefix = self._bin.parent
+        if not (prefix / "conda-meta").exists():
+            return
+        programs = [self._bin / "postgres", self._bin / "initdb"]
+        linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
+        libraries = {Path(os.path.normpath(path)) for path in re.findall(r"=> (/.+) \(0x", linked)}
+        (record,) = (prefix / "conda-meta").glob("postgresql-*.json")
+        own = re.findall(r'"((?:share/(?!doc|man)|lib/[^"]*(?:plpgsql|dict_snowball))[^"]*)"', record.read_text())
+        for path in {*programs, *libraries, *(prefix / name for name in own)}:
+            if path.is_relative_to(prefix) and path.is_file():
+                copy = self._folder / path.relative_to(prefix)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, copy)
+        self._bin = self._folder / "bin"
+
+    def _start(self, program, *arguments, output):
+        return subprocess.Popen(
+            [self._bin / program, *arguments],
+            cwd=self._folder,
+            env={"PATH": os.defpath, "TZ": "GMT"},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            **self._as,
+        )
