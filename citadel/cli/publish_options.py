@@ -18,6 +18,16 @@ def _option(flag: str, envvar: str, text: str, metavar: str | None = None) -> An
     return typer.Option(flag, envvar=envvar, help=text, metavar=metavar, rich_help_panel="Publishing")
 
 
+TrustBundleOption = Annotated[
+    bool,
+    _option(
+        "--cluster-trust-bundle",
+        "ENABLE_CLUSTER_TRUST_BUNDLE_API",
+        "The roots go in a ClusterTrustBundle, not in ConfigMaps.",
+    ),
+]
+
+
 @dataclass(frozen=True)
 class PublishOptions:
     publish: Annotated[
@@ -32,14 +42,7 @@ class PublishOptions:
             "SELECTOR",
         ),
     ] = ""
-    cluster_trust_bundle: Annotated[
-        bool,
-        _option(
-            "--cluster-trust-bundle",
-            "ENABLE_CLUSTER_TRUST_BUNDLE_API",
-            "Put the roots in a ClusterTrustBundle, not in ConfigMaps.",
-        ),
-    ] = False
+    cluster_trust_bundle: TrustBundleOption = False
     publish_crl: Annotated[
         bool, _option("--publish-crl/--no-publish-crl", "PILOT_ENABLE_CA_CRL", "Write the CRL ConfigMaps.")
     ] = True

@@ -62,3 +62,23 @@ class Mesh:
 
 def certificates(pem):
     return x509.load_pem_x509_certificates(pem) if pem else []
+
+
+def istio_pod(name, container, env, *, app=None, account="default", audience="istio-ca"):
+    """What Citadel reads of the pods that Istio's charts and injector make."""
+    token = {"serviceAccountToken": {"audience": audience, "path": "istio-token"}}
+    variables = [{"name": key, "value": value} for key, value in env.items()]
+    return {
+        "metadata": {"name": name, "labels": {"app": app or name}},
+        "spec": {
+            "serviceAccountName": account,
+            "nodeName": "node-1",
+            "containers": [{"name": container, "image": "istio", "env": variables}],
+            "volumes": [{"name": "istio-token", "projected": {"sources": [token]}}],
+        },
+    }
+
+
+def add_pod(cluster, namespace, pod):
+    cluster.create_account(namespace, pod["spec"]["serviceAccountName"])
+    cluster.request("POST", f"/api/v1/namespaces/{namespace}/pods", pod)

@@ -1,0 +1,113 @@
+"""What a live mesh is set up to expect of its CA, read from its pods, its configuration and the published objects."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import yaml
+
+from citadel.kube.client import Api, ApiError, Json
+from citadel.kube.mirror import key_of, pages
+from citadel.kube.publish.istiod import ISTIOD_TLS
+from citadel.kube.publish.objects import Family
+from citadel.kube.workloads import find, read_pod
+
+
+@dataclass(frozen=True, slots=True)
+class Istiod:
+    revision: str
+    cluster_id: str
+    signs: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Proxy:
+    """The settings of a sidecar, gateway or ztunnel. Each is empty if the pod does not set it."""
+
+    cluster_id: str
+    trust_domain: str
+    audience: str
+    ca_address: str
+    node_account: str
+
+
+@dataclass
+class Census:
+    istiods: set[Istiod] = field(default_factory=set)
+    proxies: Counter[Proxy] = field(default_factory=Counter)
+    examples: dict[Proxy, str] = field(default_factory=dict)
+    """One pod for each of `proxies`."""
+    proxy_namespaces: set[str] = field(default_factory=set)
+    trust_domains: dict[str, str] = field(default_factory=dict)
+    """By the name of each revision's ConfigMap."""
+    roots: dict[str, str] = field(default_factory=dict)
+    """The digest of each object's roots, by its key."""
+    istiod_tls: Mapping[str, str] | None = field(default=None, repr=False)
+
+
+async def take_census(api: Api, istio_namespace: str, roots: Family) -> Census:
+    census = Census()
+    async for page in pages(api, "/api/v1/pods", {}):
+        for pod in page["items"] or ():
+            _count(census, pod, istio_namespace)
+    async for page in pages(api, f"/api/v1/namespaces/{istio_namespace}/configmaps", {}):
+        for item in page["items"] or ():
+            name = item["metadata"]["name"]
+            if (name == "istio" or name.startswith("istio-")) and (domain := _trust_domain(item)):
+                census.trust_domains[name] = domain
+    if roots.kind == "ClusterTrustBundle":
+        # Read by name, which is all that a CA that does not publish may do.
+        census.roots = {key_of(item): roots.read(item).digest for item in await _named(api, roots)}
+    else:
+        async for page in pages(api, roots.collection(), roots.selectors):
+            census.roots |= {key_of(item): roots.read(item).digest for item in page["items"] or ()}
+    if secret := await find(api, ISTIOD_TLS.collection(istio_namespace), ISTIOD_TLS.name):
+        census.istiod_tls = ISTIOD_TLS.files(secret)
+    return census
+
+
+async def _named(api: Api, family: Family) -> list[Json]:
+    try:
+        return [(await api.request("GET", f"{family.collection()}/{family.name}")).body]
+    except ApiError as error:
+        if error.status == 404:
+            return []
+        raise
+
+
+def _count(census: Census, item: Json, istio_namespace: str) -> None:
+    pod, app = read_pod(item), item["metadata"].get("labels", {}).get("app")
+    if pod.finished or pod.deleted_at:
+        return
+    # A native sidecar is an init container.
+    for container in (*item["spec"].get("initContainers", ()), *item["spec"]["containers"]):
+        env = {variable["name"]: variable.get("value", "") for variable in container.get("env", ())}
+        if container["name"] == "discovery" and app == "istiod" and pod.namespace == istio_namespace:
+            signs = env.get("ENABLE_CA_SERVER", "").lower() not in ("false", "f", "0")
+            census.istiods.add(Istiod(env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes", signs))
+        elif container["name"] == "istio-proxy":
+            proxy = Proxy(
+                cluster_id=env.get("ISTIO_META_CLUSTER_ID", ""),
+                trust_domain=env.get("TRUST_DOMAIN", ""),
+                audience=_audience(item),
+                ca_address=env.get("CA_ADDR") or env.get("CA_ADDRESS", ""),
+                node_account=f"{pod.namespace}/{pod.account}" if app == "ztunnel" else "",
+            )
+            census.proxies[proxy] += 1
+            census.examples.setdefault(proxy, key_of(item))
+            census.proxy_namespaces.add(pod.namespace)
+
+
+def _audience(pod: Json) -> str:
+    volumes = [volume for volume in pod["spec"].get("volumes", ()) if volume["name"] == "istio-token"]
+    sources = [source for volume in volumes for source in volume.get("projected", {}).get("sources") or ()]
+    return next(filter(None, (source.get("serviceAccountToken", {}).get("audience") for source in sources)), "")
+
+
+def _trust_domain(config_map: Json) -> str | None:
+    """None unless it holds a mesh configuration."""
+    try:
+        mesh = yaml.safe_load(config_map.get("data", {}).get("mesh", ""))
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None
+    return str(mesh.get("trustDomain") or "cluster.local") if isinstance(mesh, dict) else None

@@ -1,0 +1,181 @@
+"""Compares the CA's settings and state with a census of the mesh. No I/O."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from citadel.auth.cluster import is_local
+from citadel.auth.settings import AuthSettings
+from citadel.durations import format_time
+from citadel.kube.census import Census, Proxy
+from citadel.kube.publish.istiod import chain_in, hosts_of
+from citadel.kube.publish.objects import Family, digest_of
+from citadel.pki.certificates import certificates_pem
+from citadel.pki.paths import issued_by
+from citadel.trust import status
+from citadel.trust.state import State
+
+Verdict: TypeAlias = Literal["ok", "warning", "failed"]
+_Problems: TypeAlias = Iterator[tuple[Verdict, str, str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    detail: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    census: Census
+    state: State
+    auth: AuthSettings
+    hostnames: Sequence[str]
+    roots: Family
+    now: datetime
+
+    def findings(self) -> list[Finding]:
+        """Each check gives its problems, or else one line that says what it compared."""
+        census, auth = self.census, self.auth
+        revisions = ", ".join(sorted({istiod.revision for istiod in census.istiods})) or "none"
+        checks = [
+            ("trust domain", self._trust_domain(), auth.trust_domain),
+            ("cluster ID", self._cluster_id(), auth.cluster_id),
+            ("token audience", self._audience(), ", ".join(auth.audiences)),
+            ("node accounts", self._node_accounts(), ", ".join(auth.trusted_node_accounts) or "there is no ztunnel"),
+            ("CA address", self._address(), f"proxies checked: {census.proxies.total()}"),
+            ("istiod", self._istiod(), "Citadel publishes" if self.state.policy.publishing else "istiod publishes"),
+            ("revisions", self._revisions(), revisions),
+            ("published roots", self._roots(), f"objects checked: {len(census.roots)}"),
+            ("trust state", self._state(), status.phase(self.state, self.now)),
+        ]
+        return [
+            finding
+            for name, problems, compared in checks
+            for finding in [Finding(name, *problem) for problem in problems] or [Finding(name, "ok", compared)]
+        ]
+
+    def _trust_domain(self) -> _Problems:
+        ours, fix = self.auth.trust_domain, "give TRUST_DOMAIN and meshConfig.trustDomain one value"
+        if self.state.policy.trust_domain != ours:
+            detail = f"the CA runs in {self.state.policy.trust_domain}, but this command was given {ours}"
+            yield "failed", detail, "run it in the CA's pod, or with the CA's settings"
+        for name, theirs in self.census.trust_domains.items():
+            if theirs not in self.auth.trust_domains:
+                yield "failed", f"ConfigMap {name} says {theirs}, and the CA {ours}", fix
+        for theirs, who in self._proxies_by(lambda proxy: proxy.trust_domain):
+            if theirs not in self.auth.trust_domains:
+                yield "failed", f"{who}: set up for {theirs}, not {ours}", f"{fix}, then restart them"
+
+    def _cluster_id(self) -> _Problems:
+        fix = "give CLUSTER_ID and Istio's multiCluster.clusterName one value"
+        istiods = sorted({(istiod.cluster_id, f"istiod ({istiod.revision})") for istiod in self.census.istiods})
+        for theirs, who in (*istiods, *self._proxies_by(lambda proxy: proxy.cluster_id)):
+            if not is_local(theirs, self.auth):
+                yield "failed", f"{who}: this cluster is called {theirs}, not {self.auth.cluster_id}", fix
+
+    def _audience(self) -> _Problems:
+        for theirs, who in self._proxies_by(lambda proxy: proxy.audience):
+            if theirs not in self.auth.audiences:
+                yield "failed", f"{who}: the token is for {theirs}", "add that to TOKEN_AUDIENCES"
+
+    def _node_accounts(self) -> _Problems:
+        running = dict(self._proxies_by(lambda proxy: proxy.node_account))
+        for account, who in running.items():
+            if account not in self.auth.trusted_node_accounts:
+                yield "failed", f"{who}: ztunnel runs as {account}", "add that to CA_TRUSTED_NODE_ACCOUNTS"
+        for account in self.auth.trusted_node_accounts:
+            if account not in running:
+                detail = f"{account} may have other pods' identities, but no ztunnel here runs as it"
+                yield "warning", detail, "remove it from CA_TRUSTED_NODE_ACCOUNTS, unless a node proxy needs it"
+
+    def _address(self) -> _Problems:
+        fix = "set Istio's caAddress to Citadel's, then restart them"
+        istiod = re.compile(rf"istiod(-[^.]+)?\.{re.escape(self.auth.istio_namespace)}\.svc(\..+)?")
+        for address, who in self._proxies_by(lambda proxy: proxy.ca_address):
+            host = re.sub(r"^\w+://|:\d+$", "", address).strip("[]")
+            if host in self.hostnames or f"*.{host.partition('.')[2]}" in self.hostnames:
+                continue
+            if not (match := istiod.fullmatch(host)):
+                if self.hostnames:
+                    detail = f"{who}: the CA is {address}, which Citadel's certificate does not name"
+                    yield "failed", detail, f"add it to --hostname if it leads here; otherwise {fix}"
+                continue
+            revision = (match[1] or "-default")[1:]
+            signing = [each.signs for each in self.census.istiods if each.revision == revision]
+            if any(signing or [each.signs for each in self.census.istiods]):
+                yield "warning", f"{who}: the CA is still {address}", fix
+            else:
+                yield "failed", f"{who}: the CA is {address}, where nothing signs", fix
+
+    def _istiod(self) -> _Problems:
+        signing = sorted({istiod.revision for istiod in self.census.istiods if istiod.signs})
+        if not self.census.istiods:
+            yield "warning", f"no istiod runs in {self.auth.istio_namespace}", "install it, or set --istio-namespace"
+        elif self.state.policy.publishing and signing:
+            detail = f"istiod's own CA is on ({', '.join(signing)}), and would undo a change of roots"
+            yield "warning", detail, "set ENABLE_CA_SERVER=false once no proxy uses it"
+        elif not self.state.policy.publishing and not signing:
+            yield "failed", "istiod's CA is off and Citadel does not publish, so nobody does", "turn on --publish"
+
+    def _revisions(self) -> _Problems:
+        files, publishing = self.census.istiod_tls, self.state.policy.publishing
+        fix = "see `citadel root status` and the publishing replica's log"
+        if not publishing:
+            if files is not None:
+                detail = "istiod prefers istiod-tls to its own CA, and Citadel does not renew it"
+                yield "warning", detail, "unless something else renews it, delete it and restart istiod"
+            return
+        if not (chain := chain_in(files or {})):
+            yield "failed", "istiod-tls is missing or holds no certificate", fix
+            return
+        if not issued_by(chain[0], self.state.newest.answer.authority.signer):
+            yield "failed", "istiod-tls is not from the current signer", fix
+        if chain[0].not_valid_after_utc <= self.now:
+            yield "failed", f"istiod-tls expired at {format_time(chain[0].not_valid_after_utc)}", fix
+        for revision in sorted({istiod.revision for istiod in self.census.istiods} - {"default"}):
+            if (host := f"istiod-{revision}.{self.auth.istio_namespace}.svc") not in hosts_of(chain[0]):
+                yield "failed", f"istiod-tls does not name {host}", "label its Service app=istiod"
+
+    def _roots(self) -> _Problems:
+        family, published = self.roots, self.census.roots
+        digests = [
+            digest_of({family.keys[0]: certificates_pem(epoch.answer.bundle).decode()})
+            for epoch in (self.state.newest, *self.state.older_live(self.now))
+        ]
+        namespaces = {self.auth.istio_namespace, *self.census.proxy_namespaces}
+        needed = sorted({family.key_in(namespace if family.kind == "ConfigMap" else "") for namespace in namespaces})
+        fix = "see `citadel root status`, and check --namespace-selector"
+        if not self.state.policy.publishing:
+            fix = "have whatever writes it publish `citadel root bundle`, or turn on --publish"
+        if missing := [key for key in needed if key not in published]:
+            yield "failed", f"{family.kind} {_some(missing)}: missing", fix
+        if behind := [key for key, digest in published.items() if digest != digests[0] and digest in digests]:
+            yield "warning", f"{family.kind} {_some(behind)}: the roots of an earlier epoch", fix
+        if foreign := [key for key, digest in published.items() if digest not in digests]:
+            # Nobody deletes a copy that is no longer needed.
+            in_use = sorted(set(foreign) & set(needed))
+            yield "failed" if in_use else "warning", f"{family.kind} {_some(in_use or foreign)}: other roots", fix
+
+    def _state(self) -> _Problems:
+        for warning in status.warnings(self.state, self.now):
+            yield "warning", warning, ""
+
+    def _proxies_by(self, setting: Callable[[Proxy], str]) -> Iterator[tuple[str, str]]:
+        """Each value that proxies give the setting, and which pods those are."""
+        for value in sorted({setting(proxy) for proxy in self.census.proxies} - {""}):
+            alike = [proxy for proxy in self.census.proxies if setting(proxy) == value]
+            count = sum(self.census.proxies[proxy] for proxy in alike)
+            yield value, f"pod {self.census.examples[alike[0]]}{_more(count)}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"{names[0]}{_more(len(names))}"
+
+
+def _more(count: int) -> str:
+    return f" and {count - 1} more" if count > 1 else ""

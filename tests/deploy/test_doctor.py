@@ -1,0 +1,129 @@
+"""`citadel doctor`'s checks, on what a real API server holds. Each case spoils one thing in a healthy mesh."""
+
+import base64
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from citadel.auth.settings import AuthSettings
+from citadel.durations import utc_now
+from citadel.kube.census import take_census
+from citadel.kube.checkup import Checkup
+from citadel.kube.client import connect
+from citadel.kube.publish.istiod import istiod_files, istiod_hosts
+from citadel.kube.publish.objects import root_config_maps
+from citadel.pki.certificates import certificates_pem
+from citadel.trust.adoption import generated_state
+from citadel.trust.state import Policy
+from tests.testbed.authorities import make_ca, pem
+from tests.testbed.mesh import Mesh, add_pod, istio_pod
+from tests.testbed.process import citadel
+
+
+class Patient(Mesh):
+    def __init__(self, cluster, folder):
+        super().__init__(cluster, folder)
+        self.shop, self.now = self.add_namespace(), utc_now()
+        self.trust = generated_state(Policy(publishing=True), (), {}, self.now)
+        self.auth = AuthSettings(istio_namespace=self.system, trusted_node_accounts=(f"{self.system}/ztunnel",))
+        self.istiod_env = {"ENABLE_CA_SERVER": "false", "REVISION": "canary", "CLUSTER_ID": "Kubernetes"}
+        self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}
+        self.audience, self.ztunnel_account, self.mesh_config = "istio-ca", "ztunnel", "trustDomain: cluster.local"
+        self.services = ["istiod-canary"]
+        bundle = certificates_pem(self.trust.newest.answer.bundle)
+        self.published = {self.system: bundle, self.shop: bundle}
+
+    def create(self, namespace, resource, name, data):
+        body = {"metadata": {"name": name}, "data": data}
+        self.cluster.request("POST", f"/api/v1/namespaces/{namespace}/{resource}", body)
+
+    async def complaints(self):
+        pods = [
+            (self.system, istio_pod("istiod", "discovery", self.istiod_env)),
+            (self.system, istio_pod("ztunnel", "istio-proxy", {}, account=self.ztunnel_account)),
+            (self.shop, istio_pod("cart", "istio-proxy", self.sidecar_env, audience=self.audience)),
+        ]
+        for namespace, pod in pods:
+            add_pod(self.cluster, namespace, pod)
+        self.create(self.system, "configmaps", "istio-canary", {"mesh": self.mesh_config})
+        for namespace, roots in self.published.items():
+            self.create(namespace, "configmaps", self.roots_name, {"root-cert.pem": roots.decode()})
+        files = istiod_files(self.trust, istiod_hosts(self.system, self.services, ()), (), utc_now())
+        encoded = {name: base64.b64encode(text.encode()).decode() for name, text in files.items()}
+        self.create(self.system, "secrets", "istiod-tls", encoded)
+
+        family = root_config_maps(self.roots_name)
+        try:
+            async with connect(self.cluster.kubeconfig()) as api:
+                census = await take_census(api, self.system, family)
+        finally:
+            for namespace, pod in pods:
+                self.cluster.delete_pod(namespace, pod["metadata"]["name"])
+        # The cluster is shared, and other tests leave proxies in it.
+        ours = (f"{self.system}/", f"{self.shop}/")
+        for proxy in [proxy for proxy, pod in census.examples.items() if not pod.startswith(ours)]:
+            del census.proxies[proxy]
+        census.proxy_namespaces &= {self.system, self.shop}
+        findings = Checkup(census, self.trust, self.auth, ["citadel.test"], family, self.now).findings()
+        return {(finding.check, finding.verdict) for finding in findings if finding.verdict != "ok"}
+
+
+def setting(name, value):
+    return lambda mesh: setattr(mesh, name, value)
+
+
+def sidecar(**env):
+    return lambda mesh: mesh.sidecar_env.update({key: value.format(mesh.system) for key, value in env.items()})
+
+
+def mid_migration(mesh):
+    mesh.istiod_env.pop("ENABLE_CA_SERVER")
+    mesh.sidecar_env["CA_ADDR"] = f"istiod-canary.{mesh.system}.svc:15012"
+
+
+def not_publishing(mesh):
+    mesh.trust = replace(mesh.trust, policy=Policy())
+
+
+def under_an_alias(mesh):
+    mesh.sidecar_env |= {"TRUST_DOMAIN": "old.example", "ISTIO_META_CLUSTER_ID": "east"}
+    mesh.auth = replace(mesh.auth, trust_domain_aliases=("old.example",), cluster_aliases={"east": "Kubernetes"})
+
+
+def other_roots(namespace_of):
+    return lambda mesh: mesh.published.update({namespace_of(mesh): pem(make_ca("Other").certificate)})
+
+
+CASES = {
+    "healthy": (lambda mesh: None, set()),
+    "aliases": (under_an_alias, set()),
+    "unreadable mesh configuration": (setting("mesh_config", "{: ["), set()),
+    "mesh's trust domain": (setting("mesh_config", "trustDomain: other.example"), {("trust domain", "failed")}),
+    "proxy's trust domain": (sidecar(TRUST_DOMAIN="other.example"), {("trust domain", "failed")}),
+    "istiod's cluster": (lambda mesh: mesh.istiod_env.update(CLUSTER_ID="east"), {("cluster ID", "failed")}),
+    "proxy's cluster": (sidecar(ISTIO_META_CLUSTER_ID="east"), {("cluster ID", "failed")}),
+    "audience": (setting("audience", "other"), {("token audience", "failed")}),
+    "ztunnel's account": (setting("ztunnel_account", "z"), {("node accounts", "failed"), ("node accounts", "warning")}),
+    "address not in the certificate": (sidecar(CA_ADDR="ca.example:443"), {("CA address", "failed")}),
+    "istiod's address, CA off": (sidecar(CA_ADDR="istiod.{}.svc:15012"), {("CA address", "failed")}),
+    "istiod's address, CA on": (mid_migration, {("CA address", "warning"), ("istiod", "warning")}),
+    "nobody publishes": (not_publishing, {("istiod", "failed"), ("revisions", "warning")}),
+    "revision not named": (setting("services", []), {("revisions", "failed")}),
+    "istiod-tls expired": (lambda mesh: setattr(mesh, "now", mesh.now + timedelta(31)), {("revisions", "failed")}),
+    "roots missing": (lambda mesh: mesh.published.pop(mesh.shop), {("published roots", "failed")}),
+    "other roots in use": (other_roots(lambda mesh: mesh.shop), {("published roots", "failed")}),
+    "other roots left over": (other_roots(Mesh.add_namespace), {("published roots", "warning")}),
+}
+
+
+@pytest.mark.parametrize(("spoil", "expected"), CASES.values(), ids=CASES)
+async def test_doctor_names_what_is_wrong_and_nothing_else(cluster, tmp_path, spoil, expected):
+    mesh = Patient(cluster, tmp_path)
+    spoil(mesh)
+    assert await mesh.complaints() == expected
+
+
+def test_doctor_without_a_cluster_says_how_to_name_one(tmp_path):
+    result = citadel("doctor", "--state", tmp_path, check=False)
+    assert (result.returncode, "pass --kubeconfig FILE or --in-cluster" in result.stderr) == (1, True)

@@ -1,0 +1,71 @@
+"""Renders or installs the chart, and stands in for the kubelet that would run its pod."""
+
+import json
+import os
+import subprocess
+import sys
+
+import yaml
+
+from tests.testbed.ca import Ca
+from tests.testbed.process import REPOSITORY, Process, tool
+
+CHART = REPOSITORY / "charts/citadel"
+# The library reads a pod's credentials from fixed paths, which a test may not write.
+_IN_A_POD = """
+import sys
+from kubernetes.aio.config import incluster_config as paths
+from citadel.cli.app import main
+paths.SERVICE_TOKEN_FILENAME, paths.SERVICE_CERT_FILENAME = sys.argv.pop(1), sys.argv.pop(1)
+main()
+"""
+
+
+def helm(*args, values=None, check=True):
+    values = json.dumps({"image": {"repository": "citadel"}, **(values or {})})
+    takes_values = args[0] != "uninstall"
+    command = [tool("helm"), *map(str, args), *(["--values", "-"] if takes_values else [])]
+    result = subprocess.run(command, input=values, capture_output=True, text=True, timeout=120)
+    assert not check or result.returncode == 0, result.stderr + result.stdout
+    return result
+
+
+def render(*args, namespace="istio-system", values=None):
+    output = helm("template", "citadel", CHART, "--namespace", namespace, *args, values=values).stdout
+    return [each for each in yaml.safe_load_all(output) if each]
+
+
+def only(objects, kind):
+    (found,) = (each for each in objects if each["kind"] == kind)
+    return found
+
+
+class ChartPod(Ca):
+    """The installed Deployment's arguments, variables and account. Only its addresses are changed, to loopback."""
+
+    def __init__(self, cluster, namespace, folder):
+        super().__init__(folder, state="in the cluster")
+        deployment = cluster.get(f"/apis/apps/v1/namespaces/{namespace}/deployments/citadel")
+        self.template = deployment["spec"]["template"]
+        (self.container,) = self.template["spec"]["containers"]
+        token = self.folder / "token"
+        token.write_text(cluster.token(namespace, self.template["spec"]["serviceAccountName"], audiences=()))
+        self._command = [sys.executable, "-c", _IN_A_POD, token, cluster.certificate_file]
+        self.env = {variable["name"]: variable["value"] for variable in self.container["env"]} | {
+            "KUBERNETES_SERVICE_HOST": cluster.host,
+            "KUBERNETES_SERVICE_PORT": str(cluster.port),
+            "CITADEL_LISTEN": self.address,
+            "CITADEL_MONITORING": self.monitoring,
+        }
+
+    def start(self, wait=True):
+        self.process = Process([*self._command, *self.container["args"]], self.folder / "ca.log", self.env)
+        self.wait_ready()
+        return self
+
+    def run(self, *args):
+        """As `kubectl exec` would."""
+        env = os.environ | self.env
+        result = subprocess.run([*self._command, *args], env=env, capture_output=True, text=True, timeout=120)
+        assert result.returncode == 0, result.stderr + result.stdout
+        return result
