@@ -1,0 +1,98 @@
+"""What can be told of the chart and the Dockerfile without a cluster."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+import typer
+import yaml
+
+from citadel.cli.app import build_app
+from tests.testbed.chart import CHART, helm, only, render
+from tests.testbed.process import REPOSITORY, tool
+
+EVERYTHING = {
+    "image": {"repository": "citadel", "digest": f"sha256:{'0' * 64}", "pullSecrets": ["pull"]},
+    "mesh": {"trustDomainAliases": ["old.example"]},
+    "ca": {"cacertsSecret": "cacerts"},
+    "auth": {"clientCertificates": True, "trustedNodeAccounts": ["istio-system/ztunnel"]},
+    "publish": {"namespaceSelector": "mesh in (a,b)", "istiodHosts": ["istiod.example"]},
+    "ledger": {"urlSecret": "ledger"},
+    "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "prometheus"}},
+    "podLabels": {"istio.io/dataplane-mode": "ambient", "team": "mesh"},
+    "nodeSelector": {"pool": "system"},
+    "tolerations": [{"key": "system", "operator": "Exists"}],
+}
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return render(values=EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def pod(objects):
+    return only(objects, "Deployment")["spec"]["template"]
+
+
+def test_the_dockerfile_passes_hadolint():
+    result = subprocess.run([tool("hadolint", "run `make setup`"), REPOSITORY / "Dockerfile"], capture_output=True)
+    assert (result.returncode, result.stdout) == (0, b"")
+
+
+def test_the_chart_passes_helms_lint_and_has_the_packages_version():
+    helm("lint", "--strict", CHART, values=EVERYTHING)
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_every_variable_that_the_chart_sets_is_one_that_the_server_reads(pod):
+    read = {option.envvar for option in typer.main.get_command(build_app(["serve"])).commands["serve"].params}
+    assert {variable["name"] for variable in pod["spec"]["containers"][0]["env"]} - read == set()
+
+
+def test_the_pods_stay_outside_the_mesh_whatever_labels_are_added(pod):
+    outside = {"istio.io/dataplane-mode": "none", "sidecar.istio.io/inject": "false", "team": "mesh"}
+    assert outside.items() <= pod["metadata"]["labels"].items()
+    assert [toleration["key"] for toleration in pod["spec"]["tolerations"]] == ["cni.istio.io/not-ready", "system"]
+
+
+def test_the_network_policy_opens_exactly_the_ports_that_the_server_listens_on(objects, pod):
+    (container,) = pod["spec"]["containers"]
+    addresses = [each["value"] for each in container["env"] if each["name"].endswith(("_LISTEN", "_MONITORING"))]
+    opened = {port["port"] for rule in only(objects, "NetworkPolicy")["spec"]["ingress"] for port in rule["ports"]}
+    assert opened == {int(address.rpartition(":")[2]) for address in addresses}
+    assert opened == {port["containerPort"] for port in container["ports"]}
+
+
+def test_the_monitoring_objects_carry_the_shipped_files_and_find_one_service(objects):
+    assert only(objects, "PrometheusRule")["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert json.loads(only(objects, "ConfigMap")["data"]["citadel.json"])["title"] == "Citadel"
+    monitor = only(objects, "ServiceMonitor")["spec"]
+    services = [each for each in objects if each["kind"] == "Service"]
+    (found,) = (s for s in services if monitor["selector"]["matchLabels"].items() <= s["metadata"]["labels"].items())
+    assert [port["name"] for port in found["spec"]["ports"]] == [monitor["endpoints"][0]["port"]]
+
+
+def test_the_values_for_istios_charts_name_this_charts_service():
+    service = only(render(), "Service")
+    address = f"{service['metadata']['name']}.istio-system.svc:{service['spec']['ports'][0]['port']}"
+    files = [yaml.safe_load(path.read_text()) for path in (REPOSITORY / "charts/istio-values").iterdir()]
+    assert {values.get("global", values)["caAddress"] for values in files} == {address}
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"image": {"repository": ""}}, "set image.repository"),
+        ({"publish": {"enable": False}}, "enable"),
+        ({"ca": {"defaultTTL": "1d"}}, "defaultTTL"),
+        ({"auth": {"trustedNodeAccounts": ["ztunnel"]}}, "trustedNodeAccounts"),
+        ({"mesh": {"trustDomain": "Cluster.Local"}}, "trustDomain"),
+        ({"extraEnv": [{"name": "CITADEL_PUBLISH", "value": "false"}]}, "has a value of its own"),
+    ],
+)
+def test_a_mistaken_value_is_refused_by_name(values, named):
+    result = helm("template", "citadel", CHART, values=values, check=False)
+    assert (result.returncode, named in result.stderr) == (1, True)

@@ -1,0 +1,179 @@
+"""The chart on a real API server, whose audit log shows which permissions the CA uses."""
+
+import base64
+import json
+from itertools import product
+
+import pytest
+from cryptography import x509
+
+from tests.testbed.authorities import make_ca, openssl_accepts, pem
+from tests.testbed.ca import leaf_of, sign
+from tests.testbed.chart import CHART, ChartPod, helm, render
+from tests.testbed.kube import Cluster, unique
+from tests.testbed.mesh import add_pod, certificates, istio_pod
+from tests.testbed.process import wait_for
+
+BUNDLE = "/apis/certificates.k8s.io/v1beta1/clustertrustbundles/istio.io:istiod-ca:root-cert"
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("audited")
+    rules = [{"level": "Metadata", "userGroups": ["system:serviceaccounts"], "omitStages": ["RequestReceived"]}]
+    (folder / "policy").write_text(json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}))
+    flags = [
+        f"--audit-policy-file={folder / 'policy'}",
+        f"--audit-log-path={folder / 'audit.log'}",
+        "--feature-gates=ClusterTrustBundle=true",
+        "--runtime-config=certificates.k8s.io/v1beta1=true",
+    ]
+    with Cluster(folder, flags=flags) as cluster:
+        yield cluster
+
+
+class Release:
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder = cluster, folder
+        self.namespace, self.shop = cluster.create_namespace(), cluster.create_namespace()
+        self.istio_namespace, self.roots_name = self.namespace, unique("roots")
+        self.where = ["--namespace", self.namespace, "--kubeconfig", cluster.kubeconfig()]
+
+    def install(self, *files, istiod_signs=False, **values):
+        values["mesh"] = {"rootConfigMap": self.roots_name, "istioNamespace": self.istio_namespace}
+        flags = [f"--values={CHART / name}" for name in files]
+        helm("install", "citadel", CHART, *self.where, *flags, values=values)
+        self.objects = render(*flags, namespace=self.namespace, values=values)
+        env = {"ENABLE_CA_SERVER": str(istiod_signs)}
+        add_pod(self.cluster, self.istio_namespace, istio_pod("istiod", "discovery", env))
+        add_pod(self.cluster, self.shop, istio_pod("cart", "app", {}, account="cart"))
+        return ChartPod(self.cluster, self.namespace, self.folder)
+
+    def add_secret(self, name, files):
+        data = {key: base64.b64encode(value).decode() for key, value in files.items()}
+        path = f"/api/v1/namespaces/{self.namespace}/secrets"
+        self.cluster.request("POST", path, {"metadata": {"name": name}, "data": data})
+
+    def config_map(self, name):
+        return f"/api/v1/namespaces/{self.shop}/configmaps/{name}"
+
+    def see_mended(self, path, key, section="data", damage=""):
+        def value():
+            return (self.cluster.get(path) or {}).get(section, {}).get(key)
+
+        wait_for(lambda: value() is not None, path)
+        self.cluster.request("PATCH", path, {section: {key: damage}})
+        wait_for(lambda: value() != damage, f"{path} to be mended")
+
+    def requests(self):
+        """(allowed, namespace, group, resource, name, verb) for each that the release's account made."""
+        lines = (self.cluster.folder / "audit.log").read_text().split("\n")[:-1]
+        for event in map(json.loads, lines):
+            if event["user"]["username"] == f"system:serviceaccount:{self.namespace}:citadel" and "objectRef" in event:
+                target = [event["objectRef"].get(part, "") for part in ("namespace", "apiGroup", "resource", "name")]
+                yield event["responseStatus"]["code"] != 403, *target, event["verb"]
+
+    def unused_permissions(self):
+        used = set()
+        for allowed, namespace, group, resource, name, verb in self.requests():
+            assert allowed, f"{verb} of {resource} {namespace}/{name} was refused"
+            used |= set(product({namespace, None}, [group], [resource], {name, None}, [verb]))
+        return {
+            permission
+            for role in self.objects
+            for rule in role.get("rules", ())
+            for permission in product(
+                [role["metadata"].get("namespace")],
+                rule["apiGroups"],
+                rule["resources"],
+                rule.get("resourceNames", [None]),
+                rule["verbs"],
+            )
+        } - used
+
+
+@pytest.fixture
+def release(audited, tmp_path):
+    yield Release(audited, tmp_path)
+    for pod in audited.get("/api/v1/pods")["items"]:
+        audited.delete_pod(pod["metadata"]["namespace"], pod["metadata"]["name"])
+    if audited.get(BUNDLE):
+        audited.request("DELETE", BUNDLE)
+
+
+def identity_of(reply):
+    (name,) = leaf_of(reply).extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    return name.value
+
+
+def sign_by_review(release, ca):
+    """Only TokenReview can vouch for a token that is bound to a node."""
+    release.cluster.create_node("node-1")
+    return ca.sign(release.cluster.token(release.shop, "cart", bound=("Node", "node-1")))
+
+
+def test_an_ambient_install_does_all_its_work_and_uses_every_permission(release):
+    cluster = release.cluster
+    with release.install("values-ambient.yaml", autoscaling={"enabled": True}, monitoring={"dashboard": True}) as ca:
+        address = {"CA_ADDRESS": f"citadel.{release.namespace}.svc:15012"}
+        add_pod(cluster, "kube-system", istio_pod("ztunnel", "istio-proxy", address, account="ztunnel"))
+        cart = f"spiffe://cluster.local/ns/{release.shop}/sa/cart"
+        roots = ca.first_bundle
+        with ca.channel(options=[("grpc.ssl_target_name_override", f"citadel.{release.namespace}.svc")]) as channel:
+            reply = sign(channel, cluster.token("kube-system", "ztunnel", pod="ztunnel"), impersonate=cart)
+        assert identity_of(reply) == identity_of(sign_by_review(release, ca)) == cart
+
+        release.see_mended(release.config_map(release.roots_name), "root-cert.pem")
+        release.see_mended(release.config_map("istio-ca-crl"), "ca-crl.pem", damage="damaged")
+        assert cluster.get(release.config_map(release.roots_name))["data"]["root-cert.pem"] == roots.decode()
+        assert "failed" not in ca.run("doctor").stdout
+        ca.run("root", "rotate", "--yes")
+        istiod_tls = f"/api/v1/namespaces/{release.namespace}/secrets/istiod-tls"
+        wait_for(lambda: len(certificates(base64.b64decode(cluster.get(istiod_tls)["data"]["ca.crt"]))) == 2, "istiod")
+    assert release.unused_permissions() == set()
+
+    restricted = cluster.create_namespace(labels={"pod-security.kubernetes.io/enforce": "restricted"})
+    add_pod(cluster, restricted, {"metadata": {"name": "citadel"}, "spec": ca.template["spec"]})
+    helm("uninstall", "citadel", *release.where)
+    assert cluster.get(f"/api/v1/namespaces/{release.namespace}/secrets/citadel-state")
+
+
+def test_a_migration_install_adopts_istiods_root_and_uses_every_permission(release):
+    theirs = make_ca("istiod")
+    release.add_secret("istio-ca-secret", theirs.files())
+    config_map = {"metadata": {"name": release.roots_name}, "data": {"root-cert.pem": pem(theirs.certificate).decode()}}
+    release.cluster.request("POST", f"/api/v1/namespaces/{release.namespace}/configmaps", config_map)
+    files = ("values-migration.yaml", "values-openshift.yaml")
+    with release.install(*files, istiod_signs=True, auth={"tokenCheck": "review"}) as ca:
+        ca.first_bundle = pem(theirs.certificate)
+        assert openssl_accepts(sign_by_review(release, ca)[0].encode(), ca.first_bundle)
+        ca.run("doctor")
+        ca.run("explain", f"{release.shop}/cart")
+        ca.run("root", "release", "--yes")
+    assert release.unused_permissions() == set()
+    assert "runAsUser" not in ca.template["spec"]["securityContext"]
+
+
+def test_an_install_with_a_trust_bundle_outside_istiods_namespace_uses_every_permission(release):
+    root = make_ca("Root")
+    release.add_secret("issuing", make_ca("Issuing", root).files())
+    release.add_secret("next", make_ca("Next", root).files())
+    release.istio_namespace = release.cluster.create_namespace()
+    with release.install(
+        ca={"cacertsSecret": "issuing", "readableSecrets": ["next"]},
+        auth={"remoteClusters": True, "ambientOnly": True, "trustedNodeAccounts": ["kube-system/ztunnel"]},
+        publish={"clusterTrustBundle": True, "crlConfigMap": ""},
+    ) as ca:
+        ca.first_bundle = pem(root.certificate)
+        release.see_mended(BUNDLE, "trustBundle", "spec", pem(make_ca("Stray").certificate).decode())
+        spec = release.cluster.get(BUNDLE)["spec"]
+        assert spec == {"signerName": "istio.io/istiod-ca", "trustBundle": ca.first_bundle.decode()}
+        assert release.cluster.get(release.config_map(release.roots_name)) is None
+        sign_by_review(release, ca)
+        ca.run("doctor")
+        istiod_tls = f"/api/v1/namespaces/{release.istio_namespace}/secrets/istiod-tls"
+        before = release.cluster.get(istiod_tls)["data"]
+        ca.run("root", "rotate", "--to", f"secret://{release.namespace}/next", "--yes")
+        wait_for(lambda: release.cluster.get(istiod_tls)["data"] != before, "istiod-tls to follow the signer")
+    # Admission asks for `attest` when a bundle that names a signer is written. It is no request, so it is not logged.
+    assert release.unused_permissions() == {(None, "certificates.k8s.io", "signers", "istio.io/istiod-ca", "attest")}
