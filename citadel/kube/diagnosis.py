@@ -1,6 +1,6 @@
 """Would a pod get its certificate? The server's own checks, run on the live objects instead of a token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -51,7 +51,7 @@ class Diagnosis:
 
 
 async def diagnose(
-    api: Api, namespace: str, name: str, settings: AuthSettings, denials: Sequence[Denial] | None, now: datetime
+    api: Api, namespace: str, name: str, settings: AuthSettings, denials: tuple[Denial, ...] | None, now: datetime
 ) -> Diagnosis:
     """`denials` is None when the deny list is not known."""
     pod = await find(api, f"/api/v1/namespaces/{namespace}/pods", name)

@@ -77,6 +77,31 @@ async def test_a_bad_kubeconfig_is_named_and_never_quoted(tmp_path, content):
     assert "hunter2" not in str(caught.value)
 
 
+async def test_in_cluster_uses_the_pods_own_token_and_follows_its_renewal(cluster, tmp_path, monkeypatch):
+    loader = "kubernetes.aio.config.incluster_config"
+    monkeypatch.setattr(f"{loader}.SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr(f"{loader}.SERVICE_CERT_FILENAME", str(cluster.certificate_file))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", cluster.host)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
+    monkeypatch.setattr("citadel.kube.client._RELOAD_SECONDS", 0)
+    namespace, whoami = cluster.create_namespace(), "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+
+    def become(account):
+        cluster.create_account(namespace, account)
+        (tmp_path / "token").write_text(cluster.token(namespace, account, audiences=()))
+
+    async def username(api):
+        return (await api.request("POST", whoami, body={})).body["status"]["userInfo"]["username"]
+
+    become("first")
+    async with connect(None) as api:
+        assert (await username(api)).endswith(":first")
+        become("second")
+        assert (await username(api)).endswith(":second")
+        (tmp_path / "token").unlink()
+        assert (await username(api)).endswith(":second")
+
+
 async def test_in_cluster_outside_a_pod_suggests_a_kubeconfig(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ApiError, match="--kubeconfig"):
