@@ -32,8 +32,8 @@ Json = dict[str, Any]
 TIMEOUT = timedelta(seconds=5)
 _RELOAD_SECONDS = 60.0
 _RELOAD_AFTER_401_SECONDS = 1.0
-# RuntimeError is a request on a closed client, or JSON nested too deeply.
-_NO_ANSWER = (OSError, ValueError, RuntimeError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
+# RecursionError is JSON nested too deeply.
+_NO_ANSWER = (OSError, ValueError, RecursionError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 log = structlog.get_logger()
 
@@ -254,9 +254,16 @@ async def _exchange(
     if method == "PATCH":
         headers["Content-Type"] = "application/merge-patch+json"
     timeout = aiohttp.ClientTimeout(total=limit.total_seconds())
-    answer = await access.transport.request(  # type: ignore[no-untyped-call]
-        method, access.host + target, headers=headers, body=body, _request_timeout=timeout
-    )
+    try:
+        answer = await access.transport.request(  # type: ignore[no-untyped-call]
+            method, access.host + target, headers=headers, body=body, _request_timeout=timeout
+        )
+    except (RuntimeError, AssertionError, asyncio.CancelledError):
+        # aiohttp raises any of these, by how far a request had come, when its session is closed under it.
+        task = asyncio.current_task()
+        if access.transport.pool_manager and access.transport.pool_manager.closed and task and not task.cancelling():
+            raise ConnectionAbortedError("the connection was closed on this side") from None
+        raise
     response: aiohttp.ClientResponse = answer.response
     return response
 

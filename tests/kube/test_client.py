@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from citadel.kube.client import ApiError, connect
+from citadel.kube.client import ApiError, Endpoint, connect, connect_to
 
 
 async def failure(api, method="GET", path="/version", **options):
@@ -106,3 +106,16 @@ async def test_in_cluster_outside_a_pod_suggests_a_kubeconfig(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ApiError, match="--kubeconfig"):
         await connect(None).__aenter__()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_closing_at_any_moment_of_a_request_makes_it_an_api_error(cluster, proxy, host):
+    """A remote cluster is removed, or credentials change, while requests are on their way."""
+    endpoint = Endpoint(f"https://{host}:{proxy.port}", roots=cluster.certificate_file.read_text())
+    proxy.hang()
+    for turns in range(1, 12):
+        async with connect_to(endpoint) as api:
+            request = asyncio.create_task(failure(api, timeout=timedelta(seconds=0.3)))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+        assert (await request).status == 0
