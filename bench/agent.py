@@ -2,7 +2,7 @@
 
     python -m bench.agent [ROTATIONS]
 
-Needs Linux, for /proc. Exits with 1 if a budget is missed. 1,000 rotations take under five minutes.
+Needs Linux, for /proc. Exits with 1 if a budget is missed. 1,000 rotations take about seven minutes, with the warm-up.
 """
 
 import json
@@ -18,7 +18,7 @@ from tests.testbed.ca import Ca
 from tests.testbed.envoy import MutualTls, Traffic
 
 STARTS = 9
-WARM_UP = 100
+WARM_UP = 400  # rotations, over which the allocator and gRPC's thread pool reach their working size
 BUDGETS = {"first_certificate_seconds": 1, "peak_mib": 64, "growth_mib": 0.5}
 
 
@@ -52,9 +52,11 @@ def memory(ca, rotations):
                 time.sleep(1)
             return mebibytes(agent, "VmRSS")
 
+        at_first = resident_after(1)
         resident = [resident_after(WARM_UP + rotations * quarter // 4) for quarter in range(5)]
         return {
             "rotations": rotations,
+            "resident_mib_before_warm_up": at_first,
             "resident_mib_by_quarter": resident,
             "growth_mib": round(resident[-1] - resident[0], 2),
             "peak_mib": mebibytes(agent, "VmHWM"),

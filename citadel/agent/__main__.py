@@ -1,6 +1,7 @@
 """The process that `citadel agent` turns into. Its first argument is a pipe that holds its settings."""
 
 import asyncio
+import gc
 import os
 import pickle
 import sys
@@ -23,7 +24,9 @@ async def serve(settings: AgentSettings) -> None:
 def main() -> None:
     with os.fdopen(int(sys.argv[1]), "rb") as pipe:
         settings, log_level = pickle.load(pipe)
+    os.environ.pop("MALLOC_ARENA_MAX", None)  # it was meant for this process, not for --on-change
     configure_logs(log_level)
+    gc.freeze()  # collections need not walk the imported modules
     try:
         run_until_signalled(serve(settings))
     except CitadelError as error:

@@ -1,6 +1,7 @@
 """Wires an agent together and runs it."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
@@ -18,6 +19,7 @@ from citadel.agent.sds import SecretDiscovery
 from citadel.agent.settings import AgentSettings
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
+from citadel.pki.paths import issued_by
 from citadel.pki.spiffe import SpiffeId
 from citadel.tasks import background
 
@@ -61,6 +63,9 @@ class Agent:
         self.catalog.publish(last)
         if self._mirror:
             self._mirror.offer(last)
+        # Old leaves stay in this cache, and gRPC's calls in reference cycles. An idle agent would keep both for months.
+        issued_by.cache_clear()
+        gc.collect()
 
     async def _look_around(self) -> timedelta:
         self.catalog.poll_files(self.sds.names_in_use())
