@@ -73,7 +73,8 @@ class Issuance:
     ) -> x509.Certificate:
         signing = self._token_thread.submit(issuer.signer.sign_workload, grant.identity, csr, validity)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(signing), _TOKEN_SECONDS)
+            async with asyncio.timeout(_TOKEN_SECONDS):
+                return await asyncio.wrap_future(signing)
         except TimeoutError:
             detail = f"the token did not sign within {_TOKEN_SECONDS} s"
             raise Unavailable("token_unavailable", detail, "check the token") from None

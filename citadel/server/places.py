@@ -41,7 +41,7 @@ def parse_place(text: str) -> Place:
     # A mistyped Secret must not quietly become a new folder, with a new root in it.
     if not text.strip() or re.match(r"(?i)secrets?:|\w+:/", text):
         raise CitadelError(f"{text!r} is neither a folder nor secret://NAMESPACE/NAME")
-    return Path(text).expanduser()
+    return Path(text)
 
 
 def open_store(place: Place, api: "Api | None") -> "Store":

@@ -46,8 +46,9 @@ class OwnCertificate:
         if made_from == self._made_from and not self._due(state, now):
             return
         try:
-            issuing = asyncio.to_thread(issue_server_certificate, state, self._hosts, state.policy.lifetime, now)
-            self.current = await asyncio.wait_for(issuing, _KEY_WAIT_SECONDS)
+            async with asyncio.timeout(_KEY_WAIT_SECONDS):
+                lifetime = state.policy.lifetime
+                self.current = await asyncio.to_thread(issue_server_certificate, state, self._hosts, lifetime, now)
         except (CitadelError, TimeoutError) as error:
             if not self._failing:
                 log.error("cannot renew the CA's TLS certificate", problem=str(error) or "the key did not answer")

@@ -80,7 +80,8 @@ class Replica:
             self._room_needed = max(self._room_needed, requested)
             self._wake.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._next_pass_done.wait(), _HORIZON_WAIT_SECONDS)
+                async with asyncio.timeout(_HORIZON_WAIT_SECONDS):
+                    await self._next_pass_done.wait()
             now = self._clock()
         snapshot = self.current(now)
         end = leaf_end(snapshot.state, requested, now)
@@ -106,7 +107,8 @@ class Replica:
         while True:
             await self.sync()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _PASS_SECONDS)
+                async with asyncio.timeout(_PASS_SECONDS):
+                    await self._wake.wait()
 
     async def sync(self) -> None:
         """One pass. A failure leaves the last snapshot in use, and its cause in `problem`."""
@@ -164,7 +166,8 @@ class Replica:
     async def _planned(self, state: State, now: datetime) -> State:
         """Planning may need a key in a token. If that fails, the horizon must still be raised."""
         try:
-            state, problem = await asyncio.wait_for(asyncio.to_thread(plan, state, now), _KEY_WAIT_SECONDS), ""
+            async with asyncio.timeout(_KEY_WAIT_SECONDS):
+                state, problem = await asyncio.to_thread(plan, state, now), ""
         except (CitadelError, TimeoutError) as error:
             problem = str(error) or "a signing key did not answer in time"
         self._planning_problem = _reported(self._planning_problem, problem, "planning the next step")
@@ -172,7 +175,7 @@ class Replica:
 
     async def _use(self, state: State, confirmed: datetime) -> None:
         before, now = self.snapshot, self._clock()
-        issuer = before.issuer if before else None
+        issuer = before.issuer if before and before.state.keys == state.keys else None
         if (
             not isinstance(issuer, Issuer)
             or issuer.answer != state.newest.answer
@@ -189,8 +192,8 @@ class Replica:
         answer = state.newest.answer
         key = state.keys[answer.authority.key_id]
         try:
-            preparing = asyncio.to_thread(prepare_issuer, answer, key, self._policy.trust_domain, now)
-            return await asyncio.wait_for(preparing, _KEY_WAIT_SECONDS)
+            async with asyncio.timeout(_KEY_WAIT_SECONDS):
+                return await asyncio.to_thread(prepare_issuer, answer, key, self._policy.trust_domain, now)
         except Refusal as refusal:
             return refusal
         except (CitadelError, TimeoutError) as error:

@@ -67,7 +67,8 @@ def supplied_wish(state: State, material: Material, cross: x509.Certificate | No
 def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
     """Starts a planned change, or raises with the reason not to."""
     if wish == state.wanted:
-        return with_crls(state, crls)
+        # The same key may have moved, as into a token.
+        return with_crls(replace(state, keys={**state.keys, wish.authority.key_id: key}), crls)
     if len(state.epochs) >= MAX_EPOCHS:
         raise CitadelError(f"{MAX_EPOCHS} epochs are live, which is the limit: see `citadel root status`, and wait")
     in_force = crls_in_force(state)
