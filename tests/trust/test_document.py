@@ -1,0 +1,70 @@
+"""The stored state: every released format opens whole, and nothing damaged does."""
+
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from citadel.trust import status
+from citadel.trust.document import FORMAT, DamagedState, decode, encode
+from tests.trust.world import DAY
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FORMAT_1 = (FIXTURES / "state-1.json").read_bytes()
+
+
+def test_every_format_has_a_fixture():
+    formats = {json.loads(path.read_bytes())["format"] for path in FIXTURES.glob("state-*.json")}
+    assert formats == set(range(1, FORMAT + 1))
+
+
+def test_format_1_opens_whole():
+    """Never regenerate the fixture: it stands for what users have stored. Its keys have never been used elsewhere."""
+    state = decode(FORMAT_1, "fixture")
+    assert json.loads(encode(state)) == json.loads(FORMAT_1)
+    assert [(epoch.number, epoch.held, epoch.published) for epoch in state.epochs] == [
+        (2, False, False),
+        (3, True, True),
+        (4, False, False),
+    ]
+    assert state.wanted.authority.signer.subject.rfc4514_string() == "CN=mesh CA,O=Example"
+    assert [denial.kind for denial in state.denials] == ["identity", "namespace", "node"]
+    assert (len(state.keys), len(state.bridges), len(state.crls), len(state.extra_roots)) == (2, 1, 2, 1)
+
+
+def test_a_replica_carries_on_the_rotation_stored_in_format_1(world):
+    world.document, world.now = FORMAT_1, datetime(2030, 1, 2, 1, tzinfo=UTC)
+    world.start()
+    assert world.issue().leaf.issuer.rfc4514_string() == "CN=mesh CA,O=Example"
+    world.wait(2 * DAY)
+    assert [blocker.obstacle for blocker in status.blockers(world.state, world.now)] == ["hold"]
+
+
+def test_a_later_format_asks_for_an_upgrade():
+    with pytest.raises(DamagedState, match="from a later Citadel: upgrade"):
+        decode(json.dumps(json.loads(FORMAT_1) | {"format": FORMAT + 1}).encode(), "here")
+
+
+@given(st.integers(0, len(FORMAT_1) - 2))
+def test_a_state_cut_short_anywhere_is_damaged_and_its_keys_are_not_quoted(length):
+    with pytest.raises(DamagedState) as caught:
+        decode(FORMAT_1[:length], "here")
+    assert "PRIVATE" not in str(caught.value)
+
+
+@given(st.data())
+def test_any_changed_field_gives_a_message_or_a_state_that_can_be_stored(data):
+    document = parent = json.loads(FORMAT_1)
+    while True:
+        name = data.draw(st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent))))
+        if not (isinstance(parent[name], dict | list) and parent[name] and data.draw(st.booleans())):
+            break
+        parent = parent[name]
+    parent[name] = data.draw(st.sampled_from([None, True, -1, 1e400, "", "x", "2030-01-01", [], {}, [None], [[]]]))
+    with suppress(DamagedState):
+        state = decode(json.dumps(document).encode(), "here")
+        assert decode(encode(state), "again") == state
