@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from cryptography import x509
@@ -14,7 +14,7 @@ from citadel.errors import InvalidRequest, Unauthenticated, Unavailable
 from citadel.pki.certificates import name_of
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.leaf import Validity
-from citadel.pki.paths import InvalidPath, verify_leaf
+from citadel.pki.paths import Certificates, InvalidPath, verify_leaf
 from citadel.server.authentication import Gatekeeper
 from citadel.trust.issuer import Issuer
 from citadel.trust.replica import Replica
@@ -47,7 +47,7 @@ class Issuance:
         now = utc_now()
         state = self._replica.current(now).state
         if credentials.certificate:
-            _check_still_ours(credentials.certificate, state, now)
+            credentials = replace(credentials, chain=_issuing_path(credentials.certificate, state, now))
         return await self._gatekeeper.admit(credentials, now)
 
     async def issue(self, grant: Grant, csr_pem: str, seconds: int, peer: str) -> Issued:
@@ -80,11 +80,12 @@ class Issuance:
             raise Unavailable("token_unavailable", detail, "check the token") from None
 
 
-def _check_still_ours(certificate: x509.Certificate, state: State, now: datetime) -> None:
+def _issuing_path(certificate: x509.Certificate, state: State, now: datetime) -> Certificates:
     """TLS checked it once, against roots that others may sign under too. A connection can outlast both facts."""
-    signers = [epoch.answer.authority.signer for epoch in (*state.older_live(now), state.newest)]
+    authorities = [epoch.answer.authority for epoch in (*state.older_live(now), state.newest)]
+    paths = {authority.signer: authority.path for authority in authorities}
     try:
-        verify_leaf(certificate, (), signers, state.policy.trust_domain, now)
+        return paths[verify_leaf(certificate, (), list(paths), state.policy.trust_domain, now)[0]]
     except InvalidPath:
         detail = f"{name_of(certificate)} has expired, or was not issued by a signer that is still in use"
         raise Unauthenticated("certificate_not_current", detail, "join again with a token") from None

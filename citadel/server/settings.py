@@ -48,5 +48,3 @@ class ServerSettings:
                 f"CITADEL_SELF_SIGNED_CA_CERT_TTL is too short for leaves of {format_duration(lifetime)}: "
                 f"set it to {format_duration(5 * lifetime)} or more"
             )
-        if self.auth.max_staleness < _SHORTEST:
-            raise CitadelError("--max-staleness is less than the time between two reads: set it to 2s or more")
