@@ -29,13 +29,16 @@ RUN mkdir -p usr/lib usr/lib64 var/lib/dpkg/status.d && mkdir -m 1777 tmp && ln 
     && while read -r package; do dpkg-query --status "$package" > "var/lib/dpkg/status.d/$package"; done < /tmp/packages \
     && cp --dereference --parents --target-directory . /etc/{ld.so.cache,os-release,ssl/certs/ca-certificates.crt} \
     && echo 'citadel:x:65532:65532::/tmp:' > etc/passwd \
-    && echo 'citadel:x:65532:' > etc/group
+    && echo 'citadel:x:65532:' > etc/group \
+    && chmod -R a+rX .
 
 # hadolint ignore=DL3006
 FROM ${RUNTIME_BASE}
 COPY --from=build /image /
 ENV PATH=/usr/local/bin LANG=C.UTF-8 SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 USER 65532:65532
+# A library that was left behind, or a file that this user cannot read, fails the build and not the pod.
+RUN ["python3", "-B", "-c", "import citadel.kube.client, citadel.server.run, pkcs11, psycopg, sqlite3"]
 EXPOSE 15012 15014
 ENTRYPOINT ["citadel"]
 CMD ["--help"]
