@@ -40,6 +40,11 @@ def only(objects, kind):
     return found
 
 
+def dashboard_queries():
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    return [target["expr"] for panel in panels for target in panel["targets"]]
+
+
 class ChartPod(Ca):
     """The installed Deployment's arguments, variables and account. Only its addresses are changed, to loopback."""
 

@@ -1,0 +1,71 @@
+"""Writes docs/settings.md from the command line's own definitions. Run it after changing a flag or its help."""
+
+from enum import Enum, EnumType
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import typer
+
+from citadel.cli.app import build_app
+
+PAGE = Path(__file__).with_name("settings.md")
+INTRODUCTION = """\
+# Settings
+
+<!-- Made by `python docs/generate.py`. Edit the flags, not this page. -->
+
+Every flag has an environment variable, and the flag wins. Where Istio has a variable for the same thing, Citadel takes
+its name. A duration is written like `90s`, `15m` or `1h30m`; a day is `24h`. A switch's variable is `true` or `false`.
+[Installing](install.md#values) covers the chart's values.
+"""
+
+
+def commands(group, path="citadel"):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{path} {name}")
+        else:
+            yield f"{path} {name}", command
+
+
+def code(*words):
+    return ", ".join(f"`{word}`" for word in words if word)
+
+
+def default_of(option):
+    default = option.default.value if isinstance(option.default, Enum) else option.default
+    if option.required:
+        return "required"
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return "" if default in (None, "", (), []) else code(str(default))
+
+
+def choices_of(kind):
+    if isinstance(kind, EnumType):
+        return [member.value for member in kind]
+    return get_args(kind) if get_origin(kind) is Literal else ()
+
+
+def row(option):
+    variables = [option.envvar] if isinstance(option.envvar, str) else option.envvar or ()
+    choices = choices_of(option.type_descriptor.annotation)
+    meaning = (option.help or "") + (f" One of {code(*choices)}." if choices else "")
+    if option.param_type_name == "argument":
+        names = code(option.metavar or option.name.upper())
+    else:
+        names = code(f"{option.opts[0]} {option.metavar or ''}".strip(), *option.opts[1:], *option.secondary_opts)
+    cells = (names, code(*variables), default_of(option), meaning)
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def settings_page():
+    sections = [INTRODUCTION]
+    for name, command in commands(typer.main.get_command(build_app())):
+        rows = ["| Flag | Variable | Default | Meaning |", "|---|---|---|---|", *map(row, command.params)]
+        sections.append("\n".join([f"## {name}", "", " ".join(command.help.split()), "", *rows, ""]))
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(settings_page())
