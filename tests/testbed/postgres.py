@@ -1,5 +1,6 @@
 """A PostgreSQL server of the tests' own, on loopback."""
 
+import json
 import os
 import pwd
 import re
@@ -38,7 +39,7 @@ class Postgres:
         return self
 
     def __exit__(self, *exception):
-        self.stop()
+        self.stop(signal.SIGQUIT)  # without the checkpoint
         shutil.rmtree(self._folder)
 
     def url(self, database="postgres", password=PASSWORD):
@@ -56,10 +57,10 @@ class Postgres:
             self._server = self._start("postgres", "-D", "data", *settings, output=log)
         wait_for(self._accepts, "PostgreSQL to start")
 
-    def stop(self):
+    def stop(self, how=signal.SIGINT):
         """Cuts every connection, as a restart or a failover does."""
         if self._server:
-            self._server.send_signal(signal.SIGINT)
+            self._server.send_signal(how)
             self._server.wait(60)
 
     def _accepts(self):
@@ -82,20 +83,24 @@ class Postgres:
         assert initdb.returncode == 0, output.decode()
 
     def _copy_installation(self):
-        """Root's copy may be in a folder that is closed to others. Conda's build finds its parts by relative paths."""
+        """Conda's may be in a folder that only root can enter."""
         prefix = self._bin.parent
         if not (prefix / "conda-meta").exists():
             return
         programs = [self._bin / "postgres", self._bin / "initdb"]
         linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
         libraries = {Path(os.path.normpath(path)) for path in re.findall(r"=> (/.+) \(0x", linked)}
-        (record,) = (prefix / "conda-meta").glob("postgresql-*.json")
-        own = re.findall(r'"((?:share/(?!doc|man)|lib/[^"]*(?:plpgsql|dict_snowball))[^"]*)"', record.read_text())
+        records = [
+            record for package in ("postgresql", "libpq") for record in prefix.glob(f"conda-meta/{package}-*.json")
+        ]
+        files = [name for record in records for name in json.loads(record.read_text())["files"]]
+        own = [name for name in files if re.match(r"share/(?!doc|man)|lib/.*(plpgsql|dict_snowball)", name)]
         for path in {*programs, *libraries, *(prefix / name for name in own)}:
             if path.is_relative_to(prefix) and path.is_file():
                 copy = self._folder / path.relative_to(prefix)
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path, copy)
+                copy.write_bytes(_relocated(path.read_bytes(), prefix, self._folder))
+                copy.chmod(0o700)
         self._bin = self._folder / "bin"
 
     def _start(self, program, *arguments, output):
@@ -108,3 +113,14 @@ class Postgres:
             stderr=subprocess.STDOUT,
             **self._as,
         )
+
+
+def _relocated(program, old, new):
+    """Conda writes its folder into each program's C strings, and leaves zeros after them as room for a longer one."""
+
+    def moved(match):
+        text = match[1].replace(bytes(old), bytes(new))
+        assert len(text) < len(match[0]), f"no room for {text}"
+        return text.ljust(len(match[0]), b"\0")
+
+    return re.sub(b"(" + re.escape(bytes(old)) + rb"[^\0]*)\0+", moved, program)
