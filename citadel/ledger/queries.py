@@ -91,6 +91,6 @@ def holdings(database: Database, now: datetime) -> list[Holding]:
     """The valid certificates, summed up by everything that a denial can name."""
     statement = (
         "SELECT identity, caller, node, count(*), max(expires_at) FROM citadel_certificates "
-        "WHERE expires_at > ? GROUP BY identity, caller, node"
+        "WHERE expires_at > ? GROUP BY node, caller, identity"
     )
     return [Holding(*row) for row in database.execute(statement, [stored_time(now)])]

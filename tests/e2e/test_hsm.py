@@ -89,6 +89,18 @@ def test_a_root_in_the_state_hands_over_to_one_in_the_token(tmp_path, hsm):
         assert [key.startswith("pkcs11:") for key in stored_keys(ca)] == [True]
 
 
+def test_a_key_that_is_imported_into_the_token_leaves_the_state_and_the_replica(tmp_path, hsm):
+    signer = make_ca("Signer", make_ca("Root"))
+    files = signer.save(tmp_path / "files")
+    with Ca(tmp_path, "--cacerts", files, env=hsm.env) as ca:
+        token, uri = ca.token(), hsm.import_key("signer", signer.key)
+        ca.run("root", "rotate", "--to", with_uri(signer, files, uri), "--yes", env=hsm.env)
+        assert stored_keys(ca) == [uri]
+        with hsm.unplugged():
+            wait_for(lambda: not signs(ca, token), "signing to depend on the token")
+        assert leaf_of(wait_for(lambda: signs(ca, token), "the token to sign")).issuer == signer.certificate.subject
+
+
 def test_a_token_that_hangs_or_is_lost_gives_unavailable_and_recovers_without_a_restart(tmp_path, hsm):
     with Ca(tmp_path, "--key-store", hsm.uri(), env=hsm.env) as ca:
         token = ca.token()
