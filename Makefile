@@ -3,7 +3,7 @@ BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 prometheus=2.34.0
 
-.PHONY: run test lint setup proto pins
+.PHONY: run test lint setup bench soak fuzz proto pins
 
 run: .venv/run.done
 	$(BIN)/citadel dev
@@ -18,6 +18,13 @@ lint: .venv/dev.done
 	$(BIN)/lint-imports
 
 setup: .venv/dev.done .tools/done
+
+soak: setup
+	CITADEL_TEST_SOAK_ROUNDS=$(or $(ROUNDS),10) $(BIN)/pytest --capture=no --timeout=0 tests/e2e/test_soak.py
+
+fuzz: .venv/dev.done
+	$(BIN)/python -m pip install --quiet atheris==3.0.0
+	$(BIN)/python -m tests.fuzz.run $(or $(SECONDS_EACH),30)
 
 proto: .venv/dev.done
 	$(BIN)/python proto/generate.py

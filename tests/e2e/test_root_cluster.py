@@ -2,77 +2,19 @@
 
 import base64
 import itertools
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
 
 from citadel.pki.certificates import certificates_pem
-from citadel.trust.document import decode
 from tests.testbed.agent import Agent
 from tests.testbed.authorities import YEAR, make_ca, pem, private_pem, rsa_key
 from tests.testbed.balancer import Balancer
-from tests.testbed.ca import Ca, leaf_of
+from tests.testbed.ca import leaf_of
 from tests.testbed.envoy import MutualTls, Traffic
 from tests.testbed.process import wait_for
-
-
-class Site:
-    """A namespace with its own state and its own name for the root ConfigMap, so that no other test's mesh is seen."""
-
-    def __init__(self, cluster, namespace, folder):
-        self.cluster, self.namespace, self.folder = cluster, namespace, folder
-        self.secrets = f"/api/v1/namespaces/{namespace}/secrets"
-        self.config_map = f"roots-{namespace}"
-
-    def replica(self, *flags, proxy=None, **options):
-        flags = ["--root-configmap", self.config_map, "--istio-namespace", self.namespace, *flags]
-        kubeconfig = self.cluster.kubeconfig(proxy=proxy)
-        return Ca(self.folder, *flags, state=f"secret://{self.namespace}/state", kubeconfig=kubeconfig, **options)
-
-    def secret(self):
-        return self.cluster.get(f"{self.secrets}/state")
-
-    def state(self):
-        secret = self.secret()
-        return secret and decode(base64.b64decode(secret["data"]["state.json"]), "test")
-
-    def put_secret(self, name, files, kind="Opaque"):
-        data = {key: base64.b64encode(value).decode() for key, value in files.items()}
-        if self.cluster.get(f"{self.secrets}/{name}"):
-            self.cluster.request("PATCH", f"{self.secrets}/{name}", {"data": data})
-        else:
-            self.cluster.request("POST", self.secrets, {"metadata": {"name": name}, "type": kind, "data": data})
-
-    def publish(self, *roots, namespace=None):
-        body = {"metadata": {"name": self.config_map}, "data": {"root-cert.pem": pem(*roots).decode()}}
-        self.cluster.request("POST", f"/api/v1/namespaces/{namespace or self.namespace}/configmaps", body)
-
-    def token(self, name):
-        return self.cluster.pod_token(self.namespace, name, account=name)
-
-    @contextmanager
-    def mounted_roots(self):
-        """Does the kubelet's part: a file that follows the bundle."""
-        path, stop = self.folder / "roots.pem", threading.Event()
-
-        def write():
-            path.with_suffix(".new").write_bytes(certificates_pem(self.state().newest.answer.bundle))
-            path.with_suffix(".new").replace(path)
-
-        def follow():
-            while not stop.wait(0.5):
-                write()
-
-        write()
-        thread = threading.Thread(target=follow)
-        thread.start()
-        try:
-            yield path
-        finally:
-            stop.set()
-            thread.join()
+from tests.testbed.site import Site
 
 
 @pytest.fixture

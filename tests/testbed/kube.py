@@ -11,10 +11,11 @@ import ipaddress
 import json
 import re
 import secrets
+import signal
 import ssl
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -160,6 +161,16 @@ class Cluster:
         self._kill("kube-apiserver")
         for connection in self._connections:
             connection.close()
+
+    @contextmanager
+    def hung(self):
+        """The API server accepts connections and answers nothing."""
+        server = self._processes["kube-apiserver"].popen
+        server.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            server.send_signal(signal.SIGCONT)
 
     def restart(self):
         self.stop()

@@ -1,0 +1,144 @@
+"""The fault run: Envoy makes new connections and the root keeps changing while each part fails in turn.
+
+One round runs with the other tests. `make soak` runs more.
+"""
+
+import itertools
+import os
+import random
+import time
+from collections import Counter
+from contextlib import ExitStack
+from datetime import timedelta
+
+from citadel.durations import utc_now
+from tests.testbed.agent import Agent
+from tests.testbed.authorities import make_ca
+from tests.testbed.balancer import Balancer
+from tests.testbed.envoy import MutualTls, Traffic
+from tests.testbed.faults import FaultProxy
+from tests.testbed.kube import Cluster
+from tests.testbed.process import wait_for
+from tests.testbed.site import Site
+
+ROUNDS = int(os.environ.get("CITADEL_TEST_SOAK_ROUNDS", "1"))
+# No CA can keep a mesh up through an outage that outlasts its leaves, so each fault is well within one.
+LIFETIME, OUTAGE = 24, 6
+SETTINGS = {"DEFAULT_WORKLOAD_CERT_TTL": f"{LIFETIME}s", "CITADEL_ROTATION_MARGIN": "2s"}
+
+
+class Soak:
+    def __init__(self, site, proxy, replicas, agents):
+        self.site, self.proxy, self.replicas, self.agents = site, proxy, replicas, agents
+        self.random = random.Random(8)
+        self.changes = itertools.cycle(["new root", "abort", "new root", "offline root", "new root"])
+        self.last = site.state()
+        self.done = Counter()
+        self.signers, self.retired = set(), set()
+
+    def kill_a_replica(self):
+        victim = self.random.choice(self.replicas)
+        victim.process.kill()
+        victim.start()
+
+    def stop_the_api_server(self):
+        self.site.cluster.restart()
+
+    def hang_the_api_server(self):
+        with self.site.cluster.hung():
+            time.sleep(OUTAGE)
+
+    def refuse_state_writes(self):
+        self._while_writing(self.proxy.fail(500, method="PATCH", path="/secrets/"))
+
+    def cut_state_writes_short(self):
+        self._while_writing(self.proxy.cut(applied=True, method="PATCH", path="/secrets/"))
+
+    def _while_writing(self, fault):
+        self.change_root(check=False)
+        wait_for(lambda: fault.hits >= 3, "the command's write and two of a replica's")
+        self.proxy.heal()
+
+    def change_root(self, check=True):
+        kind = next(self.changes)
+        if kind == "abort" and self.site.state().previous is None:
+            kind = "new root"
+        name = f"CA {self.done.total()}"
+        files = make_ca(name, make_ca(f"{name} root")).save(self.site.folder / name)
+        command = {"new root": ["rotate"], "offline root": ["rotate", "--to", files], "abort": ["abort"]}[kind]
+        result = self.replicas[0].run("root", *command, "--yes", check=False)
+        # The old key may be dropped between the look above and the command.
+        assert not check or result.returncode == 0 or "nothing to go back to" in result.stderr, result.stderr
+        self.done[kind if result.returncode == 0 else "command failed"] += 1
+
+    def recover(self):
+        for replica in self.replicas:
+            replica.wait_ready()
+
+        def well_supplied():
+            return all(
+                a.chain()[0].not_valid_after_utc - utc_now() > timedelta(seconds=LIFETIME / 2) for a in self.agents
+            )
+
+        wait_for(well_supplied, "both agents to have renewed")
+        self.check_nothing_is_lost()
+
+    def check_nothing_is_lost(self):
+        state, now = self.site.state(), utc_now()
+        assert state.id == self.last.id
+        assert state.generation >= self.last.generation
+        for epoch in self.last.epochs:
+            signer = epoch.answer.authority.key_id
+            self.signers.add(signer)
+            if signer not in state.keys:
+                assert epoch.horizon < now, "a key was dropped while its leaves could be in use"
+                self.retired.add(signer)
+        self.last = state
+
+
+def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(tmp_path):
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(tmp_path / "cluster"))
+        proxy = stack.enter_context(FaultProxy(cluster))
+        site = Site(cluster, cluster.create_namespace(), tmp_path)
+        replicas = [stack.enter_context(site.replica(proxy=proxy, env=SETTINGS)) for _ in range(2)]
+        service = stack.enter_context(Balancer([replica.address for replica in replicas]))
+        roots = stack.enter_context(site.mounted_roots())
+        agents = [
+            stack.enter_context(
+                Agent(
+                    tmp_path / name,
+                    service.address,
+                    roots,
+                    site.token(name),
+                    "--ttl",
+                    f"{LIFETIME}s",
+                    "--grace-ratio",
+                    ratio,
+                )
+            ).ready()
+            for name, ratio in (("client", "0.8"), ("server", "0.7"))
+        ]
+        mesh = stack.enter_context(MutualTls(tmp_path, *(agent.socket for agent in agents))).ready()
+        traffic = stack.enter_context(Traffic(mesh))
+        soak, began = Soak(site, proxy, replicas, agents), time.monotonic()
+        faults = [
+            soak.kill_a_replica,
+            soak.stop_the_api_server,
+            soak.hang_the_api_server,
+            soak.refuse_state_writes,
+            soak.cut_state_writes_short,
+        ]
+        for _ in range(ROUNDS):
+            for fault in soak.random.sample(faults, len(faults)):
+                soak.change_root()
+                fault()
+                soak.done[fault.__name__.replace("_", " ")] += 1
+                soak.recover()
+        wait_for(lambda: soak.check_nothing_is_lost() or soak.retired, "a root to retire", 5 * LIFETIME, interval=0.5)
+    print(
+        f"\n{time.monotonic() - began:.0f} s: {traffic.successes} handshakes, {len(traffic.failures)} failed; "
+        f"{soak.last.newest.number} epochs, {len(soak.signers)} signers, {len(soak.retired)} retired; {dict(soak.done)}"
+    )
+    assert traffic.failures == []
+    assert traffic.successes > 100 * ROUNDS
