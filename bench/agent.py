@@ -47,18 +47,19 @@ def memory(ca, rotations):
         Traffic(mesh.ready()) as traffic,
     ):
 
-        def resident_after(count):
+        def heap_after(count):
             while agent.metric("citadel_agent_renewals_total", result="success") < count:
                 time.sleep(1)
-            return mebibytes(agent, "VmRSS")
+            # Not VmRSS: a busy kernel evicts the libraries' pages, which would hide a leak.
+            return mebibytes(agent, "RssAnon")
 
-        at_first = resident_after(1)
-        resident = [resident_after(WARM_UP + rotations * quarter // 4) for quarter in range(5)]
+        at_first = heap_after(1)
+        heap = [heap_after(WARM_UP + rotations * quarter // 4) for quarter in range(5)]
         return {
             "rotations": rotations,
-            "resident_mib_before_warm_up": at_first,
-            "resident_mib_by_quarter": resident,
-            "growth_mib": round(resident[-1] - resident[0], 2),
+            "heap_mib_before_warm_up": at_first,
+            "heap_mib_by_quarter": heap,
+            "growth_mib": round(heap[-1] - heap[0], 2),
             "peak_mib": mebibytes(agent, "VmHWM"),
             "connections": traffic.successes,
             "failed_connections": len(traffic.failures),
