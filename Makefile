@@ -3,7 +3,7 @@ BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 prometheus=2.34.0
 
-.PHONY: run test lint setup bench soak fuzz proto pins
+.PHONY: run test lint setup bench soak fuzz proto docs pins
 
 run: .venv/run.done
 	$(BIN)/citadel dev
@@ -28,6 +28,9 @@ fuzz: .venv/dev.done
 
 proto: .venv/dev.done
 	$(BIN)/python proto/generate.py
+
+docs: .venv/dev.done
+	$(BIN)/python docs/generate.py
 
 # Needs uv. Versions already pinned stay; add UV_FLAGS=--upgrade to move them.
 PIN = uv pip compile $(UV_FLAGS) --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml

@@ -49,7 +49,7 @@ def verify_leaf(
     constraints = extension(leaf, x509.BasicConstraints)
     if constraints and constraints.ca:
         raise InvalidPath(f"{name_of(leaf)} is a CA certificate, not a workload's")
-    return _best_path(leaf, lambda issuer: issued_by(leaf, issuer), chain, roots, trust_domain, now)
+    return _best_path(leaf, partial(_issued_by, leaf), chain, roots, trust_domain, now)
 
 
 def signer_path(
@@ -71,6 +71,11 @@ def signer_path(
 
 @lru_cache(maxsize=256)
 def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    """For CA certificates, which the planner asks about on every pass. Leaves would only crowd them out."""
+    return _issued_by(certificate, issuer)
+
+
+def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     # OpenSSL passes over an issuer that the authority key identifier does not describe, whatever the signature says.
     named = extension(certificate, x509.AuthorityKeyIdentifier)
     own = extension(issuer, x509.SubjectKeyIdentifier)
