@@ -3,16 +3,14 @@
 import socket
 import ssl
 
+import yaml
 from cryptography import x509
 
 from tests.interop.network import ISTIOD_ADDRESS, ISTIOD_NAME
 from tests.interop.programs import Program
+from tests.testbed.process import REPOSITORY
 
-TLS_FLAGS = [
-    "--tlsCertFile=./var/run/secrets/istiod/tls/tls.crt",
-    "--tlsKeyFile=./var/run/secrets/istiod/tls/tls.key",
-    "--caCertFile=./var/run/secrets/istiod/tls/ca.crt",
-]
+_VALUES = REPOSITORY / "charts/istio-values"
 
 
 class Istiod(Program):
@@ -26,13 +24,12 @@ class Istiod(Program):
         mesh.kubelet.mount(self.pod, "var/run/secrets/istiod/ca", "configmaps", "istio-ca-root-cert")
 
     def start(self, *, ca, wait=True):
-        """With its own CA, or else as the Istio values that we ship would have it."""
+        """As the values that we ship for its chart would have it, with its own CA on or off."""
+        values = yaml.safe_load((_VALUES / ("istiod-migration.yaml" if ca else "istiod.yaml")).read_text())
         arguments = ["discovery", "--kubeconfig", self.mesh.kubeconfig, "--shutdownDuration=1s", "--ctrlz_port=0"]
         env = {"PILOT_ENABLE_AMBIENT": "true", "CA_TRUSTED_NODE_ACCOUNTS": "istio-system/ztunnel"}
-        if not ca:
-            arguments += TLS_FLAGS
-            env |= {"ENABLE_CA_SERVER": "false"}
-        self._launch(arguments, env)
+        arguments += [flag.replace("=/", "=./") for flag in values.get("extraContainerArgs", ())]
+        self._launch(arguments, env | values.get("env", {}))
         if wait:
             self.process.wait_until(lambda: self.pod.host.get(8080, "/ready"), "istiod to be ready", 120)
         return self

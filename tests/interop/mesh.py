@@ -1,6 +1,7 @@
 """A cluster on a private network, in which Citadel and Istio's programs can be started."""
 
 import base64
+import itertools
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,10 +9,10 @@ from pathlib import Path
 from cryptography import x509
 
 from tests.interop.kubelet import Kubelet
-from tests.interop.network import CITADEL_NAME, HUB_ADDRESS, Network
+from tests.interop.network import CITADEL_ADDRESSES, CITADEL_NAME, HUB_ADDRESS, Network
 from tests.testbed.agent import Agent
 from tests.testbed.ca import Ca
-from tests.testbed.kube import Cluster
+from tests.testbed.kube import Cluster, unique
 from tests.testbed.process import wait_for
 
 
@@ -21,7 +22,8 @@ class Mesh(ExitStack):
     def __init__(self, logs):
         super().__init__()
         self.logs = logs
-        self.ca = None
+        self._ca = None
+        self._addresses = itertools.cycle(CITADEL_ADDRESSES)
 
     def open(self):
         # pytest's folders are too deep for a Unix socket.
@@ -35,18 +37,19 @@ class Mesh(ExitStack):
         return self
 
     def start_citadel(self, *flags, lifetime="24h"):
-        """Replaces the running replica, if there is one."""
-        if self.ca:
-            self.ca.process.stop()
+        """As in a rolling update, the replica that was running stops once the new one is ready."""
         env = {
             "CA_TRUSTED_NODE_ACCOUNTS": "istio-system/ztunnel",
             "DEFAULT_WORKLOAD_CERT_TTL": lifetime,
             "CITADEL_ROTATION_MARGIN": "5s",
         }
         where = {"state": "secret://istio-system/citadel-state", "kubeconfig": self.kubeconfig}
-        self.ca = Ca(self.logs, "--hostname", CITADEL_NAME, *flags, env=env, **where)
-        self.ca.address = f"{HUB_ADDRESS}:15012"
-        return self.enter_context(self.ca)
+        ca = Ca(self.logs / unique("citadel"), "--hostname", CITADEL_NAME, *flags, env=env, **where)
+        ca.address = f"{next(self._addresses)}:15012"
+        previous, self._ca = self._ca, self.enter_context(ca)
+        if previous:
+            previous.process.stop()
+        return ca
 
     def start_agent(self, name, ca_address, *flags, pod=None, socket=None):
         """`citadel agent`, with the token and the root volume of a pod."""

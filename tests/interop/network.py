@@ -15,6 +15,7 @@ from tests.testbed.process import Process
 
 HUB_ADDRESS = "10.77.0.1"
 ISTIOD_ADDRESS = "10.77.0.2"
+CITADEL_ADDRESSES = ("10.77.0.3", "10.77.0.4")
 CITADEL_NAME = "citadel.istio-system.svc"
 ISTIOD_NAME = "istiod.istio-system.svc"
 
@@ -65,7 +66,7 @@ class Host:
     def start(self, command, log, folder, env):
         """The program inherits no variable, and resolves only this network's names."""
         # Without CLOUD_PLATFORM, pilot-agent probes the metadata addresses of three clouds.
-        env = {**env, "PATH": os.environ["PATH"], "HOME": folder, "CLOUD_PLATFORM": "none"}
+        env = {**env, "PATH": os.environ["PATH"], "HOME": folder, "RESOLV_MULTI": "on", "CLOUD_PLATFORM": "none"}
         inside = ["ip", "netns", "exec", self.namespace, "unshare", "--mount"]
         inside += ["sh", "-c", _OWN_NAMES, self.resolver_folder]
         return Process([*inside, "env", "-i", *(f"{k}={v}" for k, v in env.items()), *command], log, cwd=folder)
@@ -79,7 +80,7 @@ class Network(ExitStack):
         self._folder = folder
         self._prefix = f"citadel-{secrets.token_hex(3)}"
         self._addresses = (f"10.77.0.{number}" for number in itertools.count(10))
-        names = {"127.0.0.1": "localhost", HUB_ADDRESS: CITADEL_NAME, ISTIOD_ADDRESS: ISTIOD_NAME}
+        names = {"127.0.0.1": "localhost", ISTIOD_ADDRESS: ISTIOD_NAME} | dict.fromkeys(CITADEL_ADDRESSES, CITADEL_NAME)
         (folder / "hosts").write_text("".join(f"{address} {name}\n" for address, name in names.items()))
         (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
 
@@ -89,7 +90,8 @@ class Network(ExitStack):
             _ip(self._hub, "link add name hub type bridge")
             # A bridge otherwise takes its lowest port's address, which would change as hosts are added.
             _ip(self._hub, "link set dev hub address 02:00:00:00:00:01 up")
-            _ip(self._hub, f"address add {HUB_ADDRESS}/24 dev hub")
+            for address in HUB_ADDRESS, *CITADEL_ADDRESSES:
+                _ip(self._hub, f"address add {address}/24 dev hub")
             self.enter_context(self._hub.entered())
         except BaseException:
             self.close()

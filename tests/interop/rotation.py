@@ -32,7 +32,7 @@ def unbroken(*paths):
         yield flows
         goals = {flow: flow.successes + 5 for flow in flows}
         wait_for(lambda: all(flow.failures or flow.successes >= goal for flow, goal in goals.items()), "connections")
-    assert [flow.failures for flow in flows] == [[] for _ in flows]
+    assert not any(flow.failures for flow in flows), [flow.failures[:5] for flow in flows]
 
 
 def wait_for_renewals(flows, count=1):

@@ -4,56 +4,20 @@ import pytest
 
 from tests.interop.istiod import Istiod
 from tests.interop.programs import CITADEL, ISTIOD, needs
-from tests.interop.rotation import FAST, only_root, rotate, unbroken, wait_for_renewals
+from tests.interop.rotation import only_root, rotate, wait_for_renewals
 from tests.interop.sidecar import Sidecar
-from tests.interop.ztunnel import Tunnel, Ztunnel
-from tests.testbed.envoy import MutualTls
+from tests.interop.workloads import LIFETIME, Workloads
+from tests.interop.ztunnel import Ztunnel
 from tests.testbed.process import wait_for
 
 pytestmark = [needs(Istiod, Sidecar, Ztunnel), pytest.mark.timeout(900)]
 
-LIFETIME = "20s"
 CSR_COUNT = "citadel_server_csr_count"
-
-
-class Workloads:
-    """Two ambient pods on two nodes, and two pods with sidecars. They start with istiod as their CA."""
-
-    def __init__(self, mesh):
-        self.ztunnels = [Ztunnel(mesh, "node-a", "web").start(ISTIOD), Ztunnel(mesh, "node-b", "db").start(ISTIOD)]
-        self.sidecars = [Sidecar(mesh, name).start(ISTIOD, LIFETIME) for name in ("client", "server")]
-        self.tunnel = Tunnel(*self.ztunnels).ready()
-        self.envoy = mesh.enter_context(MutualTls(mesh.logs, *(sidecar.socket for sidecar in self.sidecars))).ready()
-
-    def traffic(self):
-        return unbroken(self.tunnel, self.envoy)
-
-    def roll(self, ca_address):
-        """One at a time. After each, traffic must flow, so it crosses between the two CAs' certificates."""
-        for ztunnel in self.ztunnels:
-            # istiod's two minutes of backdating would make ztunnel renew a short certificate in a loop.
-            ztunnel.start(ca_address, "24h" if ca_address == ISTIOD else FAST)
-            self.tunnel.ready().connect()
-        for sidecar in self.sidecars:
-            with self.traffic():
-                before = self.envoy.connect()
-                sidecar.start(ca_address, LIFETIME).wait_for_xds()
-                wait_for(lambda sidecar=sidecar, before=before: self._shown(sidecar, before), "Envoy to reconnect")
-
-    def _shown(self, sidecar, before):
-        end = ("client", "server")[self.sidecars.index(sidecar)]
-        return getattr(self.envoy.connect(), end) != getattr(before, end)
-
-    def restart(self, istiod, *, ca):
-        updates = [sidecar.xds_updates() for sidecar in self.sidecars]
-        istiod.start(ca=ca)
-        for sidecar, before in zip(self.sidecars, updates, strict=True):
-            sidecar.wait_for_xds(beyond=before)
 
 
 def test_a_live_mesh_moves_from_istiod_to_citadel_and_back(mesh):
     istiod = Istiod(mesh).start(ca=True)
-    workloads = Workloads(mesh)
+    workloads = Workloads(mesh, ISTIOD)
 
     # Install without publishing, and compare the roots.
     with workloads.traffic():

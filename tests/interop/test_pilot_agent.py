@@ -46,8 +46,9 @@ def test_pilot_agent_feeds_envoy_through_a_root_rotation_with_no_failed_connecti
         ({}, "RSA-2048"),
         ({"ECC_SIGNATURE_ALGORITHM": "ECDSA"}, "P-256"),
         ({"COMPLIANCE_POLICY": "fips-140-2"}, "RSA-2048"),
+        ({"COMPLIANCE_POLICY": "pqc"}, "RSA-2048"),
     ],
-    ids=["default", "ecdsa", "tls-1.2"],
+    ids=["default", "ecdsa", "tls-1.2", "post-quantum"],
 )
 def test_pilot_agent_gets_and_renews_its_certificate(mesh, env, key):
     mesh.start_citadel("--publish")

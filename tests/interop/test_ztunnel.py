@@ -11,12 +11,13 @@ from tests.testbed.process import wait_for
 pytestmark = [needs(Istiod, Ztunnel), pytest.mark.timeout(600)]
 
 
-def test_a_shared_ztunnel_gets_the_identities_of_its_own_node(mesh):
+@pytest.mark.parametrize("env", [{}, {"COMPLIANCE_POLICY": "pqc"}], ids=["default", "post-quantum"])
+def test_a_shared_ztunnel_gets_the_identities_of_its_own_node(mesh, env):
     ca = mesh.start_citadel("--publish")
     Istiod(mesh).start(ca=False)
     mesh.kubelet.run_pod("demo", "neighbour", "node-a", ambient=True)
     mesh.kubelet.run_pod("demo", "stranger", "node-b", ambient=True)
-    ztunnel = Ztunnel(mesh, "node-a", "web").start(CITADEL)
+    ztunnel = Ztunnel(mesh, "node-a", "web").start(CITADEL, env=env)
 
     def granted():
         return {(event["identity"], event["caller"], event["node"]) for event in ca.events("issued")}
@@ -57,7 +58,8 @@ def test_two_ztunnels_carry_traffic_through_a_root_rotation_with_no_failure_and_
 
     assert {(old.subject, old.subject), (old.subject, new.subject), (new.subject, new.subject)} <= there.issuers
     assert (new.subject, old.subject) in back.issuers
+    total = sum(flow.successes for flow in flows)
     for flow, client, server in (flows[0], slow, fast), (flows[1], fast, slow):
         assert server.mutual_tls_connections(client.workload) == flow.successes
-        assert server.tunnels_accepted(flow.successes) == flow.successes, "each connection had its own handshake"
+        assert server.connections_accepted() - total == flow.successes, "each connection has a tunnel of its own"
     assert ca.events("refused") == []

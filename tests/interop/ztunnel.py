@@ -29,9 +29,9 @@ class Ztunnel(Program):
         self._cni.settimeout(120)
         mesh.enter_context(_Greeter(self.workload))
 
-    def start(self, ca_address, ttl="24h", wait=True):
+    def start(self, ca_address, ttl="24h", env=None, wait=True):
         self.mesh.wait_for_roots(self.pod)
-        env = {
+        settings = {
             "CA_ADDRESS": ca_address,
             "XDS_ADDRESS": ISTIOD,
             "SECRET_TTL": ttl,
@@ -48,7 +48,7 @@ class Ztunnel(Program):
             "POOL_MAX_STREAMS_PER_CONNECTION": "1",
             "POOL_UNUSED_RELEASE_TIMEOUT": "1ms",
         }
-        self._launch(["proxy", "ztunnel"], env)
+        self._launch(["proxy", "ztunnel"], settings | (env or {}))
         self._hand_over_workload()
         self.process.wait_until(lambda: self.pod.host.get(15021, "/healthz/ready"), "ztunnel to be ready")
         if wait:
@@ -71,11 +71,11 @@ class Ztunnel(Program):
         name = "istio_tcp_connections_opened_total"
         return self._sample(15020, "/metrics", name, source_principal=source.identity, **labels)
 
-    def tunnels_accepted(self, connections):
-        """The kernel's count of connections accepted in the pod, less those that reached the application."""
+    def connections_accepted(self):
+        """By the kernel's count in its pod: from tunnels, by the application, and by SOCKS."""
         with self.workload.host.entered(), Path("/proc/thread-self/net/snmp").open() as table:
             names, values = (line.split() for line in table if line.startswith("Tcp:"))
-        return int(values[names.index("PassiveOpens")]) - connections
+        return int(values[names.index("PassiveOpens")])
 
     def _dump(self):
         return json.loads(self.pod.host.get(15000, "/config_dump"))
