@@ -6,7 +6,7 @@ from contextlib import suppress
 from citadel.auth.cluster import Bearer, Cluster, Placement, Pod
 from citadel.auth.lanes import Lane
 from citadel.auth.settings import AuthSettings
-from citadel.errors import Overloaded, Unauthenticated, Unavailable
+from citadel.errors import Unauthenticated, Unavailable
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
 
 DATAPLANE_MODE = "istio.io/dataplane-mode"
@@ -39,7 +39,7 @@ class Impersonation:
         # ztunnel can hear of a pod before the cache does, so only the API server may say no.
         try:
             await self._look_ups[cluster.name].run((cluster, bearer, target), bearer.pod_uid, look_up)
-        except (Unavailable, Overloaded):
+        except Unavailable:
             if cluster.placement_age() > settings.max_staleness or not cache_allows():
                 raise
         return target

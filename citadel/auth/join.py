@@ -30,7 +30,8 @@ def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) 
         namespace, _, account = claims["sub"].partition("/")
         identity = SpiffeId(trust_domain, namespace, account)
     except (jwt.InvalidTokenError, InvalidIdentity, UnicodeError):
-        raise Unauthenticated("join_token_invalid", "the token is not a join token of this CA", _NEW_TOKEN) from None
+        fix = f"{_NEW_TOKEN}; a pod's token needs a CA with --in-cluster or --kubeconfig"
+        raise Unauthenticated("join_token_invalid", "the token is not a join token of this CA", fix) from None
     if now.timestamp() >= claims["exp"]:
         expiry = format_time(datetime.fromtimestamp(claims["exp"], now.tzinfo))
         raise Unauthenticated("join_token_expired", f"the join token of {identity} expired at {expiry}", _NEW_TOKEN)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from citadel.errors import Overloaded, Unavailable
+from citadel.errors import Overloaded, Refusal, Unavailable
 
 _Result = TypeVar("_Result")
 
@@ -57,11 +57,12 @@ class Lane(Generic[_Result]):
         self._flights: dict[object, _Flight[_Result]] = {}
         self._each_sender = Budget(per_second=5, burst=20)
         self._all_senders = failures
+        self._outage: str | None = None
 
     async def run(self, key: object, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
         """Requests with the same key share one call, which is dropped when the last of them leaves."""
         if self._waiting >= self._places:
-            raise Overloaded("auth_overloaded", f"{self._places} requests already wait for {self._what}", "retry")
+            raise self._turned_away(f"{self._places} requests already wait for {self._what}")
         flight = self._flights.get(key)
         if flight is None or flight.task.done():
             self._charge(sender)
@@ -82,10 +83,16 @@ class Lane(Generic[_Result]):
 
     def _charge(self, sender: Hashable) -> None:
         if not self._each_sender.allows(sender) or (self._all_senders and not self._all_senders.allows()):
-            raise Overloaded("auth_overloaded", f"too many requests have just failed {self._what}", "retry later")
+            raise self._turned_away(f"too many requests have just failed {self._what}")
         self._each_sender.charge(sender)
         if self._all_senders:
             self._all_senders.charge()
+
+    def _turned_away(self, limit: str) -> Refusal:
+        """A caller can fill a lane at will, so that alone must never pass for an outage, in which old caches serve."""
+        if self._outage:
+            return Unavailable("auth_unavailable", f"{limit}, and the last got no answer ({self._outage})", "retry")
+        return Overloaded("auth_overloaded", limit, "retry")
 
     async def _call(self, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
         try:
@@ -94,8 +101,14 @@ class Lane(Generic[_Result]):
         except (TimeoutError, Unavailable) as error:
             self._each_sender.refund(sender)  # An outage is not the sender's fault.
             if isinstance(error, Unavailable):
+                self._outage = error.detail
                 raise
-            raise Unavailable("auth_unavailable", f"{self._what} took over {DEADLINE_SECONDS:g} s", "retry") from None
+            self._outage = f"{self._what} took over {DEADLINE_SECONDS:g} s"
+            raise Unavailable("auth_unavailable", self._outage, "retry") from None
+        except Refusal:
+            self._outage = None
+            raise
+        self._outage = None
         self._each_sender.refund(sender)
         if self._all_senders:
             self._all_senders.refund()

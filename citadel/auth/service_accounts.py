@@ -20,7 +20,7 @@ from citadel.auth.tokens import (
     not_an_account,
 )
 from citadel.durations import format_time
-from citadel.errors import Overloaded, Unauthenticated, Unavailable
+from citadel.errors import Unauthenticated, Unavailable
 
 _EXTRA = "authentication.kubernetes.io/"
 # Any other member may be a binding, to a Secret for instance, that only the API server can check.
@@ -48,7 +48,7 @@ class TokenChecker:
             return known, "token"
         try:
             return await self._review(token, cluster, peer, signed), "token-review"
-        except (Unavailable, Overloaded):
+        except Unavailable:
             if known and cluster.token_age() <= settings.max_staleness:
                 return known, "token"
             raise

@@ -1,5 +1,6 @@
 """Node proxies against a real cluster. The rows of istiod's own behaviour are in tests/e2e/test_auth.py."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -108,6 +109,16 @@ async def test_ambient_only_follows_the_pods_label_and_then_the_namespaces(
         targets = targets or {modes: create(*modes) for modes in expected}
         assert {modes: await gate.verdict(ztunnel, impersonate=each) for modes, each in targets.items()} == expected
         assert await gate.verdict(ztunnel, impersonate=spiffe(namespace, "ztunnel")) == "token"
+
+
+async def test_refused_look_ups_do_not_open_the_stale_cache(cluster, namespace, proxy, ztunnel, gate_for):
+    cluster.create_pod(namespace, "app", account="app", node="one")
+    async with gate_for() as gate:
+        proxy.hang(path="watch=true")
+        cluster.delete_pod(namespace, "app")
+        gate.keeper.kubernetes.find_cluster("").placement_age = lambda: timedelta(minutes=5)
+        asking = (gate.verdict(ztunnel, impersonate=spiffe(namespace, "app")) for _ in range(100))
+        assert set(await asyncio.gather(*asking)) == {"not_on_node", "auth_overloaded"}
 
 
 async def test_without_the_api_server_known_pods_last_until_the_limit(cluster, namespace, proxy, ztunnel, gate_for):

@@ -78,6 +78,18 @@ async def test_failures_use_up_their_own_senders_budget_and_successes_none():
     assert await lane.run("key", "good", calls) == "answer"
 
 
+@pytest.mark.parametrize("answered", [True, False], ids=["yes", "no"])
+async def test_a_full_lane_is_an_outage_only_until_a_call_is_answered(answered):
+    async def fail():
+        raise Unavailable("auth_unavailable", "no answer")
+
+    lane, calls = Lane("a call", running=1, places=1), Calls()
+    calls.finish.set()
+    rounds = [fail, calls if answered else refuse, calls]
+    overflow = [(await asyncio.gather(*(outcome(lane.run(key, "peer", call)) for key in "ab")))[1] for call in rounds]
+    assert overflow == [Overloaded, Unavailable, Overloaded]
+
+
 async def test_many_senders_together_are_bounded_too():
     lane = Lane("a call", running=1, places=1, failures=Budget(1, 3, clock=lambda: 1000))
     outcomes = [await outcome(lane.run(sender, sender, refuse)) for sender in range(5)]

@@ -163,3 +163,26 @@ async def test_a_ca_with_a_cluster_takes_join_tokens_only_when_told_to(cluster, 
     token = mint_join_token(JOIN_KEY, SpiffeId("cluster.local", "vm", "db"), timedelta(hours=1), utc_now())
     async with open_gate(least_kubeconfig(cluster) if with_cluster else None, join_tokens=flag) as gate:
         assert await gate.verdict(token) == verdict
+
+
+async def test_a_pods_token_at_a_ca_without_a_cluster_is_told_what_the_ca_lacks(token):
+    async with open_gate() as gate:
+        assert "--kubeconfig" in (await gate.refusal(token)).fix
+
+
+async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_lane(cluster, namespace, proxy, token):
+    async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
+        proxy.hang(path="watch=true")
+        cluster.delete_pod(namespace, "p")
+        gate.keeper.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        crowd = await asyncio.gather(*(gate.verdict(token) for _ in range(200)))
+        repeats = [await gate.verdict(token) for _ in range(100)]
+        assert {*crowd, *repeats} == {"token_rejected", "auth_overloaded"}
+
+
+async def test_a_stale_cache_serves_a_crowd_while_the_api_server_gives_no_answer(cluster, proxy, token):
+    async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
+        proxy.fail(503, **REVIEW)
+        gate.keeper.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        assert await gate.verdict(token) == "token"
+        assert set(await asyncio.gather(*(gate.verdict(token) for _ in range(200)))) == {"token"}
