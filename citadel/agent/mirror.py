@@ -59,7 +59,8 @@ async def run_command(command: str, folder: Path, seconds: float = COMMAND_SECON
             command, stdin=asyncio.subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
         try:
-            status = await asyncio.wait_for(process.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                status = await process.wait()
         except TimeoutError:
             raise CitadelError(f"--on-change was killed after {seconds} s: make it return sooner") from None
         finally:

@@ -19,7 +19,6 @@ from citadel.agent.sds import SecretDiscovery
 from citadel.agent.settings import AgentSettings
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
-from citadel.pki.paths import issued_by
 from citadel.pki.spiffe import SpiffeId
 from citadel.tasks import background
 
@@ -63,8 +62,7 @@ class Agent:
         self.catalog.publish(last)
         if self._mirror:
             self._mirror.offer(last)
-        # Old leaves stay in this cache, and gRPC's calls in reference cycles. An idle agent would keep both for months.
-        issued_by.cache_clear()
+        # gRPC's calls end in reference cycles, which an idle agent would keep for months.
         gc.collect()
 
     async def _look_around(self) -> timedelta:

@@ -135,7 +135,8 @@ class Fleet:
                 tasks.create_task(cluster.run())
                 if remote.cluster:
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(cluster.pods_synced(), _HANDOVER_SECONDS)
+                        async with asyncio.timeout(_HANDOVER_SECONDS):
+                            await cluster.pods_synced()
                 take_over(cluster, None)
                 log.info("remote cluster added", cluster=name, server=api.host)
         except Exception as error:  # Nothing that one remote cluster sends may stop the CA.
