@@ -28,9 +28,9 @@ IDLE_SECONDS = 10
 
 
 class Caller(threading.Thread):
-    def __init__(self, channel, token):
+    def __init__(self, ca, channel, token):
         super().__init__()
-        self.channel, self.token, self.csr = channel, token, make_csr(generate_key())
+        self.ca, self.channel, self.token, self.csr = ca, channel, token, make_csr(generate_key())
         self.times, self.failures, self.done = [], 0, threading.Event()
 
     def run(self):
@@ -43,12 +43,12 @@ class Caller(threading.Thread):
             self.times.append(time.perf_counter() - started)
 
     def during(self, wait):
-        """The seconds that `wait` took, and the median, 99th percentile and longest of the calls meanwhile."""
-        first, started = len(self.times), time.monotonic()
+        """How long `wait` took, the CA's CPU seconds meanwhile, and the median, 99th percentile and longest call."""
+        cpu, first, started = self.ca.metric("process_cpu_seconds_total"), len(self.times), time.monotonic()
         wait()
-        times = self.times[first:]
+        seconds, times = time.monotonic() - started, self.times[first:]
         cuts = statistics.quantiles(times, n=100, method="inclusive")
-        return time.monotonic() - started, cuts[49], cuts[98], max(times)
+        return seconds, self.ca.metric("process_cpu_seconds_total") - cpu, cuts[49], cuts[98], max(times)
 
 
 def converge(ca, writes):
@@ -65,7 +65,7 @@ def measure(cluster, folder, count):
         list(pool.map(lambda _: mesh.add_namespace(), range(count)))
     token = cluster.pod_token(mesh.system, "web")
     with mesh.ca() as ca, ca.channel(mesh.istiod_tls()["ca.crt"]) as channel:
-        caller = Caller(channel, token)
+        caller = Caller(ca, channel, token)
         caller.start()
         try:
             # Each namespace has two ConfigMaps, and a rotation changes one of them.
@@ -83,10 +83,11 @@ def main(count=5000):
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder, "cluster")) as cluster:
         phases, caller, memory = measure(cluster, Path(folder), count)
     print(f"{count} namespaces; {len(caller.times)} calls, {caller.failures} failed; {memory / 2**20:.0f} MiB resident")
-    print(f"{'':14}{'seconds':>8}{'median ms':>11}{'p99 ms':>8}{'max ms':>8}{'median/idle':>13}")
-    for name, (seconds, median, tail, longest) in phases.items():
-        ratio = median / phases["idle"][1]
-        print(f"{name:14}{seconds:8.0f}{median * 1000:11.1f}{tail * 1000:8.1f}{longest * 1000:8.0f}{ratio:13.1f}")
+    headings = ("seconds", "CA CPU s", "median ms", "p99 ms", "max ms", "median/idle")
+    print(f"{'':14}" + "".join(f"{heading:>13}" for heading in headings))
+    for name, (seconds, cpu, *calls) in phases.items():
+        figures = (seconds, cpu, *(1000 * call for call in calls), calls[0] / phases["idle"][2])
+        print(f"{name:14}" + "".join(f"{figure:13.1f}" for figure in figures))
     return 1 if caller.failures else 0
 
 
