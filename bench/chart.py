@@ -1,0 +1,52 @@
+"""The results as bar charts in one SVG."""
+
+from statistics import median
+
+from bench.contenders import CITADEL
+from bench.report import grouped
+
+_WIDTH, _ROW, _LABEL_WIDTH, _LONGEST_BAR = 760, 20, 280, 400
+_OURS, _OTHERS, _API = "#1a66c2", "#8a939e", "#e0a030"
+_PANELS = (
+    ("storm", "Restart storm: seconds until every sidecar has its certificate", ("ca",), ("seconds",), ".1f"),
+    (
+        "cost",
+        f'CPU for each certificate, ms: in the CA, and <tspan fill="{_API}">in the API server</tspan>',
+        ("signer", "shape", "ca"),
+        ("ca_ms", "api_ms"),
+        ".2f",
+    ),
+)
+
+
+def chart(results):
+    parts, top = [], 8
+    for experiment, title, labels, figures, form in _PANELS:
+        if experiment not in results:
+            continue
+        bars = {
+            key: [median(run[figure] for run in runs) for figure in figures]
+            for key, runs in grouped(results[experiment], labels)
+        }
+        scale, group = _LONGEST_BAR / max(map(sum, bars.values())), None
+        parts.append(f'<text x="12" y="{top + _ROW}" font-weight="bold">{title}</text>')
+        top += _ROW + 4
+        for (*kind, name), values in bars.items():
+            if kind != group:
+                group, top = kind, top + 8
+                parts.append(f'<text x="12" y="{top + 13}">{", ".join(kind)}</text>')
+            parts += _bar(name, values, scale, top, form)
+            top += _ROW
+        top += 12
+    size = f'width="{_WIDTH}" height="{top}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+
+
+def _bar(name, values, scale, top, form):
+    left = _LABEL_WIDTH
+    yield f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{name}</text>'
+    for value, colour in zip(values, (_OURS if name == CITADEL else _OTHERS, _API), strict=False):
+        yield f'<rect x="{left:.1f}" y="{top}" width="{value * scale:.1f}" height="{_ROW - 4}" fill="{colour}"/>'
+        left += value * scale
+    yield f'<text x="{left + 6:.1f}" y="{top + 13}">{sum(values):{form}}</text>'

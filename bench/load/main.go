@@ -1,0 +1,62 @@
+// Command load asks a CA on this machine for certificates as Istio's clients do, checks every reply, and prints
+// what happened as JSON. It exits with 1 at the first reply that is wrong.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"net/netip"
+	"os"
+	"time"
+)
+
+var (
+	address     = flag.String("address", "", "the CA's loopback IP:PORT")
+	rootFile    = flag.String("root", "", "the root that the CA must sign under, as PEM")
+	callersFile = flag.String("callers", "", "tokens, identities and CSRs, as JSON")
+	shapeName   = flag.String("shape", "", "sidecars, ztunnels, storm or flood")
+	requests    = flag.Int("requests", 0, "how many certificates to ask for")
+	first       = flag.Int("first", 0, "the number of the first sidecar to use")
+	inFlight    = flag.Int("in-flight", 64, "calls at once, for sidecars and ztunnels")
+	rate        = flag.Float64("rate", 1000, "calls a second, for flood")
+	timeout     = flag.Duration("timeout", 5*time.Minute, "when to give up on what is left")
+)
+
+func main() {
+	flag.Parse()
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "load:", err)
+		os.Exit(1)
+	}
+}
+
+func run() error {
+	if target, err := netip.ParseAddrPort(*address); err != nil || !target.Addr().IsLoopback() {
+		return fmt.Errorf("-address %q is not a loopback IP:PORT", *address)
+	}
+	shape, known := shapes[*shapeName]
+	if !known {
+		return fmt.Errorf("-shape %q is not sidecars, ztunnels, storm or flood", *shapeName)
+	}
+	callers, err := readCallers(*callersFile)
+	if err != nil {
+		return err
+	}
+	checker, err := newChecker(*rootFile)
+	if err != nil {
+		return err
+	}
+
+	ctx, abort := context.WithCancelCause(context.Background())
+	// Not a context deadline, which gRPC would send to the CA: Istio's clients set none.
+	time.AfterFunc(*timeout, func() { abort(context.DeadlineExceeded) })
+	client := &client{ctx: ctx, abort: abort, checker: checker, tally: newTally()}
+	shape(client, callers)
+	if cause := context.Cause(ctx); cause != nil && !errors.Is(cause, context.DeadlineExceeded) {
+		return cause
+	}
+	return json.NewEncoder(os.Stdout).Encode(client.tally.summary(*requests))
+}

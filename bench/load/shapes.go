@@ -1,0 +1,119 @@
+package main
+
+import (
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	callsPerZtunnel = 8
+	// A flood skips its turn rather than have more calls than this waiting.
+	mostUnanswered = 20_000
+)
+
+var (
+	shapes  = map[string]func(*client, *callers){"sidecars": sidecars, "ztunnels": ztunnels, "storm": storm, "flood": flood}
+	retried = []codes.Code{codes.Unavailable, codes.Internal, codes.Aborted, codes.ResourceExhausted}
+)
+
+// sidecars gives each request a connection, a token and a CSR of its own.
+func sidecars(c *client, all *callers) {
+	share(c, *inFlight, func(_, turn int) {
+		connection := c.dial()
+		defer connection.Close()
+		c.asSidecar(connection, all.Sidecars[(*first+turn)%len(all.Sidecars)], time.Now())
+	})
+}
+
+// ztunnels keep their connections, and ask for the identities on their nodes.
+func ztunnels(c *client, all *callers) {
+	connections := dialAll(c, min(len(all.Ztunnels), max(1, *inFlight/callsPerZtunnel)))
+	share(c, len(connections)*callsPerZtunnel, func(worker, turn int) {
+		node := worker / callsPerZtunnel
+		c.asZtunnel(connections[node], all.Ztunnels[node], turn)
+	})
+}
+
+// storm starts every sidecar at the same moment. Like pilot-agent, each tries until it has a certificate, with a
+// new connection after five failures, and then leaves its connection open.
+func storm(c *client, all *callers) {
+	started := time.Now()
+	var group sync.WaitGroup
+	for _, caller := range all.Sidecars[:*requests] {
+		group.Go(func() {
+			for pause := 500 * time.Millisecond; c.ctx.Err() == nil; pause = min(pause*3/2, time.Minute) {
+				connection := c.dial()
+				if withRetries(c, func() error { return c.asSidecar(connection, caller, started) }) == nil {
+					return
+				}
+				connection.Close()
+				c.tally.redials.Add(1)
+				c.sleep(jittered(pause, 0.5))
+			}
+		})
+	}
+	group.Wait()
+}
+
+// flood calls at a fixed rate over every ztunnel's connection, whether or not answers come, and retries nothing.
+func flood(c *client, all *callers) {
+	connections := dialAll(c, len(all.Ztunnels))
+	started := time.Now()
+	var unanswered atomic.Int64
+	var group sync.WaitGroup
+	for turn := 0; turn < *requests && c.ctx.Err() == nil; turn++ {
+		time.Sleep(time.Duration(float64(turn) / *rate * float64(time.Second)) - time.Since(started))
+		if unanswered.Load() >= mostUnanswered {
+			continue
+		}
+		unanswered.Add(1)
+		group.Go(func() {
+			node := turn % len(connections)
+			c.asZtunnel(connections[node], all.Ztunnels[node], turn/len(connections))
+			unanswered.Add(-1)
+		})
+	}
+	group.Wait()
+}
+
+// share hands the requests out to workers that each make one at a time.
+func share(c *client, workers int, request func(worker, turn int)) {
+	var taken atomic.Int64
+	var group sync.WaitGroup
+	for worker := range workers {
+		group.Go(func() {
+			for turn := int(taken.Add(1)); turn <= *requests && c.ctx.Err() == nil; turn = int(taken.Add(1)) {
+				request(worker, turn-1)
+			}
+		})
+	}
+	group.Wait()
+}
+
+func dialAll(c *client, count int) []*grpc.ClientConn {
+	connections := make([]*grpc.ClientConn, count)
+	for index := range connections {
+		connections[index] = c.dial()
+	}
+	return connections
+}
+
+func withRetries(c *client, attempt func() error) error {
+	err := attempt()
+	for pause := 100 * time.Millisecond; pause < time.Second && slices.Contains(retried, status.Code(err)); pause *= 2 {
+		c.sleep(jittered(pause, 0.1))
+		err = attempt()
+	}
+	return err
+}
+
+func jittered(pause time.Duration, part float64) time.Duration {
+	return time.Duration(float64(pause) * (1 + part*(2*rand.Float64()-1)))
+}

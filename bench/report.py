@@ -1,0 +1,61 @@
+"""The results as Markdown tables."""
+
+from collections import defaultdict
+from statistics import median
+
+from bench.contenders import CITADEL, FLOOR, ISTIOD, ISTIOD_UNLIMITED
+from bench.targets import verdicts
+
+_ORDER = (FLOOR, CITADEL, ISTIOD_UNLIMITED, ISTIOD)
+_LABELS = {"signer": "Signer", "shape": "Clients", "ca": "CA", "done": "Requests"}
+_FIGURES = {
+    "seconds": ("Done in, s", ".1f"),
+    "peak": ("Peak certs/s", ",.0f"),
+    "offered": ("Offered/s", ",.0f"),
+    "per_second": ("Certs/s", ",.0f"),
+    "p50_ms": ("p50, ms", ",.0f"),
+    "p99_ms": ("p99, ms", ",.0f"),
+    "refusal_p99_ms": ("Refusal p99, ms", ",.0f"),
+    "health_slowest_ms": ("Slowest health check, ms", ",.0f"),
+    "ca_ms": ("CA CPU, ms", ".2f"),
+    "api_ms": ("API CPU, ms", ".2f"),
+    "retries": ("Retries", ",.0f"),
+    "failed": ("Failed", ",.0f"),
+    "resident_mib": ("MiB", ".1f"),
+    "peak_mib": ("Peak MiB", ".0f"),
+}
+_COLUMNS = {
+    "cost": "signer shape ca per_second p50_ms p99_ms ca_ms api_ms peak_mib",
+    "storm": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms peak_mib",
+    "overload": "signer peak offered per_second p99_ms refusal_p99_ms health_slowest_ms peak_mib",
+    "endurance": "done resident_mib peak_mib",
+}
+
+
+def report(results):
+    judged = [(*verdict[:-1], "yes" if verdict.met else "**no**") for verdict in verdicts(results)]
+    sections = {"targets": _table(("On one replica", "Target", "Measured", "Met"), judged)}
+    sections |= {name: _medians(records, _COLUMNS[name].split()) for name, records in results.items()}
+    return "\n".join(f"## {name.capitalize()}\n\n{table}" for name, table in sections.items())
+
+
+def grouped(records, labels):
+    """The rounds of each kind of run, with the CAs always in the same order."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[tuple(record[label] for label in labels)].append(record)
+    return sorted(groups.items(), key=lambda group: [_ORDER.index(v) if v in _ORDER else v for v in group[0]])
+
+
+def _medians(records, columns):
+    labels, figures = [name for name in columns if name in _LABELS], [name for name in columns if name in _FIGURES]
+    records = [record | {"retries": sum(record["errors"].values())} for record in records]
+    rows = [
+        (*map(str, key), *(format(median(run[name] for run in runs), _FIGURES[name][1]) for name in figures))
+        for key, runs in grouped(records, labels)
+    ]
+    return _table([*map(_LABELS.get, labels), *(_FIGURES[name][0] for name in figures)], rows)
+
+
+def _table(headings, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *rows))

@@ -1,0 +1,81 @@
+"""A cluster full of pods, a root of each kind, and the means to measure one CA under one load."""
+
+import json
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench import contenders
+from bench.contenders import CITADEL, FLOOR, ISTIOD, ISTIOD_UNLIMITED
+from bench.generator import generate
+from bench.population import populate
+from bench.usage import cpu_seconds, peak_mib, resident_mib
+from tests.testbed.authorities import make_ca
+from tests.testbed.kube import Cluster, ec_key, rsa_key
+
+RSA, P256 = SIGNERS = ("RSA-2048", "P-256")
+
+
+class _Cluster(Cluster):
+    @property
+    def api_pid(self):
+        return self._processes["kube-apiserver"].popen.pid
+
+
+@dataclass
+class Stage:
+    folder: Path
+    generator: Path
+    istiod: Path | None
+    kubeconfig: Path
+    api_pid: int
+    pods: int
+    sidecars_used: int = 0
+
+    @property
+    def contenders(self):
+        return [FLOOR, CITADEL, *([ISTIOD_UNLIMITED, ISTIOD] if self.istiod else [])]
+
+    def start(self, name, signer):
+        cacerts = self.folder / signer
+        if name == FLOOR:
+            return contenders.floor(cacerts)
+        if name == CITADEL:
+            return contenders.citadel(cacerts, self.kubeconfig)
+        return contenders.istiod(cacerts, self.kubeconfig, self.istiod, limited=name == ISTIOD)
+
+    def measure(self, server, shape, requests, *flags):
+        """The generator's summary, with what the CA and the API server spent meanwhile."""
+        pids = {"ca_ms": server.pid, "api_ms": self.api_pid}
+        self.settle(*pids.values())
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+        result = self.load(server, shape, requests, *flags)
+        issued = max(1, result["issued"])
+        result |= {name: (cpu_seconds(pid) - before[name]) * 1000 / issued for name, pid in pids.items()}
+        memory = {"peak_mib": peak_mib(server.pid), "resident_mib": resident_mib(server.pid)}
+        return result | memory | {"per_second": result["issued"] / result["seconds"]}
+
+    def load(self, server, shape, requests, *flags):
+        # Sidecars take turns, since the API server remembers a reviewed token for ten seconds.
+        first = f"-first={self.sidecars_used}"
+        self.sidecars_used += requests if shape == "sidecars" else 0
+        return generate(self.generator, server, self.folder / "callers.json", shape, requests, first, *flags)
+
+    @staticmethod
+    def settle(*pids):
+        """Waits, for a few seconds at most, until work left from earlier is done, so that it is not counted."""
+        for _ in range(50):
+            before = sum(map(cpu_seconds, pids))
+            time.sleep(0.1)
+            if sum(map(cpu_seconds, pids)) - before < 0.015:
+                return
+
+
+@contextmanager
+def open_stage(folder, generator, istiod, pods):
+    for signer, key in ((RSA, rsa_key()), (P256, ec_key())):
+        make_ca("root", key=key).save(folder / signer)
+    with _Cluster(folder / "cluster") as cluster:
+        (folder / "callers.json").write_text(json.dumps(populate(cluster, pods)))
+        yield Stage(folder, generator, istiod, cluster.kubeconfig(), cluster.api_pid, pods)
