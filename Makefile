@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
-TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 prometheus=2.34.0
+TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6
 
 .PHONY: run test lint setup bench soak fuzz proto docs pins
 
@@ -53,5 +53,5 @@ ifdef CONDA
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.tools --override-channels --channel conda-forge $(TOOLS)
 	touch $@
 else
-	@echo "No micromamba or conda: tests that need Kubernetes, Helm, PostgreSQL or promtool will skip."
+	@echo "No micromamba or conda: tests that need Kubernetes, Helm or PostgreSQL will skip."
 endif

@@ -125,8 +125,8 @@ class Term:
         secrets = dict(self._secret.items)
         known = [*(secret.files for secret in secrets.values()), self._issued]
         try:
-            issuing = asyncio.to_thread(istiod_files, state, hosts, known, now)
-            self._issued = await asyncio.wait_for(issuing, _KEY_WAIT_SECONDS)
+            async with asyncio.timeout(_KEY_WAIT_SECONDS):
+                self._issued = await asyncio.to_thread(istiod_files, state, hosts, known, now)
         except (CitadelError, TimeoutError) as error:
             return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
         edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
