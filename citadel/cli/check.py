@@ -32,7 +32,7 @@ def check(
 
     from citadel.cli.root_report import certificate_json, print_certificates, print_plan
     from citadel.cli.terminal import print_json, say
-    from citadel.durations import utc_now
+    from citadel.durations import format_time, utc_now
     from citadel.pki.certificates import name_of
     from citadel.pki.crl import uncovered
     from citadel.pki.paths import check_dates
@@ -50,17 +50,24 @@ def check(
             domain = before.policy.trust_domain if before else trust_domain
             material = await load_material(open_files(files, api), passphrase_file, domain, now)
         authority = material.authority
+        if authority.is_root and now >= authority.expiry:
+            raise CitadelError(
+                f"{name_of(authority.root)} expired at {format_time(authority.expiry)}: replace it, or let "
+                "`citadel serve` adopt it, which renews it with its own key"
+            )
         check_dates(authority.path, now)
         prepare_issuer(Answer(authority), material.key, domain, now)
         warnings = [*material.damage, *material.warnings]
         if material.crls and (lacking := uncovered(material.crls, authority.path)):
             warnings.append(f"ca-crl.pem has no CRL signed by {', '.join(map(name_of, lacking))}: add one")
         after = None
+        if before and authority.digest in before.seen and authority != before.wanted.authority:
+            warnings.append("these files have been at --cacerts before, so only `citadel root rotate --to` takes them")
         if before:
             after = wishes.want(
                 before, wishes.supplied_wish(before, material), material.key, material.crls, now, "Check"
             )
-        roles: list[tuple[status.Role, Any]] = [("intermediate", each) for each in authority.intermediates]
+        roles: list[tuple[str, Any]] = [("intermediate", each) for each in authority.intermediates]
         roles += [("root", each) for each in authority.roots]
 
         if output is Output.JSON:

@@ -8,7 +8,7 @@ import typer
 
 from citadel.addresses import Address
 from citadel.cli.options import LogLevel, LogLevelOption, address_option, duration_default, duration_option
-from citadel.durations import utc_now
+from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.files import write_file
 from citadel.pki.spiffe import SpiffeId
@@ -33,7 +33,7 @@ Try, in another terminal{activate}:
   citadel root rotate --state {folder}/state
   citadel token shop/cart --state {folder}/state > {folder}/cart.token
   citadel request --ca-addr {address} --ca-root {folder}/state/root-cert.pem \\
-    --token-file {folder}/cart.token --out {folder}/cart
+    --token-file {folder}/cart.token --ttl {ttl} --out {folder}/cart
 
 examples/envoy/ in Citadel's repository connects Envoy to the socket.
 """
@@ -94,7 +94,13 @@ def dev(
             async with running_agent(settings) as agent:
                 facts = {"identity": await agent.first_identity(), "address": ca.address, "monitoring": ca.monitoring}
                 print(
-                    _WELCOME.format(socket=socket, folder=shlex.quote(str(folder)), activate=activate, **facts),
+                    _WELCOME.format(
+                        socket=socket,
+                        folder=shlex.quote(str(folder)),
+                        activate=activate,
+                        ttl=format_duration(ttl),
+                        **facts,
+                    ),
                     flush=True,
                 )
                 await asyncio.Event().wait()

@@ -26,7 +26,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
 
     state, now = asyncio.run(where.load()), utc_now()
     problems, holders = warnings(state, now), None
-    if state.rotating or state.older_live(now):
+    if state.rotating or (state.split_until and now < state.split_until):
         try:
             holders = ledger.holders(where.place, state, now)
         except CitadelError as error:

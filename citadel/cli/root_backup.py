@@ -92,13 +92,13 @@ def restore(
     from citadel.files import read_file
     from citadel.server.places import RootNames, published_roots
     from citadel.trust.adoption import check_matches, restored_state
-    from citadel.trust.document import MAX_BYTES, DamagedState, decode
+    from citadel.trust.document import MAX_BYTES, REPLACING, DamagedState, decode
     from citadel.trust.planner import describe
 
     if source is None and sys.stdin.isatty():
         raise CitadelError("no backup was given: pass --from FILE, or send it to standard input")
     data = read_file(source, MAX_BYTES) if source else sys.stdin.buffer.read(MAX_BYTES)
-    state = restored_state(decode(data, str(source or "the input"), "use another backup"), utc_now())
+    copy = decode(data, str(source or "the input"), "use another backup")
 
     async def main() -> None:
         async with where.open() as (store, api):
@@ -108,13 +108,13 @@ def restore(
                 present = True
             if present:
                 raise CitadelError(
-                    f"there is a state at {store}, and a restore never overwrites one: stop the replicas, keep a copy "
-                    "of it, delete it, and restore again"
+                    f"there is a state at {store}, which is never overwritten. To replace it, {REPLACING}"
                 )
-            if not force:
-                published = await published_roots(where.place, api, RootNames(istio_namespace, root_configmap))
-                check_matches(state, published, "pass --force")
-            say(f"State {state.id} will be restored: {describe(state.newest.answer)}")
+            names = RootNames(istio_namespace, root_configmap)
+            published = {} if force else await published_roots(where.place, api, names)
+            state = restored_state(copy, published, utc_now())
+            check_matches(state, published, "use a newer backup, or pass --force")
+            say(f"State {state.id} will be restored: {describe(state.newest)}")
             say("What was issued since the backup is unknown, so its epochs are held until `citadel root release`.")
             confirm("Go on?", yes)
             await store.write(state, None)

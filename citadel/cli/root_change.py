@@ -47,7 +47,9 @@ class Target:
     ] = False
     key_type: Annotated[
         KeyType | None,
-        typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="For the new root. The default is the CA's own."),
+        typer.Option(
+            "--key-type", envvar="CITADEL_KEY_TYPE", help="For a generated root. The default is the CA's own."
+        ),
     ] = None
     key_store: KeyStoreOption = None
 
@@ -127,9 +129,10 @@ def release(where: StateOptions, procedure: Procedure) -> None:
         epoch = holds.oldest_held(state, utc_now())
         assert epoch, "releasing has been tried already"
         return (
-            f"Epoch {epoch.number}: {describe(epoch.answer)}\n"
+            f"{describe(epoch)}\n"
             "Go on only if istiod's CA, and every cluster that shares this root, has stopped answering that way.\n"
-            "Their last leaves are then given one default lifetime.\n"
+            "Leaves that this state does not know of are then given one default lifetime. If any was issued for\n"
+            "longer, by them or before a restore, wait out the difference first.\n"
         )
 
     procedure.run(where, holds.release, preface)

@@ -13,15 +13,15 @@ from citadel.pki.certificates import fingerprint, label_of
 from citadel.pki.keys import describe_key
 from citadel.trust import status
 from citadel.trust.keyring import in_token
-from citadel.trust.planner import renewal_time
 from citadel.trust.state import State
+from citadel.trust.wishes import renewal_time
 
 _PHASES: dict[status.Phase, tuple[str, str]] = {
     "steady": ("No rotation is under way.", "green"),
     "pending": ("A new signer is wanted, and does not sign yet.", "yellow"),
     "announcing": ("Rotating: the old signer signs while workloads learn the new root.", "yellow"),
     "overlapping": ("Rotating: the new signer signs, and the old root is still trusted.", "yellow"),
-    "draining": ("The change is complete. The last leaves of the earlier signer may still be in use.", "green"),
+    "draining": ("No step is left. The last leaves of an earlier signer may still be in use.", "green"),
 }
 _HISTORY_SHOWN = 8
 
@@ -35,7 +35,7 @@ def status_json(state: State, holders: Holders | None, warnings: list[str], now:
         "phase": status.phase(state, now),
         "signer": certificate_json(state.newest.answer.authority.signer),
         "wanted": certificate_json(state.wanted.authority.signer),
-        "renews_at": renewal_time(state),
+        "renews_at": renewal_time(state.wanted, state.policy),
         "can_abort": state.previous is not None,
         "done": [asdict(event) for event in state.history],
         "to_come": [asdict(step) for step in status.forecast(state, now)],
@@ -68,7 +68,8 @@ def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:
 
 def print_status(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> None:
     authority = state.newest.answer.authority
-    say(*_PHASES[status.phase(state, now)])
+    headline, colour = _PHASES[status.phase(state, now)]
+    say(headline, "yellow" if warnings else colour)
     custody = ", key in a PKCS#11 token" if in_token(state.keys[authority.key_id]) else ""
     say(f"Signer: {label_of(authority.signer)}{custody}")
     say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
@@ -80,18 +81,21 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     for event in state.history[-_HISTORY_SHOWN:]:
         _print_step("done", when(event.at, now), event.text, "dim")
     _print_forecast(state, now)
-    if not state.rotating and (due := renewal_time(state)):
+    for epoch in () if state.rotating else state.older_live(now):
+        if epoch.answer.authority.key_id != authority.key_id and not (epoch.held or epoch.published):
+            _print_step("next", when(epoch.live_until(state.policy.margin), now), f"Epoch {epoch.number} ends")
+    if not state.rotating and (due := renewal_time(state.wanted, state.policy)):
         how = "replaced by a new one" if state.wanted.generated else "renewed with its own key"
         _print_step("next", when(due, now), f"The root is {how}, automatically")
     _print_blockers(state, now)
-    if holders:
+    if holders and holders.total:
         say()
         say(f"{holders.moved} of {holders.total} holders have a certificate of the newest epoch.", "bold")
         for holder in holders.behind:
             say(f"  not yet: {holder}")
 
     say()
-    print_certificates(status.certificates(state), now)
+    print_certificates([(_use_of(state, *each), each[1]) for each in status.certificates(state)], now)
     held = [str(epoch.number) for epoch in (*state.older_live(now), state.newest) if epoch.held]
     if held and not state.rotating:
         say()
@@ -126,7 +130,7 @@ def _print_blockers(state: State, now: datetime) -> None:
             say(f"    see to it with: {blocker.command}", "bold cyan")
 
 
-def print_certificates(certificates: list[tuple[status.Role, x509.Certificate]], now: datetime) -> None:
+def print_certificates(certificates: list[tuple[str, x509.Certificate]], now: datetime) -> None:
     rows = table("Role", "Name [SHA-256]", "Key", "Expires")
     for role, certificate in certificates:
         cells = (
@@ -137,6 +141,13 @@ def print_certificates(certificates: list[tuple[status.Role, x509.Certificate]],
         )
         rows.add_row(*map(plain, cells))
     console.print(rows)
+
+
+def _use_of(state: State, role: status.Role, certificate: x509.Certificate) -> str:
+    if role in ("root", "intermediate") and state.rotating and certificate not in state.extra_roots:
+        wanted = state.wanted.authority
+        return f"new {role}" if certificate in (*wanted.path, *wanted.roots) else f"old {role}"
+    return role
 
 
 def _print_forecast(state: State, now: datetime) -> None:

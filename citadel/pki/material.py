@@ -9,7 +9,7 @@ from cryptography import x509
 
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem, extension, name_of
-from citadel.pki.crl import Crls, crls_pem
+from citadel.pki.crl import Crls, crls_pem, revoked
 from citadel.pki.keys import UnsupportedKey, check_key, key_pem
 from citadel.pki.paths import Certificates, InvalidPath, check_ca, is_self_signed, signer_path, uri_constraints
 from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
@@ -70,16 +70,24 @@ def read_material(
     key, signer = _key_and_signer(layout, files, candidates, passphrase)
     try:
         check_ca(signer)
-        # Istio takes the chain of the TLS layout from both files, so the root file may hold intermediates too.
-        anchors = tuple(filter(is_self_signed, roots.certificates)) if layout is _TLS else ()
-        anchors = anchors or _with_renewal(roots.certificates, signer)
-        path = _path(signer, (*chain, *roots.certificates), anchors, trust_domain, now)
+        # The root file may hold intermediates too. They are anchors only if the path reaches no true root.
+        listed = _with_renewal(roots.certificates, signer)
+        true_roots, links = tuple(filter(is_self_signed, listed)), (*chain, *listed)
+        try:
+            path = _path(signer, links, true_roots, trust_domain, now)
+            anchors = true_roots if layout is _TLS else listed
+        except InvalidPath:
+            path, anchors = _path(signer, links, listed, trust_domain, now), listed
         for certificate in path:
             check_key(certificate.public_key())
     except (InvalidPath, UnsupportedKey) as error:
         involved = ", ".join(name for name in layout.names if name != layout.key)
         raise BadFile("; ".join([f"{involved}: {error}", *roots.damage])) from None
     crls = read_crls(CRL_FILE, files[CRL_FILE]) if CRL_FILE in files else None
+    for certificate in revoked(crls or (), path):
+        raise BadFile(
+            f"{CRL_FILE} revokes {name_of(certificate)}, which these files sign under: use another intermediate"
+        )
     return Material(Authority(path, anchors), key, crls, roots.damage, _warnings(path, chain, anchors))
 
 
@@ -95,7 +103,9 @@ def istio_layout(authority: Authority, bundle: Certificates, key: str, crls: Crl
 
 def _layout_of(files: Mapping[str, bytes]) -> _Layout:
     if not files:
-        raise BadFile(f"there are no CA files: supply {', '.join(_ISTIO.names)}; or {', '.join(_TLS.names)}")
+        raise BadFile(
+            f"it does not exist or has no CA files: supply {', '.join(_ISTIO.names)}; or {', '.join(_TLS.names)}"
+        )
     if _TLS.signer in files or not any(name in files for name in _ISTIO.names):
         layout = _TLS
     else:
@@ -154,6 +164,11 @@ def _warnings(path: Certificates, chain: Certificates, roots: Certificates) -> t
         for certificate in dict.fromkeys(chain)
         if certificate not in (*path, *roots) and not is_self_signed(certificate)
     ]
+    for root in roots:
+        try:
+            check_ca(root)
+        except InvalidPath:
+            warnings.append(f"{name_of(root)} is among the roots, but cannot be a CA for workloads: remove it")
     for certificate in path:
         if any(uri_constraints(certificate)):
             warnings.append(f"{name_of(certificate)} has URI name constraints, which ztunnel's verifier refuses")

@@ -36,6 +36,10 @@ class ServerSettings:
     publish: PublishSettings | None = None
 
     def __post_init__(self) -> None:
+        if _resolved(self.state) == _resolved(self.cacerts):
+            raise CitadelError(
+                "--state and --cacerts are the same place, and one would overwrite the other: separate them"
+            )
         lifetime = self.policy.lifetime
         if not _SHORTEST <= lifetime <= self.max_lifetime:
             raise CitadelError(
@@ -48,3 +52,7 @@ class ServerSettings:
                 f"CITADEL_SELF_SIGNED_CA_CERT_TTL is too short for leaves of {format_duration(lifetime)}: "
                 f"set it to {format_duration(5 * lifetime)} or more"
             )
+
+
+def _resolved(place: Place | None) -> Place | None:
+    return place.resolve() if isinstance(place, Path) else place

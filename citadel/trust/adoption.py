@@ -8,10 +8,10 @@ from datetime import datetime
 from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of, same_authority
 from citadel.pki.material import Material
-from citadel.pki.paths import Certificates, check_dates
+from citadel.pki.paths import Certificates, InvalidPath, check_dates, signer_path
 from citadel.pki.pem import read_certificates
 from citadel.trust.holds import hold_all
-from citadel.trust.planner import describe
+from citadel.trust.planner import describe, without_unused_keys
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
 from citadel.trust.wishes import generate_wish
 
@@ -27,7 +27,7 @@ def generated_state(policy: Policy, extra_roots: Certificates, published: Publis
     for place in published:
         raise ExistingMesh(
             f"there is no trust state, but {place} shows that a mesh exists, and a new root would split it: use "
-            "`citadel root restore`, supply its CA with --cacerts, or pass --new-root to start over"
+            "`citadel root restore`, or give `citadel serve` its CA with --cacerts, or --new-root to start over"
         )
     return _first_state(policy, *generate_wish(policy, now), extra_roots, now)
 
@@ -39,35 +39,45 @@ def adopted_state(
     if not (authority.is_root and now >= authority.expiry):  # the planner renews that one with its own key
         check_dates(authority.path, now)
     state = _first_state(policy, Wish(authority), material.key, extra_roots, now)
-    check_matches(state, published, "pass --new-root to start over")
+    check_matches(
+        state, published, "supply the CA that the mesh uses, with any other roots as --extra-roots; or pass --new-root"
+    )
     state = state.with_epoch(replace(state.newest, held=True))
     return replace(state, crls=material.crls or (), seen=(material.digest, authority.digest))
 
 
-def restored_state(backup: State, now: datetime) -> State:
+def restored_state(backup: State, published: Published, now: datetime) -> State:
+    state = backup
+    theirs = {root for place, data in published.items() for root in read_certificates(place, data)}
+    wanted = Answer(backup.wanted.authority, extra_roots=backup.extra_roots)
+    if wanted.authority.root in theirs and theirs <= set(wanted.bundle):
+        # Any rotation in the backup has since ended. Taking it up again would bring a retired root back into trust.
+        def needed(epoch: Epoch) -> bool:
+            return set(epoch.answer.own_roots) <= theirs
+
+        epochs = tuple(filter(needed, backup.epochs))
+        if not needed(backup.newest):
+            epochs = (*epochs, Epoch(backup.newest.number + 1, wanted, opened=now, horizon=now))
+        state = without_unused_keys(replace(backup, epochs=epochs))
     # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
     generation = max(backup.generation + 1, int(now.timestamp() * 1000))
-    return replace(hold_all(backup, now, "Restored from a backup"), generation=generation)
+    return replace(hold_all(state, now, "Restored from a backup"), generation=generation)
 
 
-def check_matches(state: State, published: Published, override: str) -> None:
+def check_matches(state: State, published: Published, fix: str) -> None:
     """Clients must already trust the signer, and must not lose a root that something else may be signing under."""
     answer = state.newest.answer
     for place, data in published.items():
         theirs = read_certificates(place, data)
-        vouchers = [answer.authority.root.issuer, *([answer.cross.issuer] if answer.cross else [])]
-        anchors = [root for root in answer.bundle if root.subject in vouchers or root == answer.authority.root]
-        if not any(same_authority(anchor, root) for anchor in anchors for root in theirs):
+        try:
+            signer_path(answer.authority.signer, answer.chain, theirs, state.policy.trust_domain, None)
+        except InvalidPath:
             raise ExistingMesh(
-                f"{place} does not hold {name_of(answer.authority.root)}, so the mesh would refuse what it signs: "
-                f"supply the CA that the mesh uses, or {override}"
-            )
+                f"{place} does not hold {name_of(answer.authority.root)}, so the mesh would refuse what it signs: {fix}"
+            ) from None
         for root in theirs:
             if not any(same_authority(root, ours) for ours in answer.bundle):
-                raise ExistingMesh(
-                    f"{place} also holds {name_of(root)}, which the mesh would stop trusting: supply the CA that the "
-                    f"mesh uses, add that root with --extra-roots, or {override}"
-                )
+                raise ExistingMesh(f"{place} also holds {name_of(root)}, which the mesh would stop trusting: {fix}")
 
 
 def _first_state(policy: Policy, wish: Wish, key: str, extra_roots: Certificates, now: datetime) -> State:
@@ -82,4 +92,4 @@ def _first_state(policy: Policy, wish: Wish, key: str, extra_roots: Certificates
         join_key=secrets.token_bytes(32),
         extra_roots=extra_roots,
     )
-    return state.noting(now, f"{'Generated' if wish.generated else 'Adopted'}: {describe(answer)}")
+    return state.noting(now, f"{'Generated' if wish.generated else 'Adopted'}: {describe(state.newest)}")

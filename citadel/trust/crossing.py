@@ -7,9 +7,10 @@ from datetime import datetime
 from cryptography import x509
 
 from citadel.durations import format_time
+from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import extension, name_of, same_authority
-from citadel.pki.paths import Certificates, InvalidPath, check_constraints, issued_by, signer_path
+from citadel.pki.paths import Certificates, InvalidPath, check_constraints, check_dates, issued_by, signer_path
 from citadel.pki.roots import cross_sign
 from citadel.trust.keyring import open_key
 from citadel.trust.rules import acceptance_lapses
@@ -29,8 +30,12 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
     """
     policy = state.policy
     strangers = [epoch for epoch in others if acceptance_lapses(Answer(authority), [epoch], policy, now)]
+    obstacle = "Citadel does not have the key of a root that every workload trusts, and no --cross-cert was given"
     if state.wanted.cross and authority == state.wanted.authority:
-        return _supplied(state, state.wanted.cross, strangers, now)
+        try:
+            return _supplied(state, state.wanted.cross, strangers, now)
+        except NoCrossing as why:
+            obstacle = str(why)
 
     current = state.newest.answer
     if current.cross and current.authority == authority:
@@ -39,7 +44,6 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
         if current.cross.not_valid_after_utc >= fresh_until and (lapse is None or lapse >= fresh_until):
             return current.cross
 
-    obstacle = "Citadel does not have the key of a root that every workload trusts, and no --cross-cert was given"
     for issuer in (epoch.answer.authority for epoch in others):
         if issuer.is_root and all(_trusts(epoch, issuer.root) for epoch in strangers):
             try:
@@ -47,6 +51,26 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
             except InvalidPath as error:
                 obstacle = f"a cross-certificate would not verify ({error})"
     raise NoCrossing(obstacle)
+
+
+def check_supplied_cross(state: State, cross: x509.Certificate, authority: Authority) -> None:
+    if not same_authority(cross, authority.root):
+        raise CitadelError(
+            f"the cross-certificate is for {name_of(cross)}, not for the name and key of {name_of(authority.root)}: "
+            "have the old root sign the new root"
+        )
+    old_roots = [root for root in state.newest.answer.own_roots if root not in authority.roots]
+    if any(root.subject == cross.issuer for root in old_roots) and not any(
+        issued_by(cross, root) for root in old_roots
+    ):
+        raise CitadelError(
+            "the cross-certificate names the old root, but its signature or its authority key identifier is another's: "
+            "sign a request for the new root, not a copy of its certificate"
+        )
+    try:
+        signer_path(authority.signer, Answer(authority, cross).chain, old_roots, state.policy.trust_domain, None)
+    except InvalidPath as error:
+        raise CitadelError(f"the cross-certificate does not lead to a root that is trusted now ({error})") from None
 
 
 def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
@@ -88,13 +112,12 @@ def _supplied(state: State, cross: x509.Certificate, strangers: Sequence[Epoch],
 
 
 def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
-    return any(same_authority(root, trusted) for trusted in epoch.answer.bundle)
+    return any(same_authority(root, trusted) for trusted in epoch.answer.own_roots)
 
 
 def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> x509.Certificate:
     """Checks first, so that a root key never signs what would not verify. The new root stands in for its copy."""
-    if now >= issuer.expiry:
-        raise InvalidPath(f"{name_of(issuer.root)} has expired")
+    check_dates((*authority.path, issuer.root), now)
     check_constraints((*authority.path, issuer.root), state.policy.trust_domain)
     for below in authority.intermediates[-1:]:
         named = extension(below, x509.AuthorityKeyIdentifier)

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, TypeVar, get_args
@@ -22,6 +22,11 @@ from citadel.trust.state import Answer, Denial, Epoch, Event, Offer, Policy, Sta
 
 FORMAT = 1
 MAX_BYTES = 16 << 20
+_ROOM = (1024 - 256 - 64) * 1024  # a Secret, less a full deny list and the history
+REPLACING = (
+    "keep the replicas running, copy it and delete it, and a replica writes its own back; "
+    "only if none does, use `citadel root restore`"
+)
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
@@ -55,6 +60,7 @@ def encode(state: State) -> bytes:
         "bridges": _pem(state.bridges),
         "crls": crls_pem(state.crls).decode(),
         "barred": state.barred,
+        "split_until": state.split_until,
         "seen": state.seen,
         "offer": _maybe(asdict, state.offer),
         "publication_problem": state.publication_problem,
@@ -65,7 +71,7 @@ def encode(state: State) -> bytes:
 
 
 @lru_cache(maxsize=1)  # a replica reads the same bytes many times
-def decode(data: bytes, place: str, fix: str = "move it aside, then use `citadel root restore`") -> State:
+def decode(data: bytes, place: str, fix: str = REPLACING) -> State:
     try:
         document = json.loads(data)
         if _typed(int, document["format"]) > FORMAT:
@@ -76,6 +82,19 @@ def decode(data: bytes, place: str, fix: str = "move it aside, then use `citadel
         cause = f"{error} is missing" if isinstance(error, KeyError) else type(error).__name__
         cause = str(error) if isinstance(error, _Inconsistent | json.JSONDecodeError) else cause
         raise DamagedState(f"{place} is not a whole trust state ({cause}), and is left as it is: {fix}") from None
+
+
+def check_room(state: State) -> State:
+    """A state too large for its Secret could not raise its horizon. Each step to come stores the roots again."""
+    roots = (
+        *state.wanted.authority.path,
+        *state.wanted.authority.roots,
+        *state.newest.answer.bundle,
+        *state.extra_roots,
+    )
+    if len(encode(replace(state, denials=()))) + 3 * len(certificates_pem(roots)) > _ROOM:
+        raise CitadelError("the trust state would outgrow its limit of 1 MiB: supply fewer roots, or shorter CRLs")
+    return state
 
 
 class _Inconsistent(ValueError):
@@ -120,6 +139,7 @@ def _decode_state(document: Any) -> State:
         bridges=_certificates(document["bridges"]),
         crls=read_crls("crls", document["crls"].encode()),
         barred=_each(_text, document["barred"]),
+        split_until=_maybe(_time, document["split_until"]),
         seen=_each(_text, document["seen"]),
         offer=_maybe(lambda offer: Offer(_text(offer["digest"]), _text(offer["problem"])), document["offer"]),
         publication_problem=_text(document["publication_problem"]),

@@ -1,6 +1,6 @@
 """What keeps an epoch live beyond its horizon: other CAs that may answer the same way, and published objects."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
@@ -45,6 +45,13 @@ def mark_published(state: State, epoch_number: int, now: datetime) -> State:
 
 
 def with_policy(state: State, policy: Policy, now: datetime) -> State:
+    changes = [
+        f"{name} {getattr(state.policy, name)} to {value}"
+        for name, value in asdict(policy).items()
+        if value != getattr(state.policy, name)
+    ]
+    if not changes:
+        return state
     if not policy.publishing:
         state = mark_published(state, state.newest.number, now)
-    return replace(state, policy=policy)
+    return replace(state, policy=policy).noting(now, f"A replica changed the settings: {', '.join(changes)}")

@@ -20,9 +20,9 @@ from citadel.pki.pem import BadFile, read_certificates
 from citadel.trust.issuer import prepare_issuer
 from citadel.trust.keyring import in_token
 from citadel.trust.offers import with_offer
-from citadel.trust.state import Answer, Offer, State
+from citadel.trust.state import Answer, Offer, State, Wish
 from citadel.trust.store import Files
-from citadel.trust.wishes import without_barred
+from citadel.trust.wishes import with_extra_roots, without_barred
 
 log = structlog.get_logger()
 _Raw = TypeVar("_Raw")
@@ -56,6 +56,7 @@ class Inputs:
             )
         self._watched = [watched for watched in (self._extra_roots, self._cacerts) if watched]
         self._first = True
+        self._refused_under: Wish | None = None
 
     def rejected(self) -> dict[str, bool]:
         return {
@@ -67,19 +68,28 @@ class Inputs:
         for watched in self._watched:
             await watched.read(now)
 
-    def apply(self, state: State, now: datetime) -> State:
+    def disagree_with(self, state: State) -> bool:
+        roots = self._extra_roots
+        return roots.value is not None and not roots.problem and without_barred(state, roots.value) != state.extra_roots
+
+    def apply(self, state: State, now: datetime, *, insist: bool) -> State:
         """Only what this replica has seen change is written, so two with different mounts do not take turns."""
         roots, cacerts = self._extra_roots, self._cacerts
-        if roots.is_news and roots.value is not None:
-            state = replace(state, extra_roots=without_barred(state, roots.value))
+        if roots.value is not None and (roots.is_news or insist):
+            try:
+                state = with_extra_roots(state, roots.value, now)
+            except CitadelError as error:
+                roots.reject(error)
         if cacerts is None:
             return replace(state, offer=None) if self._first else state
         material = cacerts.value
-        if material and (cacerts.is_news or cacerts.problem):  # a refusal may lapse, as when a start date arrives
+        # A refusal may lapse, as when a start date arrives. By then it must not overrule what was asked for since.
+        if material and (cacerts.is_news or (cacerts.problem and state.wanted == self._refused_under)):
             try:
-                state = with_offer(state, material, now)
+                state = with_offer(state, material, now, witnessed=not self._first)
                 cacerts.is_news, cacerts.problem = True, ""
             except CitadelError as error:
+                self._refused_under = state.wanted
                 if cacerts.is_news:
                     cacerts.reject(error)
         if cacerts.is_news:

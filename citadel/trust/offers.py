@@ -11,11 +11,14 @@ from citadel.trust.wishes import supplied_wish, want
 _MAX_SEEN = 128
 
 
-def with_offer(state: State, material: Material, now: datetime) -> State:
-    """Contents count once, so a replica with an older mount undoes nothing. Raises if they are refused."""
+def with_offer(state: State, material: Material, now: datetime, *, witnessed: bool) -> State:
+    """Contents count once, so a replica with an older mount undoes nothing. Raises if they are refused.
+
+    The exception is CRLs that a replica has `witnessed` change: they may well go back to an earlier, empty file.
+    """
     wish = supplied_wish(state, material)
     digests = (material.digest, material.authority.digest)
-    if material.digest in state.seen:
+    if material.digest in state.seen and not witnessed:
         return state
     if material.authority.digest in state.seen:
         state = with_crls(state, material.crls)

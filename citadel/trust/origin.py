@@ -33,7 +33,9 @@ class Origin:
         if not files and not self.new_root:
             files = next(iter([place for place in self.left_by_istiod if await place.read()]), None)
         if not files:
-            return await asyncio.to_thread(generated_state, policy, extra_roots, published, now)
+            state = await asyncio.to_thread(generated_state, policy, extra_roots, published, now)
+            log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")
+            return state
         material = await load_material(files, self.passphrase_file, policy.trust_domain, now)
         state = adopted_state(policy, material, extra_roots, published, now)
         log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])

@@ -6,24 +6,14 @@ from datetime import datetime
 
 from citadel.pki.certificates import label_of
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
+from citadel.trust.revocation import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
 from citadel.trust.state import Answer, Epoch, State
-from citadel.trust.wishes import generate_wish, renewed_wish, successor_policy, unfit_to_sign, with_wish
-
-_RENEW_AT = 0.2  # of a root's life left
+from citadel.trust.wishes import generate_wish, renewal_time, renewed_wish, successor_policy, unfit_to_sign, with_wish
 
 
 def plan(state: State, now: datetime) -> State:
     return _retire(advance(_renew_when_due(state, now), now), now)
-
-
-def renewal_time(state: State) -> datetime | None:
-    """When the wanted root is replaced or renewed unasked. An intermediate is its issuer's to renew."""
-    authority = state.wanted.authority
-    if not authority.is_root:
-        return None
-    life = min(authority.expiry - authority.root.not_valid_before_utc, state.policy.root_lifetime)
-    return authority.expiry - _RENEW_AT * life
 
 
 def advance(state: State, now: datetime) -> State:
@@ -40,17 +30,25 @@ def advance(state: State, now: datetime) -> State:
             return state.with_epoch(replace(newest, answer=answer))
         opened = Epoch(newest.number + 1, answer, opened=now, horizon=now)
         state = replace(state, epochs=(*state.epochs[:-1], outgoing, opened))
-        return state.noting(now, describe(answer) + note)
+        return state.noting(now, describe(opened) + note)
     return state
 
 
-def describe(answer: Answer) -> str:
+def describe(epoch: Epoch) -> str:
+    answer = epoch.answer
     crossed = ", with a cross-certificate" if answer.cross else ""
-    return f"{label_of(answer.authority.signer)} signs{crossed}. Trusted: {', '.join(map(label_of, answer.bundle))}"
+    trusted = ", ".join(map(label_of, answer.own_roots))
+    return f"Epoch {epoch.number}: {label_of(answer.authority.signer)} signs{crossed}. Trusted: {trusted}"
+
+
+def without_unused_keys(state: State) -> State:
+    needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in state.epochs)}
+    previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
+    return replace(state, keys={name: key for name, key in state.keys.items() if name in needed}, previous=previous)
 
 
 def _renew_when_due(state: State, now: datetime) -> State:
-    due = renewal_time(state)
+    due = renewal_time(state.wanted, state.policy)
     if due is None or now < due:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
@@ -69,17 +67,17 @@ def _answers(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[t
     note = ""
     if problem := unfit_to_sign(state, wanted.authority, now):
         announced, note = (), f". The wanted signer is refused: {problem}"
-    elif wanted.signs_from and now < wanted.signs_from:
+    elif awaits_crl(state, now):
         note = ". Proxies are given time to receive the new CRL"
     else:
         signers.insert(0, wanted.authority)
 
     for authority in dict.fromkeys(signers):
-        own = (*authority.roots, *state.extra_roots)
-        answer = Answer(authority, None, tuple(root for root in announced if root not in own), state.extra_roots)
+        guests = tuple(root for root in announced if root not in authority.roots)
+        answer = Answer(authority, None, guests, state.extra_roots)
         # A cross-signed epoch comes last: the root that another one needs may already vouch for it.
         for epoch in sorted(others, key=lambda epoch: epoch.answer.cross is not None):
-            if not accepts(answer.bundle, epoch, state.policy, now):
+            if not accepts(answer.own_roots, epoch, state.policy, now):
                 answer = replace(answer, guests=tuple(dict.fromkeys((*answer.guests, epoch.answer.authority.root))))
         answer = _in_order_of(state.newest.answer, answer)
         yield answer, note
@@ -117,6 +115,4 @@ def _retire(state: State, now: datetime) -> State:
         if authority.is_root and any(answer.stands_alone for answer in ended if answer.authority.key_id == name):
             state = with_bridge(state, authority, now)
         state = state.noting(now, f"The last leaf of {label_of(authority.signer)} is gone; its key is dropped")
-    previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
-    keys = {name: key for name, key in state.keys.items() if name in needed}
-    return replace(state, epochs=live, keys=keys, previous=previous)
+    return without_unused_keys(replace(state, epochs=live))

@@ -24,6 +24,7 @@ log = structlog.get_logger()
 _PASS_SECONDS = 1.0
 _HORIZON_WAIT_SECONDS = 3.0
 _KEY_WAIT_SECONDS = 10.0
+_ROLLOUT = timedelta(minutes=5)
 _TOKEN_TRIAL_INTERVAL = timedelta(seconds=10)
 
 
@@ -53,6 +54,7 @@ class Replica:
         self._planning_problem = ""
         self._clock_problem: str | None = None
         self._introduced = False
+        self._overruled_since: datetime | None = None
         self._tried = clock()
         self._room_needed = timedelta(0)
         self._wake = asyncio.Event()
@@ -137,14 +139,27 @@ class Replica:
 
         await self.inputs.read(self._clock())
         now = self._clock()
-        state = stored.state if self._introduced else with_policy(stored.state, self._policy, now)
-        state = await self._planned(self.inputs.apply(state, now), now)
+        insist = not self._introduced or self._overruled(stored.state, now)
+        state = with_policy(stored.state, self._policy, now) if insist else stored.state
+        state = await self._planned(self.inputs.apply(state, now, insist=insist), now)
         state = raise_horizon(raise_horizon(state, state.policy.lifetime, now), room, now)
         if state != stored.state or not self._introduced:
             stored = await self._store.write(replace(state, generation=state.generation + 1), stored.version)
             await self._use(stored.state, started)
         self._introduced = True
+        if insist:
+            self._overruled_since = None
         self.inputs.stored()
+
+    def _overruled(self, state: State, now: datetime) -> bool:
+        """The replica that started last sets the policy. If this one is still here well after a rollout would have
+        ended it, the other was a stray."""
+        if state.policy == self._policy and not self.inputs.disagree_with(state):
+            self._overruled_since = None
+        elif self._overruled_since is None:
+            self._overruled_since = now
+            log.warning("another replica has stored other settings or extra roots; these return if this one stays")
+        return self._overruled_since is not None and now - self._overruled_since >= _ROLLOUT
 
     async def _whole(self, stored: Stored | None, now: datetime) -> Stored:
         """Creates the state, or writes back what the store has lost."""
@@ -156,20 +171,21 @@ class Replica:
                 f"{self._store} now holds another trust state ({stored.state.id}, not {known.id}): if that is meant, "
                 "restart this replica; if not, delete it, and this replica writes the old one back"
             )
-        # An emergency outranks any number of ordinary writes.
-        if stored and (len(stored.state.barred), stored.state.generation) >= (len(known.barred), known.generation):
+        if stored and stored.state.progress >= known.progress:
             return stored
         recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
         generation = max(known.generation, stored.state.generation if stored else 0) + 1
         return await self._store.write(replace(recovered, generation=generation), stored.version if stored else None)
 
     async def _planned(self, state: State, now: datetime) -> State:
-        """Planning may need a key in a token. If that fails, the horizon must still be raised."""
+        """Whatever stops the next step, the present signer goes on and the horizon is still raised."""
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                state, problem = await asyncio.to_thread(plan, state, now), ""
+                state, problem = await asyncio.to_thread(_proven_plan, state, now), ""
         except (CitadelError, TimeoutError) as error:
             problem = str(error) or "a signing key did not answer in time"
+        except Exception as error:
+            problem = f"unexpected {error!r}"
         self._planning_problem = _reported(self._planning_problem, problem, "planning the next step")
         return state
 
@@ -198,6 +214,15 @@ class Replica:
             return refusal
         except (CitadelError, TimeoutError) as error:
             return Unavailable("signer_unavailable", str(error) or "the signing key did not answer in time")
+
+
+def _proven_plan(state: State, now: datetime) -> State:
+    """A signer takes over only once it has signed here: its key may be in a token that only the operator can reach."""
+    planned = plan(state, now)
+    answer = planned.newest.answer
+    if planned.newest.number != state.newest.number:
+        prepare_issuer(answer, planned.keys[answer.authority.key_id], planned.policy.trust_domain, now)
+    return planned
 
 
 def _reported(before: str, problem: str, event: str) -> str:

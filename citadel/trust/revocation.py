@@ -6,8 +6,11 @@ from datetime import datetime
 from cryptography import x509
 
 from citadel.durations import format_time
+from citadel.errors import CitadelError
+from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
-from citadel.pki.crl import Crls, is_from, uncovered
+from citadel.pki.crl import Crls, is_from, revoked, uncovered
+from citadel.trust.document import check_room
 from citadel.trust.state import State
 
 
@@ -22,7 +25,21 @@ def with_crls(state: State, supplied: Crls | None) -> State:
         return state
     lacking = uncovered(supplied, _authorities(state)) if supplied else []
     kept = [crl for crl in state.crls if any(is_from(crl, authority) for authority in lacking)]
-    return replace(state, crls=(*supplied, *kept))
+    for authority in _in_use(state):
+        for certificate in revoked(supplied, authority.path):
+            raise CitadelError(
+                f"ca-crl.pem revokes {name_of(certificate)}, whose leaves may be in use: rotate away from it first and "
+                "supply this CRL when its key is dropped, or cut them off now with `citadel root rotate --emergency`"
+            )
+    return check_room(replace(state, crls=(*supplied, *kept)))
+
+
+def awaits_crl(state: State, now: datetime) -> bool:
+    """Whether the wanted signer must wait, because proxies may not have its CRL yet."""
+    wanted = state.wanted
+    if wanted.signs_from is None or wanted.authority == state.newest.answer.authority:
+        return False
+    return now < wanted.signs_from or bool(state.publication_problem)
 
 
 def crl_problems(state: State, now: datetime) -> list[str]:
@@ -36,6 +53,9 @@ def crl_problems(state: State, now: datetime) -> list[str]:
     return problems
 
 
+def _in_use(state: State) -> list[Authority]:
+    return [state.wanted.authority, *(epoch.answer.authority for epoch in state.epochs)]
+
+
 def _authorities(state: State) -> list[x509.Certificate]:
-    in_use = (state.wanted.authority, *(epoch.answer.authority for epoch in state.epochs))
-    return [certificate for authority in in_use for certificate in authority.path]
+    return [certificate for authority in _in_use(state) for certificate in authority.path]

@@ -35,7 +35,7 @@ def acceptance_lapses(answer: Answer, others: Iterable[Epoch], policy: Policy, n
     lapses = [
         until
         for epoch in others
-        if (until := accepted_until(answer, epoch.answer.bundle, policy, now))
+        if (until := accepted_until(answer, epoch.answer.own_roots, policy, now))
         < min(epoch.live_until(policy.margin), answer.authority.expiry)
     ]
     return min(lapses, default=None)
@@ -46,7 +46,7 @@ def may_join(answer: Answer, others: Iterable[Epoch], policy: Policy, now: datet
     others = list(others)
     lapse = acceptance_lapses(answer, others, policy, now)
     return (lapse is None or lapse >= now + policy.reach) and all(
-        accepts(answer.bundle, epoch, policy, now) for epoch in others
+        accepts(answer.own_roots, epoch, policy, now) for epoch in others
     )
 
 

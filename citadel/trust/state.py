@@ -60,14 +60,19 @@ class Answer:
     guests: Certificates = ()
     """Roots trusted only for the length of a rotation."""
     extra_roots: Certificates = ()
+    """Others' roots. No rule counts on them, so they change without a new epoch."""
 
     @property
     def chain(self) -> Certificates:
         return (*self.authority.intermediates, *([self.cross] if self.cross else []))
 
     @property
+    def own_roots(self) -> Certificates:
+        return (*self.authority.roots, *self.guests)
+
+    @property
     def bundle(self) -> Certificates:
-        return tuple(dict.fromkeys((*self.authority.roots, *self.guests, *self.extra_roots)))
+        return tuple(dict.fromkeys((*self.own_roots, *self.extra_roots)))
 
     @property
     def stands_alone(self) -> bool:
@@ -137,6 +142,8 @@ class State:
     crls: Crls = ()
     barred: tuple[str, ...] = ()
     """The keys dropped in an emergency."""
+    split_until: datetime | None = None
+    """When the last leaf from before the latest emergency ends."""
     seen: tuple[str, ...] = ()
     """Digests of the --cacerts contents that have already counted."""
     offer: Offer | None = None
@@ -152,6 +159,11 @@ class State:
     def rotating(self) -> bool:
         answer = self.newest.answer
         return answer.authority != self.wanted.authority or not answer.stands_alone
+
+    @property
+    def progress(self) -> tuple[int, int, datetime, int]:
+        """Rises with every write, and ranks two copies that have diverged by how much depends on each."""
+        return len(self.barred), self.newest.number, self.newest.horizon, self.generation
 
     def older_live(self, now: datetime) -> tuple[Epoch, ...]:
         return tuple(epoch for epoch in self.epochs[:-1] if now < epoch.live_until(self.policy.margin))

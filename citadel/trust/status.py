@@ -10,17 +10,18 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of
 from citadel.trust.holds import mark_published, release
-from citadel.trust.planner import advance, renewal_time
-from citadel.trust.revocation import crl_problems
+from citadel.trust.planner import advance
+from citadel.trust.revocation import awaits_crl, crl_problems
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Answer, Epoch, State
-from citadel.trust.wishes import unfit_to_sign
+from citadel.trust.wishes import renewal_time, unfit_to_sign
 
 Phase: TypeAlias = Literal["steady", "pending", "announcing", "overlapping", "draining"]
 Obstacle: TypeAlias = Literal["leaves", "hold", "publication", "crl", "signer", "replica"]
 Role: TypeAlias = Literal["root", "intermediate", "cross", "bridge", "retiring"]
 
 _EXPIRY_WARNING = timedelta(days=30)
+_IDLE = timedelta(seconds=10)
 _MAX_STEPS = 100
 
 
@@ -57,10 +58,16 @@ def blockers(state: State, now: datetime) -> list[Blocker]:
     if problem := unfit_to_sign(state, wanted.authority, now):
         return [Blocker("signer", f"the wanted signer is refused: {problem}", command="citadel root abort")]
     found = [_blocker(state, epoch) for epoch in _in_the_way(state, now)]
-    if wanted.signs_from and now < wanted.signs_from:
+    if awaits_crl(state, now) and state.publication_problem:
+        found.append(
+            Blocker(
+                "publication", f"the new CRL is not everywhere: {state.publication_problem}", command="citadel doctor"
+            )
+        )
+    elif awaits_crl(state, now):
         found.append(Blocker("crl", "proxies are given time to receive the new CRL", wanted.signs_from))
     if not found or (phase(state, now) == "pending" and not wanted.signs_from):
-        return [Blocker("replica", "no replica has taken the next step yet", command="citadel serve")]
+        return [Blocker("replica", "no replica has taken the next step yet: if that lasts, read their logs")]
     return found
 
 
@@ -108,16 +115,25 @@ def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
 
 def warnings(state: State, now: datetime) -> list[str]:
     found = crl_problems(state, now)
-    wanted = state.wanted.authority
+    wanted, newest = state.wanted.authority, state.newest
+    if state.split_until and now < state.split_until:
+        found.append(
+            f"after the emergency, workloads that have not renewed or restarted trust the old root and refuse the "
+            f"rest, until {format_time(state.split_until)} at the latest"
+        )
+    if newest.opened + _IDLE < now and newest.horizon < min(
+        now + state.policy.lifetime / 2, newest.answer.authority.expiry
+    ):
+        found.append("no replica has written the state lately: check that one is running, and may write it")
     for certificate in dict.fromkeys((*wanted.path, *wanted.roots, *state.extra_roots)):
         expiry = certificate.not_valid_after_utc
-        renews_itself = certificate == wanted.root and (due := renewal_time(state)) and now < due
+        renews_itself = certificate == wanted.root and (due := renewal_time(state.wanted, state.policy)) and now < due
         if expiry < now + _EXPIRY_WARNING and not renews_itself:
             found.append(f"{name_of(certificate)} {'expired' if expiry <= now else 'expires'} at {format_time(expiry)}")
     if state.offer and state.offer.problem:
         found.append(f"--cacerts is refused: {state.offer.problem}")
     elif state.offer and state.offer.digest != wanted.digest:
-        found.append("the files at --cacerts differ from what is wanted; to use them, `citadel root rotate --to` them")
+        found.append("the files at --cacerts differ from what is wanted, and are not used: bring them up to date")
     if state.publication_problem:
         found.append(f"publishing: {state.publication_problem}")
     return found
@@ -125,12 +141,13 @@ def warnings(state: State, now: datetime) -> list[str]:
 
 def _in_the_way(state: State, now: datetime) -> list[Epoch]:
     """The live epochs that would refuse the wanted signer, or, once it signs, that need another root trusted."""
-    target, policy = Answer(state.wanted.authority, extra_roots=state.extra_roots), state.policy
+    target, policy = Answer(state.wanted.authority), state.policy
     signs = state.newest.answer.authority == target.authority
     return [
         epoch
         for epoch in state.older_live(now)
-        if acceptance_lapses(target, [epoch], policy, now) or (signs and not accepts(target.bundle, epoch, policy, now))
+        if acceptance_lapses(target, [epoch], policy, now)
+        or (signs and not accepts(target.own_roots, epoch, policy, now))
     ]
 
 

@@ -87,5 +87,5 @@ async def update(store: Store, change: Callable[[State], State]) -> State:
 
 def _found(store: Store, reading: Reading) -> Stored:
     if reading.stored is None:
-        raise NoState(f"there is no trust state at {store}: check --state, or start `citadel serve` to create one")
+        raise NoState(f"there is no trust state at {store}: check --state; if it was lost, use `citadel root restore`")
     return reading.stored

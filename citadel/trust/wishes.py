@@ -13,14 +13,17 @@ from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, revoked, uncovered
 from citadel.pki.keys import key_id
 from citadel.pki.material import Material
-from citadel.pki.paths import InvalidPath, check_constraints, check_dates
+from citadel.pki.paths import Certificates, InvalidPath, check_constraints, check_dates
 from citadel.pki.roots import make_root, renew_root
+from citadel.trust.crossing import check_supplied_cross
+from citadel.trust.document import check_room
 from citadel.trust.keyring import create_key, in_token, open_key
 from citadel.trust.revocation import crls_in_force, with_crls
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
 from citadel.trust.token_uri import TokenUri
 
 MAX_EPOCHS = 24
+_RENEW_AT = 0.2  # of a root's life left
 
 
 def generate_wish(policy: Policy, now: datetime) -> tuple[Wish, str]:
@@ -28,6 +31,15 @@ def generate_wish(policy: Policy, now: datetime) -> tuple[Wish, str]:
     reference, key = create_key(policy.key_type, policy.key_store)
     root = make_root(key, policy.trust_domain, now, policy.root_lifetime)
     return Wish(Authority.of_root(root), generated=True), reference
+
+
+def renewal_time(wish: Wish, policy: Policy) -> datetime | None:
+    """When a root is replaced or renewed unasked. An intermediate is its issuer's to renew."""
+    authority = wish.authority
+    if not authority.is_root:
+        return None
+    life = min(authority.expiry - authority.root.not_valid_before_utc, policy.root_lifetime)
+    return authority.expiry - _RENEW_AT * life
 
 
 def successor_policy(state: State) -> Policy:
@@ -54,11 +66,8 @@ def supplied_wish(state: State, material: Material, cross: x509.Certificate | No
     authority = material.authority
     if material.damage and not set(state.wanted.authority.roots) <= set(authority.roots):
         raise CitadelError(f"{material.damage[0]}. Until then no root is removed, in case it is the damaged one")
-    if cross and not same_authority(cross, authority.root):
-        raise CitadelError(
-            f"the cross-certificate is for {name_of(cross)}, not for the name and key of {name_of(authority.root)}: "
-            "have the old root sign the new root"
-        )
+    if cross:
+        check_supplied_cross(state, cross, authority)
     if authority == state.wanted.authority:
         return replace(state.wanted, cross=cross or state.wanted.cross)
     return Wish(authority, cross=cross)
@@ -70,7 +79,9 @@ def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, c
         # The same key may have moved, as into a token.
         return with_crls(replace(state, keys={**state.keys, wish.authority.key_id: key}), crls)
     if len(state.epochs) >= MAX_EPOCHS:
-        raise CitadelError(f"{MAX_EPOCHS} epochs are live, which is the limit: see `citadel root status`, and wait")
+        raise CitadelError(
+            f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
+        )
     in_force = crls_in_force(state)
     changed = with_crls(state, crls)
     if problem := unfit_to_sign(changed, wish.authority, now):
@@ -82,7 +93,7 @@ def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, c
                 "the new leaves: add one to ca-crl.pem, or withdraw all CRLs by supplying that file empty"
             )
         wish = replace(wish, signs_from=now + state.policy.margin)
-    return with_wish(changed, wish, key, now, cause)
+    return check_room(with_wish(changed, wish, key, now, cause))
 
 
 def with_wish(state: State, wish: Wish, key: str, now: datetime, cause: str) -> State:
@@ -122,6 +133,10 @@ def abort(state: State, now: datetime) -> State:
         raise CitadelError("there is nothing to go back to: no change is under way, or the old key is already dropped")
     if problem := unfit_to_sign(state, previous.authority, now):
         raise CitadelError(f"cannot go back: {problem}")
+    if previous.generated and (due := renewal_time(previous, state.policy)) and now >= due:
+        raise CitadelError(
+            "the previous root is near its end, and would be replaced again at once: let this one finish"
+        )
     # Nothing is left as previous, so that a second abort does not start the rotation again.
     state = replace(state, wanted=previous, previous=None)
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
@@ -132,23 +147,34 @@ def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: dateti
     state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys))))
     if wish.authority.key_id in state.keys:
         raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
-    if problem := unfit_to_sign(with_crls(state, crls), wish.authority, now):
+    if problem := unfit_to_sign(state, wish.authority, now):
         raise CitadelError(problem)
     extra_roots = without_barred(state, state.extra_roots)
     answer = Answer(wish.authority, extra_roots=extra_roots)
+    epoch = Epoch(state.newest.number + 1, answer, opened=now, horizon=now)
     state = replace(
         state,
         wanted=wish,
         previous=None,
-        epochs=(Epoch(state.newest.number + 1, answer, opened=now, horizon=now),),
+        epochs=(epoch,),
         keys={wish.authority.key_id: key},
         join_key=secrets.token_bytes(32),
         extra_roots=extra_roots,
         bridges=(),
+        split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
-    text = f"Emergency: {label_of(wish.authority.signer)} signs, and every other key is dropped and barred"
+    text = f"Emergency, epoch {epoch.number}: {label_of(wish.authority.signer)} signs, and every other key is barred"
     return with_crls(state, crls).noting(now, text)
 
 
-def without_barred(state: State, roots: tuple[x509.Certificate, ...]) -> tuple[x509.Certificate, ...]:
+def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
+    roots = without_barred(state, roots)
+    if roots == state.extra_roots:
+        return state
+    state = state.with_epoch(replace(state.newest, answer=replace(state.newest.answer, extra_roots=roots)))
+    named = ", ".join(map(label_of, roots[:5])) + (f" and {len(roots) - 5} more" if len(roots) > 5 else "")
+    return check_room(replace(state, extra_roots=roots).noting(now, f"Extra roots: {named or 'none'}"))
+
+
+def without_barred(state: State, roots: Certificates) -> Certificates:
     return tuple(root for root in roots if key_id(root.public_key()) not in state.barred)

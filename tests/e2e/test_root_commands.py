@@ -95,7 +95,7 @@ def test_a_backup_restores_whole_but_never_over_a_state_or_against_the_mesh(ca, 
     ca.run("root", "backup", "--to", backup)
     assert (backup.stat().st_mode & 0o777, backup.read_text()) == (0o600, ca.run("root", "backup").stdout)
     assert "only copy of a key" in ca.run("root", "backup", "--to", backup, check=False).stderr
-    assert "never overwrites" in ca.run("root", "restore", "--from", backup, "--yes", check=False).stderr
+    assert "keep the replicas running" in ca.run("root", "restore", "--from", backup, "--yes", check=False).stderr
 
     ca.process.stop()
     (ca.state / "state.json").unlink()

@@ -267,6 +267,7 @@ def test_a_restart_keeps_the_root_and_a_lost_state_is_not_replaced(tmp_path):
         (["--hostname", "ca.example:443"], "give it with no port"),
         (["--trust-domain", "Cluster.Local"], "is not a trust domain"),
         (["--cacerts", "secret://a/b"], "pass --kubeconfig FILE or --in-cluster"),
+        (["--cacerts", "same", "--state", "./same"], "are the same place"),
         (["--kubeconfig", "/nonexistent/config"], "No such file"),
     ],
 )

@@ -234,6 +234,13 @@ def test_f12_the_whole_roots_are_kept_and_the_damaged_block_is_reported():
     assert material.damage == ("root-cert.pem, block 2: its text is not base64; copy or export the certificate again",)
 
 
+def test_an_intermediate_in_the_root_file_stays_in_the_chain_unless_there_is_no_true_root():
+    assert read(CLEAN | {"root-cert.pem": pem(*SIGNER.path)}).authority.path == SIGNER.path
+    assert read(CLEAN | {"root-cert.pem": pem(MIDDLE.certificate)}).authority.path == SIGNER.path[:2]
+    (warning,) = read(CLEAN | {"root-cert.pem": pem(ROOT.certificate, make_ca("web", ca=False).certificate)}).warnings
+    assert "'CN=web,O=Example' is among the roots" in warning
+
+
 def test_uri_constraints_that_cover_the_domain_load_with_a_warning_about_ztunnel():
     (warning,) = read(constrained("cluster.local")).warnings
     assert "ztunnel" in warning

@@ -1,10 +1,13 @@
 """Changes to --cacerts, its CRLs and --extra-roots while replicas run."""
 
+from dataclasses import replace
+
 import pytest
 
 from citadel.errors import CitadelError
 from citadel.pki.crl import crls_pem
 from citadel.trust import status
+from citadel.trust.holds import mark_published
 from citadel.trust.revocation import crls_in_force
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
@@ -170,7 +173,11 @@ def test_a_new_signer_waits_until_proxies_can_have_its_crl_and_the_old_crl_stays
     world.settle()
     assert (world.shape()[0], issuers_in_force(world)) == (first.certificate, {"CN=root", "CN=first", "CN=second"})
     assert [blocker.obstacle for blocker in status.blockers(world.state, world.now)] == ["crl"]
+    world.change(lambda state, _: replace(state, publication_problem="namespace shop: forbidden"))
     world.wait(10 * MINUTE)
+    assert world.shape()[0] == first.certificate
+    world.change(lambda state, now: mark_published(state, 1, now))
+    world.sync()
     assert world.shape()[0] == second.certificate
 
 
@@ -181,17 +188,43 @@ def test_o3_an_emptied_crl_file_withdraws_and_a_missing_one_does_not(world, moun
     assert published == mount.files.pop("ca-crl.pem")
     world.settle()
     assert crls_pem(crls_in_force(world.state)) == published
-    mount.files["ca-crl.pem"] = b""
-    world.settle()
-    assert world.state.crls == ()
+    for contents in (b"", published, b""):
+        mount.files["ca-crl.pem"] = contents
+        world.settle()
+        assert crls_pem(world.state.crls) == contents
 
 
 def test_a_revoked_intermediate_is_refused_and_an_expired_crl_is_reported(world, mount, root, first):
     second = world.ca("second", root)
     mount.files = with_crls(second, root, first, second, revoked=[second.certificate])
     world.settle()
-    assert "'CN=second,O=Example' is revoked" in warnings(world)
+    assert "revokes 'CN=second,O=Example'" in warnings(world)
     mount.files = with_crls(first, root, first)
     world.settle()
     world.wait(31 * DAY)
     assert "the CRL of 'CN=root,O=Example' expired at 2030-01-31" in warnings(world)
+
+
+def test_a_crl_that_would_cut_off_live_leaves_takes_an_emergency(world, mount, root, first):
+    second = world.ca("second", root)
+    mount.files = with_crls(second, root, second, revoked=[first.certificate])
+    world.settle()
+    assert (world.shape()[0], world.state.crls) == (first.certificate, ())
+    assert "revokes 'CN=first,O=Example', whose leaves may be in use" in warnings(world)
+    world.rotate(second, emergency=True, **mount.files)
+    assert issuers_in_force(world) == {"CN=root", "CN=second"}
+
+
+def test_refused_files_do_not_come_back_to_overrule_the_operator(world, mount, root):
+    mount.files = world.ca("second", root, start=START + HOUR).files()
+    world.settle()
+    new = world.rotate(emergency=True)
+    world.wait(2 * HOUR)
+    assert world.state.wanted.authority.root == new
+
+
+def test_files_that_would_outgrow_the_secret_are_refused(world, mount, root, first):
+    many = pem(root.certificate, *(world.ca(f"root {number}").certificate for number in range(500)))
+    mount.files["root-cert.pem"] = many
+    world.settle()
+    assert (world.shape()[2], "would outgrow its limit" in warnings(world)) == ({root.certificate}, True)

@@ -8,6 +8,7 @@ import pytest
 from citadel.errors import CitadelError, Unavailable
 from citadel.server.tls import OwnCertificate
 from citadel.trust.adoption import restored_state
+from citadel.trust.status import warnings
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
 
@@ -113,7 +114,7 @@ def test_f9_incomplete_files_never_lead_to_a_new_root(world, source):
 
 
 def test_an_empty_cacerts_never_leads_to_a_new_root(world):
-    assert "there are no CA files" in world.start(cacerts=Mount()).unready()
+    assert "has no CA files" in world.start(cacerts=Mount()).unready()
     assert world.document is None
 
 
@@ -173,11 +174,67 @@ def test_a_damaged_state_is_never_overwritten(world):
     assert "is not a whole trust state" in running.unready()
 
 
+def test_a_stale_write_back_or_a_restore_does_not_undo_a_rotation_that_a_replica_knows(world):
+    fresh, stale = world.start(), world.start()
+    backup = world.state
+    new = world.rotate()
+    world.sync(fresh)
+    world.now, world.document = world.now + 6 * MINUTE, None
+    world.sync(stale, stale, fresh, stale)
+    assert world.shape()[0] == new
+    world.state = restored_state(backup, {}, world.now)
+    world.sync()
+    assert world.shape()[0] == new
+
+
 def test_a_restored_state_is_held_and_outranks_every_generation_since(world):
     world.start()
-    restored = restored_state(world.state, world.now)
+    restored = restored_state(world.state, {}, world.now)
     assert restored.newest.held
     assert restored.generation > world.state.generation + 10**9
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_backup_from_a_rotation_that_has_since_ended_does_not_bring_the_old_root_back(world, slow):
+    world.start(cacerts=Mount(world.intermediate("A").files()) if slow else None)
+    new = world.rotate()
+    world.sync()
+    world.now += 200 * DAY
+    world.state = restored_state(world.state, {"mesh": pem(new)}, world.now)
+    world.start(at=0)
+    assert (world.shape(), len(world.state.keys)) == ((new, False, {new}), 1)
+
+
+def test_settings_that_a_stray_replica_stored_are_noted_and_put_back(make_world, tmp_path):
+    world = make_world(hold=True)
+    (tmp_path / "extra.pem").write_bytes(pem(world.ca("partner").certificate))
+    replica = world.start(extra_roots=tmp_path / "extra.pem")
+    ours, before = world.policy, world.shape()
+    world.policy = replace(ours, hold=False)
+    world.start()
+    assert "A replica changed the settings: hold True to False" in [event.text for event in world.state.history]
+    for _ in range(5):
+        world.sync(replica)
+        assert not world.state.policy.hold, "this could be a rollout"
+        world.now += MINUTE
+    world.sync(replica)
+    assert (world.state.policy, world.shape(), len(world.state.epochs)) == (ours, before, 1)
+
+
+def test_a_signer_whose_key_a_replica_cannot_use_never_takes_over(world):
+    world.start()
+    old = world.shape()[0]
+    world.rotate(
+        world.intermediate("B"), **{"ca-key.pem": b"pkcs11:token=a;object=b?module-path=/none&pin-source=/none"}
+    )
+    world.sync()
+    assert (world.shape()[0], world.issue().leaf.issuer) == (old, old.subject)
+
+
+def test_status_warns_when_no_replica_keeps_the_horizon_up(world):
+    world.start()
+    assert warnings(world.state, START + 12 * HOUR) == []
+    assert "no replica has written the state" in warnings(world.state, START + 13 * HOUR)[0]
 
 
 def test_a_write_whose_reply_is_lost_is_found_on_the_next_pass(world):

@@ -147,6 +147,36 @@ def test_a_cross_certificate_for_something_else_is_refused(world):
     adopt(world, first)
     with pytest.raises(CitadelError, match="not for the name and key of"):
         world.rotate(world.intermediate("B"), cross=first.certificate)
+    second = world.intermediate("B")
+    for signer, cause in (
+        (world.ca("A root"), "authority key identifier"),
+        (world.ca("C"), "root that is trusted now"),
+    ):
+        with pytest.raises(CitadelError, match=cause):
+            world.rotate(second, cross=cross_certificate(second.parent, signer, now=START))
+
+
+def test_a_supplied_cross_certificate_that_is_too_short_gives_way_to_citadels_own(world):
+    old, second = world.ca("old"), world.intermediate("B")
+    adopt(world, old)
+    world.rotate(second, cross=cross_certificate(second.parent, old, now=START, life=HOUR))
+    world.sync()
+    assert world.state.newest.answer.cross.not_valid_after_utc == START + 3 * DAY
+
+
+def test_the_old_key_is_dropped_without_a_bridge_if_the_new_root_has_expired_meanwhile(world):
+    generated(world)
+    world.rotate(world.ca("signer", world.ca("brief", life=5 * DAY)))
+    world.sync()
+    world.wait(6 * DAY)
+    assert (world.state.bridges, len(world.state.keys)) == ((), 1)
+
+
+def test_an_automatic_rotation_cannot_be_aborted_into_another(world):
+    generated(world)
+    world.wait(8 * YEAR)
+    with pytest.raises(CitadelError, match="would be replaced again at once"):
+        world.change(wishes.abort)
 
 
 def test_a_path_length_on_the_old_root_means_the_slow_path_and_says_so(world):
@@ -362,6 +392,7 @@ def test_an_emergency_drops_everything_and_bars_the_old_keys(world):
     assert world.shape() == (new, False, {new})
     assert (len(state.epochs), len(state.keys), len(state.barred), state.previous) == (1, 1, 2, None)
     assert state.join_key != join_key
+    assert "until 2030-01-02T00:10:00Z at the latest" in status.warnings(state, world.now)[0]
     assert serving_chain(state, world.now) == ()
     for comeback in (first, world.ca("below", first)):
         with pytest.raises(CitadelError, match="barred"):

@@ -1,6 +1,7 @@
 """Whatever replicas, clients and operators do, no two unexpired leaves reject each other."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from hypothesis import Phase, settings
@@ -76,8 +77,12 @@ class Mesh(RuleBasedStateMachine):
     def replica_crashes(self, number):
         self.world.start(at=number, **self.options)
 
-    @rule(kind=st.sampled_from(["generated", "other root", "crossed", "same root", "same key"]), first=REPLICAS)
-    def operator_rotates(self, kind, first):
+    @rule(
+        kind=st.sampled_from(["generated", "other root", "crossed", "same root", "same key"]),
+        first=REPLICAS,
+        life=st.sampled_from([3650 * DAY, 3650 * DAY, 4 * DAY]),
+    )
+    def operator_rotates(self, kind, first, life):
         world = self.world
         ours = self.outside_roots.get(world.state.newest.answer.authority.root)
         with suppress(CitadelError):
@@ -90,7 +95,7 @@ class Mesh(RuleBasedStateMachine):
                 cross = (
                     cross_certificate(root, ours, now=world.now, life=4 * DAY) if ours and kind == "crossed" else None
                 )
-                world.rotate(world.ca(f"intermediate {world.version}", root), cross=cross)
+                world.rotate(world.ca(f"intermediate {world.version}", root, life=life), cross=cross)
         world.sync(world.replicas[first])
         self._everyone_issues(DAY)
 
@@ -103,15 +108,34 @@ class Mesh(RuleBasedStateMachine):
 
     @rule()
     def operator_releases(self):
-        if self.istiod:
-            self.istiod = None
+        self.istiod = None
+        with suppress(CitadelError):
             self.world.change(holds.release)
+
+    @rule()
+    def state_is_deleted(self):
+        """Replicas 0 and 1 are made current first: what no survivor has read, nobody can write back."""
+        world = self.world
+        for link in world.links[:2]:
+            link.fault = None
+        world.sync(*world.replicas[:2] * 2)
+        world.document = None
+        world.sync(*reversed(world.replicas))
+
+    @rule(number=REPLICAS, hold=st.booleans(), publishing=st.booleans())
+    def replica_restarts_with_other_flags(self, number, hold, publishing):
+        self.world.policy = replace(self.world.policy, hold=hold, publishing=publishing)
+        self.replica_crashes(number)
+
+    @rule()
+    def publisher_catches_up(self):
+        self.world.change(lambda state, now: holds.mark_published(state, state.newest.number, now))
 
     @invariant()
     def state_is_bounded(self):
         if self.world.document:
             state = self.world.state
-            assert len(state.epochs) <= 2 * wishes.MAX_EPOCHS
+            assert len(state.epochs) <= wishes.MAX_EPOCHS + 4
             assert len(state.keys) <= len(state.epochs) + 2
             assert len(self.world.document) < 512 * 1024
 
@@ -126,15 +150,21 @@ class Mesh(RuleBasedStateMachine):
         world, policy = self.world, self.world.policy
         for link in world.links:
             link.fault = None
-        self.operator_releases()
+        self.istiod, world.policy = None, replace(policy, hold=False, publishing=False)
+        for number in range(3):
+            self.replica_crashes(number)
+        while holds.oldest_held(world.state, world.now):
+            self.operator_releases()
         world.sync()
         # At worst the slow path: the leaves already out, then two more waits of a lifetime each.
         deadline = max(world.now + policy.lifetime + policy.slack, *(epoch.horizon for epoch in world.state.epochs))
         deadline += policy.margin + 2 * policy.reach
+        if world.state.wanted.authority.expiry < world.now + 30 * DAY:
+            return  # it may end before its turn, and then only the operator can help
         while world.state.rotating:
             dates = [blocker.until for blocker in status.blockers(world.state, world.now) if blocker.until]
             world.wait(min(max(dates, default=world.now + MINUTE) - world.now, 12 * HOUR))
-            self._join(world.issue())
+            self.client_renews(0, DAY)
             assert world.now <= deadline
         world.wait(6 * DAY)
         assert (len(world.state.epochs), len(world.state.keys)) == (1, 1)
