@@ -10,14 +10,16 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from citadel.agent.output import read_identity
 from citadel.durations import utc_now
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key, key_pem, signature_hash
 from citadel.pki.spiffe import SpiffeId
+from tests.testbed.authorities import make_ca
 from tests.testbed.ca import Ca, leaf_of, refusal_of, sign
 from tests.testbed.gate import deny, least_kubeconfig, served, spiffe
 from tests.testbed.kube import unique
-from tests.testbed.process import free_port, tool, wait_for
+from tests.testbed.process import citadel, free_port, tool, wait_for
 
 OLD_DOMAIN = "old.example"
 
@@ -110,6 +112,14 @@ def test_ztunnel_gets_the_unfinished_pods_of_its_own_node_and_no_others(cluster,
     assert served(ca, ztunnel, impersonate=spiffe(cluster.create_namespace(), "here")) == "not_on_node"
 
 
+def test_citadel_request_gets_a_pods_identity_with_the_token_of_its_ztunnel(cluster, namespace, ca, ztunnel, tmp_path):
+    cluster.create_pod(namespace, "app", account="app", node="one")
+    (tmp_path / "token").write_text(ztunnel)
+    files = ["--ca-root", ca.state / "root-cert.pem", "--token-file", tmp_path / "token", "--out", tmp_path / "out"]
+    citadel("request", "--ca-addr", ca.address, *files, "--impersonate", spiffe(namespace, "app"))
+    assert str(read_identity(tmp_path / "out", utc_now()).spiffe_id) == spiffe(namespace, "app")
+
+
 def test_only_a_trusted_accounts_own_living_pod_may_impersonate(cluster, namespace, system, ca, tmp_path):
     app = cluster.pod_token(namespace, "app", account="app", node="one")
     ztunnel, target = cluster.pod_token(system, "replaced", account="ztunnel", node="one"), spiffe(namespace, "app")
@@ -192,3 +202,22 @@ def test_s12_a_vm_renews_by_certificate_and_a_gateway_forwards_one(tmp_path):
             wait_for(lambda: served(ca, channel=channel) == "denied", "the deny list to apply")
         with ca.channel(address=address, key=key_pem(key), chain=theirs) as channel:
             assert refusal_of(lambda: sign(channel)).code() == grpc.StatusCode.UNAVAILABLE, "the handshake fails"
+
+
+def test_a_certificate_stops_renewing_once_its_intermediate_is_revoked(tmp_path):
+    root, key, address = make_ca("Root"), generate_key(), f"127.0.0.1:{free_port()}"
+    first, second = make_ca("First", root), make_ca("Second", root)
+    cacerts = first.save(tmp_path / "cacerts")
+    with Ca(tmp_path, "--cacerts", cacerts, "--mtls-listen", address) as ca:
+        token = ca.token("vm/db")
+        chain = "".join(ca.sign(token, csr=make_csr(key))[:-1]).encode()
+
+        def renewal():
+            with ca.channel(address=address, key=key_pem(key), chain=chain) as channel:
+                return served(ca, channel=channel)
+
+        second.save(cacerts)
+        wait_for(lambda: leaf_of(ca.sign(token)).issuer == second.certificate.subject, "the new intermediate")
+        assert renewal() == spiffe("vm", "db")
+        second.save(cacerts, **{"ca-crl.pem": root.crl(first.certificate) + first.crl() + second.crl()})
+        wait_for(lambda: renewal() == "certificate_revoked", "the CRL to apply")
