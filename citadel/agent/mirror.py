@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from citadel.agent.identity import Identity
-from citadel.agent.output import write_identity
+from citadel.agent.output import CHAIN, write_identity
 from citadel.agent.schedule import backoff
 from citadel.agent.watch import Changes
 from citadel.errors import CitadelError
@@ -34,8 +34,14 @@ class Mirror:
         self._wanted, self._failures = identity, 0
         self._offers.announce()
 
+    def rewrite_if_lost(self) -> None:
+        """A VM that reboots without its files needs a new token."""
+        if self.written and not os.path.exists(self._folder / CHAIN):  # noqa: PTH110 (Path.exists can raise)
+            self.written = self._finished = None
+            self._offers.announce()
+
     async def step(self) -> timedelta:
-        await self._offers.until(lambda: self._wanted is not self._finished)
+        await self._offers.until(lambda: not (self._wanted is self.written is self._finished))
         identity = self._wanted
         assert identity
         try:

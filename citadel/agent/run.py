@@ -67,6 +67,8 @@ class Agent:
 
     async def _look_around(self) -> timedelta:
         self.catalog.poll_files(self.sds.names_in_use())
+        if self._mirror:
+            self._mirror.rewrite_if_lost()
         await self.listener.reopen_if_lost()
         return TICK
 

@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import stat
 from pathlib import Path
 
@@ -72,6 +73,15 @@ async def test_a_failed_write_or_command_is_retried_and_delays_no_renewal(start,
     allow.touch()
     await until(done.exists)
     assert read_identity(out, utc_now()) == agent.catalog.identity
+
+
+async def test_deleted_files_come_back_without_a_renewal(start, tmp_path):
+    out, runs = tmp_path / "out", tmp_path / "runs"
+    agent = await start(output_certs=out, on_change=f"echo run >> {runs}")
+    await until(runs.exists)
+    shutil.rmtree(out.rename(tmp_path / "gone"))
+    await until(lambda: runs.read_text().count("run") == 2)
+    assert (read_identity(out, utc_now()), agent.renewer.successes) == (agent.catalog.identity, 1)
 
 
 async def test_a_command_that_hangs_is_killed(tmp_path):
