@@ -111,6 +111,9 @@ def _explain(error: grpc.aio.AioRpcError, address: Address, name: str) -> str:
         return f"the certificate of the CA at {address} is out of date or not under our roots: check --ca-root"
     if re.search("Hostname Verification|Peer name", details):
         return f"the certificate of the CA at {address} does not name {name}: give its name with --ca-server-name"
+    if re.search("Socket closed|Broken pipe|reset by peer|handshake failed|SSL|TSI_", details):
+        fix = "check the port: tokens go to the CA's --listen, and certificates that it issued to its --mtls-listen"
+        return f"cannot reach the CA at {address}, as the connection was ended ({details!r}): {fix}"
     if re.search("failed to connect|resolving|DNS", details):
         return f"cannot reach the CA at {address} ({details!r}): check the address and that the CA is running"
     return f"the CA at {address} answered {code.name}: {details!r}"

@@ -42,13 +42,17 @@ class Identity:
         return cls.checked(key, tuple(certificate for link in links for certificate in link), roots, now)
 
     @property
+    def workload(self) -> tuple[str, str]:
+        """What no renewal may change. The trust domain is the CA's to choose."""
+        return self.spiffe_id.namespace, self.spiffe_id.account
+
+    @property
     def serial(self) -> str:
         return f"{self.chain[0].serial_number:x}"
 
 
 def check_successor(old: Identity, new: Identity) -> None:
-    """The trust domain is the CA's to change. The workload is not."""
-    if (new.spiffe_id.namespace, new.spiffe_id.account) != (old.spiffe_id.namespace, old.spiffe_id.account):
+    if new.workload != old.workload:
         raise CitadelError(
             f"the CA named {new.spiffe_id}, but this agent serves {old.spiffe_id}: put the right token back, "
             "or restart the agent, with an empty --output-certs folder, to change its identity"

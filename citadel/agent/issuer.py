@@ -54,9 +54,9 @@ class Issuer:
             raise CitadelError("; ".join([*problems, f"by token: {error}"])) from None
 
     def _certificates(self, current: Identity | None) -> Iterator[Identity]:
-        # The files come first, since an operator may have replaced them.
+        # The files come first, since an operator may have replaced them. Another workload's would renew only its own.
         with suppress(CitadelError):
-            if stored := self.stored():
+            if (stored := self.stored()) and (current is None or stored.workload == current.workload):
                 yield stored
         if current and utc_now() < current.expires:
             yield current

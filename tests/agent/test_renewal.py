@@ -225,3 +225,16 @@ async def test_a_root_file_that_is_the_agents_own_output_causes_no_extra_renewal
     assert len((await written(agent, vm)).roots) == 2
     await agent.renewer.step()
     assert len(ca.calls) == 1
+
+
+async def test_another_workloads_files_do_not_stop_a_vm_from_renewing(ca, start, vm):
+    agent = await start(**vm)
+    own = await written(agent, vm)
+    write_identity(vm["output_certs"], ca.root.identity(DB))
+    await renew(agent)
+    assert (ca.calls[-1].peer, agent.renewer.failures) == (own.chain[0], 0)
+
+
+async def test_a_token_sent_to_the_port_for_certificates_is_told_of_that_mistake(ca, settings):
+    with pytest.raises(CitadelError, match="--mtls-listen"):
+        await client.request_identity(settings, ca.mtls_address, [ca.root.certificate], "shop/web")
