@@ -2,12 +2,18 @@
 
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from citadel.addresses import Address
-from citadel.cli.options import LogLevel, LogLevelOption, address_option, duration_default, duration_option
+from citadel.cli.listen_options import PortOptions
+from citadel.cli.options import (
+    LogLevel,
+    LogLevelOption,
+    duration_default,
+    duration_option,
+    with_option_groups,
+)
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.files import write_file
@@ -39,16 +45,12 @@ examples/envoy/ in Citadel's repository connects Envoy to the socket.
 """
 
 
+@with_option_groups
 def dev(
+    ports: PortOptions,
     folder: Annotated[
         Path, typer.Option("--dir", envvar="CITADEL_DEV_DIR", help="Holds the state, the socket and the certificates.")
     ] = Path(".citadel"),
-    listen: Annotated[
-        Address, address_option("--listen", envvar="CITADEL_LISTEN", help="Where to serve signing requests.")
-    ] = cast(Address, "127.0.0.1:15012"),
-    monitoring: Annotated[
-        Address, address_option("--monitoring", envvar="CITADEL_MONITORING", help="For /ready, /healthz and /metrics.")
-    ] = cast(Address, "127.0.0.1:15014"),
     ttl: Annotated[
         timedelta, duration_option("--ttl", envvar="SECRET_TTL", help="A leaf's life. Try 1m to watch rotations.")
     ] = duration_default("24h"),
@@ -74,7 +76,9 @@ def dev(
         raise CitadelError("--ttl is out of range: set it between 2s and 2160h")
     # One machine has one clock and no kubelet, so a rotation need not wait long for either.
     policy = Policy(lifetime=ttl, margin=min(Policy().margin, ttl / 10))
-    server = ServerSettings(folder / "state", listen, monitoring, hostnames=(listen.host,), policy=policy)
+    server = ServerSettings(
+        folder / "state", ports.listen, ports.monitoring, hostnames=(ports.listen.host,), policy=policy
+    )
     token_file, socket = folder / "token", folder / "agent.sock"
     activate = "" if shutil.which("citadel") else f", after `. {shlex.quote(str(Path(sys.prefix, 'bin/activate')))}`"
 

@@ -1,69 +1,26 @@
 """`citadel serve`."""
 
-import ipaddress
-import re
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
-from citadel.addresses import Address
 from citadel.cli.auth_options import AuthOptions
 from citadel.cli.key_options import KeyStoreOption, KeyTypeOption
 from citadel.cli.ledger_options import LedgerOptions
+from citadel.cli.listen_options import ListenOptions
 from citadel.cli.options import (
     LogLevel,
     LogLevelOption,
-    address_option,
     duration_default,
     duration_option,
     with_option_groups,
 )
 from citadel.cli.publish_options import PublishOptions
 from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, place_option
-from citadel.errors import CitadelError
 from citadel.server.places import RootNames
-
-_DNS_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?([A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9-]{1,63}")
-
-
-@dataclass(frozen=True)
-class ListenOptions:
-    listen: Annotated[
-        Address, address_option("--listen", envvar="CITADEL_LISTEN", help="Where to serve signing requests.")
-    ] = cast(Address, "127.0.0.1:15012")
-    monitoring: Annotated[
-        Address, address_option("--monitoring", envvar="CITADEL_MONITORING", help="For /ready, /healthz and /metrics.")
-    ] = cast(Address, "127.0.0.1:15014")
-    mtls_listen: Annotated[
-        Address | None,
-        address_option(
-            "--mtls-listen",
-            envvar="CITADEL_MTLS_LISTEN",
-            help="Where VMs renew by client certificate. Implies --hold-rotations.",
-        ),
-    ] = None
-    hostname: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--hostname",
-            envvar="CITADEL_HOSTNAME",
-            help="A name or IP address that clients reach the CA by. Repeat it, or separate with commas.",
-        ),
-    ] = None
-    max_calls: Annotated[
-        int, typer.Option("--max-calls", envvar="CITADEL_MAX_CALLS", min=1, help="The most calls in progress.")
-    ] = 1000
-
-    def hostnames(self) -> tuple[str, ...]:
-        names = [name.strip() for value in self.hostname or () for name in value.split(",") if name.strip()]
-        for name in names:
-            if not _DNS_NAME.fullmatch(name) and not _is_ip_address(name):
-                raise CitadelError(f"--hostname {name!r} is not a DNS name or an IP address: give it with no port")
-        bound = [address.host for address in (self.listen, self.mtls_listen) if address]
-        return (*names, *(host for host in bound if host not in ("0.0.0.0", "::")))
 
 
 @dataclass(frozen=True)
@@ -179,11 +136,3 @@ def serve(
 
     configure_logs(log_level)
     run_until_signalled(main())
-
-
-def _is_ip_address(text: str) -> bool:
-    try:
-        ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return True
