@@ -202,10 +202,21 @@ def test_o2_o3_crls_are_published_when_whole_and_withdrawn_by_an_empty_file(mesh
         wait_for(lambda: certificates(mesh.istiod_tls()["tls.crt"])[1:] == [second.certificate], "the new signer")
 
 
-def test_a_ca_that_cannot_publish_is_unready_and_says_why(mesh):
-    with mesh.ca("--namespace-selector", "not a selector!", wait=False) as ca:
-        ca.process.wait_until(lambda: "400 to GET /api/v1/namespaces" in ca.get("/ready")[1], "the reason")
-        assert (ca.get("/ready")[0], mesh.istiod_tls()) == (503, None)
+def test_a_ca_that_cannot_publish_says_why_and_does_not_keep_its_corrected_successor_unready(mesh):
+    """A rollout ends the old pod only once the new one is ready, and that needs the Lease."""
+    with mesh.ca("--namespace-selector", "not a selector!", wait=False) as mistaken:
+        mistaken.process.wait_until(lambda: "400 to GET /api/v1/namespaces" in mistaken.get("/ready")[1], "the reason")
+        assert (mistaken.get("/ready")[0], mesh.istiod_tls()) == (503, None)
+        with mesh.ca() as corrected:
+            assert [ca.metric("citadel_publish_leader") for ca in (mistaken, corrected)] == [0, 1]
+
+
+def test_a_ca_without_a_state_leaves_the_lease_to_others(mesh):
+    with mesh.ca("--cacerts", "no-such-folder", wait=False) as ca:
+        ca.process.wait_until(lambda: "no-such-folder" in ca.get("/ready")[1], "the reason")
+        assert (
+            mesh.cluster.request("GET", f"/apis/coordination.k8s.io/v1/namespaces/{mesh.system}/leases")["items"] == []
+        )
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import math
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 _DURATION_SECONDS = 15
 _HOLD_SECONDS = 10
 _ROUND_SECONDS = 2
+_ASIDE_SECONDS = 0.25
 _RELEASE_TIMEOUT = timedelta(seconds=2)
 
 
@@ -37,8 +39,12 @@ class Lease:
     def held(self) -> bool:
         return time.monotonic() < self._held_until
 
-    async def run(self) -> NoReturn:
+    async def run(self, wanted: Callable[[], bool] = lambda: True) -> NoReturn:
         while True:
+            if not wanted():
+                await self.release()
+                await asyncio.sleep(_ASIDE_SECONDS)
+                continue
             try:
                 await self._claim()
                 self.problem = ""

@@ -1,6 +1,8 @@
 """Every replica's part in publishing: it stands for election, and is ready once istiod has its certificate."""
 
 import asyncio
+import random
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -10,7 +12,8 @@ import structlog
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from citadel.errors import CitadelError
+from citadel.durations import utc_now
+from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
 from citadel.kube.mirror import Mirror
 from citadel.kube.publish.istiod import ISTIOD_TLS, chain_in
@@ -22,6 +25,9 @@ from citadel.trust.replica import Replica
 log = structlog.get_logger()
 
 _STEP_SECONDS = 0.25
+# A range as wide as a round of the election, so that two hindered replicas do not always pass the Lease to each other.
+_PATIENCE_SECONDS = (8, 10)
+_REST_SECONDS = 6
 
 
 class Publisher(Collector):
@@ -39,13 +45,14 @@ class Publisher(Collector):
         )
         self._results = Counter(written=0, failed=0)
         self._term: Term | None = None
+        self._rests_until = 0.0
         self._stamps_seen: set[str] = set()
         self._istiod_expiry: datetime | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Publisher"]:
         try:
-            async with background(self._lease.run(), self._secret.run(), self._stand()):
+            async with background(self._lease.run(self._able), self._secret.run(), self._stand()):
                 yield self
         finally:
             await self._lease.release()
@@ -62,7 +69,7 @@ class Publisher(Collector):
         term, expiry = self._term, self._istiod_expiry
         for name, text, value in (
             ("leader", "1 on the replica that publishes.", term is not None),
-            ("pending_objects", "Objects that do not show the newest epoch yet.", term.pending if term else 0),
+            ("pending_objects", "Objects that are not current yet.", term.pending if term else 0),
             ("conflicts", "Objects that are left to another writer.", term.conflicts if term else 0),
         ):
             yield GaugeMetricFamily(f"citadel_publish_{name}", text, float(value))
@@ -74,9 +81,18 @@ class Publisher(Collector):
             name = "citadel_istiod_certificate_expiry_timestamp_seconds"
             yield GaugeMetricFamily(name, "When the certificate in istiod-tls ends.", expiry.timestamp())
 
+    def _able(self) -> bool:
+        """One that held the Lease without publishing would keep the others unready, and so stop the rollout that
+        replaces it."""
+        try:
+            self._replica.current(utc_now())
+        except Unavailable:
+            return False
+        return time.monotonic() >= self._rests_until
+
     async def _stand(self) -> None:
         while True:
-            if self._lease.held and self._replica.snapshot:
+            if self._lease.held and self._able():
                 log.info("this replica publishes")
                 await self._lead()
                 log.info("this replica no longer publishes")
@@ -84,7 +100,7 @@ class Publisher(Collector):
 
     async def _lead(self) -> None:
         self._term = term = Term(self._api, self._scope, self._replica, self._secret, self._results)
-        failing = False
+        failing, unhindered_at, patience = False, time.monotonic(), random.uniform(*_PATIENCE_SECONDS)
         async with background(*(mirror.run() for mirror in term.mirrors)):
             while self._lease.held:
                 try:
@@ -93,6 +109,11 @@ class Publisher(Collector):
                     if not failing:
                         log.warning("publishing waits for the trust state", problem=str(error))
                     more, failing = False, True
+                if not term.hindered:
+                    unhindered_at = time.monotonic()
+                elif time.monotonic() - unhindered_at > patience:
+                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    break
                 await asyncio.sleep(0 if more else _STEP_SECONDS)
         self._term = None
 

@@ -54,6 +54,8 @@ class Term:
         self, api: Api, scope: Scope, replica: Replica, secret: Mirror[IstiodSecret], results: Counter[str]
     ) -> None:
         self.pending = self.conflicts = 0
+        self.hindered = False
+        """By something that another replica may be free of: its settings, or its way to the signing key."""
         self._scope, self._replica, self._secret = scope, replica, secret
         self._changed = True
         self._basis: object = None
@@ -94,7 +96,7 @@ class Term:
         mirrors = (*self.mirrors, self._secret)
         problems = [mirror.problem for mirror in mirrors if mirror.problem]
         if not all(mirror.synced.is_set() for mirror in mirrors):
-            self._changed = True
+            self._changed, self.hindered = True, bool(problems)
             await self._report(state, problems)
             return False
 
@@ -128,7 +130,9 @@ class Term:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
                 self._issued = await asyncio.to_thread(istiod_files, state, hosts, known, now)
         except (CitadelError, TimeoutError) as error:
+            self.hindered = True
             return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
+        self.hindered = False
         edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
         return await self._write(edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
 
