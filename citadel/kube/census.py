@@ -9,7 +9,7 @@ import yaml
 from citadel.kube.client import Api, ApiError, Json
 from citadel.kube.mirror import key_of, pages
 from citadel.kube.publish.istiod import ISTIOD_TLS
-from citadel.kube.publish.objects import Family
+from citadel.kube.publish.objects import Family, blocks_of
 from citadel.kube.workloads import find, read_pod
 
 
@@ -40,8 +40,8 @@ class Census:
     proxy_namespaces: set[str] = field(default_factory=set)
     trust_domains: dict[str, str] = field(default_factory=dict)
     """By the name of each revision's ConfigMap."""
-    roots: dict[str, str] = field(default_factory=dict)
-    """The digest of each object's roots, by its key."""
+    roots: dict[str, frozenset[str]] = field(default_factory=dict)
+    """The PEM blocks in each object, by its key."""
     istiod_tls: Mapping[str, str] | None = field(default=None, repr=False)
 
 
@@ -57,13 +57,17 @@ async def take_census(api: Api, istio_namespace: str, roots: Family) -> Census:
                 census.trust_domains[name] = domain
     if roots.kind == "ClusterTrustBundle":
         # Read by name, which is all that a CA that does not publish may do.
-        census.roots = {key_of(item): roots.read(item).digest for item in await _named(api, roots)}
+        census.roots = {key_of(item): _roots_in(item, roots) for item in await _named(api, roots)}
     else:
         async for page in pages(api, roots.collection(), roots.selectors):
-            census.roots |= {key_of(item): roots.read(item).digest for item in page["items"] or ()}
+            census.roots |= {key_of(item): _roots_in(item, roots) for item in page["items"] or ()}
     if secret := await find(api, ISTIOD_TLS.collection(istio_namespace), ISTIOD_TLS.name):
         census.istiod_tls = ISTIOD_TLS.files(secret)
     return census
+
+
+def _roots_in(item: Json, family: Family) -> frozenset[str]:
+    return frozenset(blocks_of(family.files(item).get(family.keys[0], "")))
 
 
 async def _named(api: Api, family: Family) -> list[Json]:

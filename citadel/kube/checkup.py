@@ -11,9 +11,9 @@ from citadel.auth.settings import AuthSettings
 from citadel.durations import format_time
 from citadel.kube.census import Census, Proxy
 from citadel.kube.publish.istiod import chain_in, hosts_of
-from citadel.kube.publish.objects import Family, digest_of
+from citadel.kube.publish.objects import Family, blocks_of
 from citadel.pki.certificates import certificates_pem
-from citadel.pki.paths import issued_by
+from citadel.pki.paths import Certificates, issued_by
 from citadel.trust import status
 from citadel.trust.state import State
 
@@ -143,10 +143,11 @@ class Checkup:
 
     def _roots(self) -> _Problems:
         family, published = self.roots, self.census.roots
-        digests = [
-            digest_of({family.keys[0]: certificates_pem(epoch.answer.bundle).decode()})
-            for epoch in (self.state.newest, *self.state.older_live(self.now))
-        ]
+        answers = [epoch.answer for epoch in (self.state.newest, *self.state.older_live(self.now))]
+        # Extra roots change within an epoch, so an object that lacks only those is behind and not foreign.
+        bounds = [(_blocks(answer.own_roots), _blocks(answer.bundle)) for answer in answers]
+        current = _blocks(answers[0].bundle)
+        ours = {key for key, held in published.items() if any(least <= held <= most for least, most in bounds)}
         namespaces = {self.auth.istio_namespace, *self.census.proxy_namespaces}
         needed = sorted({family.key_in(namespace if family.kind == "ConfigMap" else "") for namespace in namespaces})
         fix = "see `citadel root status`, and check --namespace-selector"
@@ -154,12 +155,13 @@ class Checkup:
             fix = "have whatever writes it publish `citadel root bundle`, or turn on --publish"
         if missing := [key for key in needed if key not in published]:
             yield "failed", f"{family.kind} {_some(missing)}: missing", fix
-        if behind := [key for key, digest in published.items() if digest != digests[0] and digest in digests]:
-            yield "warning", f"{family.kind} {_some(behind)}: the roots of an earlier epoch", fix
-        if foreign := [key for key, digest in published.items() if digest not in digests]:
+        if behind := [key for key, held in published.items() if key in ours and held != current]:
+            yield "warning", f"{family.kind} {_some(behind)}: not the latest roots yet", fix
+        if foreign := [key for key in published if key not in ours]:
             # Nobody deletes a copy that is no longer needed.
             in_use = sorted(set(foreign) & set(needed))
-            yield "failed" if in_use else "warning", f"{family.kind} {_some(in_use or foreign)}: other roots", fix
+            detail = f"{family.kind} {_some(in_use or foreign)}: lacks the CA's root, or has one that it does not trust"
+            yield "failed" if in_use else "warning", detail, fix
 
     def _state(self) -> _Problems:
         for warning in status.warnings(self.state, self.now):
@@ -171,6 +173,10 @@ class Checkup:
             alike = [proxy for proxy in self.census.proxies if setting(proxy) == value]
             count = sum(self.census.proxies[proxy] for proxy in alike)
             yield value, f"pod {self.census.examples[alike[0]]}{_more(count)}"
+
+
+def _blocks(roots: Certificates) -> frozenset[str]:
+    return frozenset(blocks_of(certificates_pem(roots).decode()))
 
 
 def _some(names: Sequence[str]) -> str:

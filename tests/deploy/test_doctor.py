@@ -95,6 +95,24 @@ def other_roots(namespace_of):
     return lambda mesh: mesh.published.update({namespace_of(mesh): pem(make_ca("Other").certificate)})
 
 
+def unattended_for_a_month(mesh):
+    mesh.now += timedelta(31)
+
+
+def extra_root_not_published(mesh):
+    answer = replace(mesh.trust.newest.answer, extra_roots=(make_ca("Partner").certificate,))
+    mesh.trust = mesh.trust.with_epoch(replace(mesh.trust.newest, answer=answer))
+
+
+def extra_root_alone(mesh):
+    extra_root_not_published(mesh)
+    mesh.published[mesh.shop] = pem(*mesh.trust.newest.answer.extra_roots)
+
+
+def surplus_root(mesh):
+    mesh.published[mesh.shop] += pem(make_ca("Removed").certificate)
+
+
 CASES = {
     "healthy": (lambda mesh: None, set()),
     "aliases": (under_an_alias, set()),
@@ -110,9 +128,12 @@ CASES = {
     "istiod's address, CA on": (mid_migration, {("CA address", "warning"), ("istiod", "warning")}),
     "nobody publishes": (not_publishing, {("istiod", "failed"), ("revisions", "warning")}),
     "revision not named": (setting("services", []), {("revisions", "failed")}),
-    "istiod-tls expired": (lambda mesh: setattr(mesh, "now", mesh.now + timedelta(31)), {("revisions", "failed")}),
+    "istiod-tls expired": (unattended_for_a_month, {("revisions", "failed"), ("trust state", "warning")}),
     "roots missing": (lambda mesh: mesh.published.pop(mesh.shop), {("published roots", "failed")}),
     "other roots in use": (other_roots(lambda mesh: mesh.shop), {("published roots", "failed")}),
+    "an extra root is not published yet": (extra_root_not_published, {("published roots", "warning")}),
+    "only an extra root": (extra_root_alone, {("published roots", "failed"), ("published roots", "warning")}),
+    "a root that the CA does not trust": (surplus_root, {("published roots", "failed")}),
     "other roots left over": (other_roots(Mesh.add_namespace), {("published roots", "warning")}),
 }
 

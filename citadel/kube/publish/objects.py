@@ -145,10 +145,15 @@ def takes_config_maps(namespace: Json) -> bool:
     return metadata["name"] not in _SKIPPED_NAMESPACES and "deletionTimestamp" not in metadata
 
 
+def blocks_of(text: str) -> list[str]:
+    """Each PEM block, without its white space."""
+    return ["".join(block.split()) for block in _PEM_BLOCK.findall(text)]
+
+
 def digest_of(files: Mapping[str, str]) -> str:
     """Comments, line lengths and the order of roots or CRLs do not count. The order of a chain does."""
     meaning = []
     for key, text in sorted(files.items()):
-        blocks = ["".join(block.split()) for block in _PEM_BLOCK.findall(text)] or [text.strip()]
+        blocks = blocks_of(text) or [text.strip()]
         meaning.append((key, blocks if key == "tls.crt" else sorted(set(blocks))))
     return intern(hashlib.sha256(ascii(meaning).encode()).hexdigest())
