@@ -19,6 +19,9 @@ lint: .venv/dev.done
 
 setup: .venv/dev.done .tools/done
 
+bench: setup
+	$(BIN)/python -m bench $(if $(ISTIOD),--istiod $(ISTIOD))
+
 soak: setup
 	CITADEL_TEST_SOAK_ROUNDS=$(or $(ROUNDS),10) $(BIN)/pytest --capture=no --timeout=0 tests/e2e/test_soak.py
 
