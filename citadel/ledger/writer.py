@@ -108,10 +108,12 @@ class Writer(Collector, Generic[_Record]):
     def _prune(self, database: Database) -> None:
         if time.monotonic() < self._prune_at:
             return
+        # Set first, so that a failure here costs one attempt and does not stop all writing.
+        self._prune_at = time.monotonic() + _PRUNE_SECONDS
         before = [stored_time(utc_now() - self._retention)]
         database.execute(_PRUNE, before)
-        if not database.execute(_PRUNABLE, before):
-            self._prune_at = time.monotonic() + _PRUNE_SECONDS
+        if database.execute(_PRUNABLE, before):
+            self._prune_at = 0.0
 
     def _disconnect(self) -> None:
         if self._database:

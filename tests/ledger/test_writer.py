@@ -88,6 +88,19 @@ def test_entries_go_once_they_have_been_expired_for_the_retention(ledger_url):
     assert serials(ledger_url) == [1, 2]
 
 
+def test_a_database_that_refuses_to_delete_still_gets_new_entries(tmp_path):
+    url = f"sqlite:{tmp_path / 'ledger'}"
+    with filled(url, entry(1, age=26 * HOUR)) as database:
+        database.execute(
+            "CREATE TRIGGER keep BEFORE DELETE ON citadel_certificates BEGIN SELECT RAISE(ABORT, 'append only'); END"
+        )
+    with capture_logs() as lines, running(connect_to(url)) as writer:
+        writer.add(2)
+        wait_for(lambda: metrics(writer)["written"], "the entry")
+    assert serials(url) == [1, 2]
+    assert "append only" in lines[0]["problem"]
+
+
 def test_a_file_that_is_removed_is_made_again(tmp_path):
     url = f"sqlite:{tmp_path / 'ledger'}"
     with running(connect_to(url)) as writer:
