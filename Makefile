@@ -9,7 +9,7 @@ run: .venv/run.done
 	$(BIN)/citadel dev
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -39,6 +39,7 @@ class ListenOptions(PortOptions):
         typer.Option(
             "--hostname",
             envvar="CITADEL_HOSTNAME",
+            metavar="NAME",
             help="A name or IP address that clients reach the CA by. Repeat it, or separate with commas.",
         ),
     ] = None

@@ -66,6 +66,7 @@ class Target:
         from citadel.server.places import open_files
         from citadel.trust import wishes
         from citadel.trust.inputs import load_material
+        from citadel.trust.keyring import check_key_store
 
         now = utc_now()
         if self.same_key:
@@ -79,8 +80,10 @@ class Target:
                 typer.echo(f"warning: {warning}", err=True)
             return wishes.supplied_wish(state, material, cross), material.key, material.crls
         policy = wishes.successor_policy(state)
-        key_store = "" if trial else self.key_store or policy.key_store
-        policy = replace(policy, key_type=self.key_type or policy.key_type, key_store=key_store)
+        key_store = self.key_store or policy.key_store
+        if key_store and trial:
+            check_key_store(key_store)
+        policy = replace(policy, key_type=self.key_type or policy.key_type, key_store="" if trial else key_store)
         return (*wishes.generate_wish(policy, now), None)
 
 

@@ -70,7 +70,9 @@ class Inputs:
 
     def disagree_with(self, state: State) -> bool:
         roots = self._extra_roots
-        return roots.value is not None and not roots.problem and without_barred(state, roots.value) != state.extra_roots
+        if roots.value is None or roots.problem or roots.is_news:
+            return False
+        return without_barred(state, roots.value) != state.extra_roots
 
     def apply(self, state: State, now: datetime, *, insist: bool) -> State:
         """Only what this replica has seen change is written, so two with different mounts do not take turns."""

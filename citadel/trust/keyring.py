@@ -7,6 +7,7 @@ from cryptography import x509
 from citadel.pki.keys import KeyType, PrivateKey, check_key, generate_key, key_pem
 from citadel.pki.material import TOKEN_SCHEME
 from citadel.pki.pem import read_key
+from citadel.trust.token_uri import TokenUri
 
 
 def in_token(reference: str) -> bool:
@@ -30,6 +31,13 @@ def create_key(key_type: KeyType, key_store: str) -> tuple[str, PrivateKey]:
         return generate_token_key(key_store, key_type)
     key = generate_key(key_type)
     return key_pem(key).decode(), key
+
+
+def check_key_store(key_store: str) -> None:
+    """Logs in, and leaves nothing behind."""
+    from citadel.trust.token_session import in_session
+
+    in_session(TokenUri.parse(key_store), lambda session: None, seconds=1)
 
 
 @lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds

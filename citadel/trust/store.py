@@ -87,5 +87,8 @@ async def update(store: Store, change: Callable[[State], State]) -> State:
 
 def _found(store: Store, reading: Reading) -> Stored:
     if reading.stored is None:
-        raise NoState(f"there is no trust state at {store}: check --state; if it was lost, use `citadel root restore`")
+        raise NoState(
+            f"there is no trust state at {store}: check --state, and the log of `citadel serve`, which creates one; "
+            "if it was lost, use `citadel root restore`"
+        )
     return reading.stored

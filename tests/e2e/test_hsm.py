@@ -129,6 +129,8 @@ def test_a_wrong_pin_is_tried_once_and_a_corrected_one_needs_no_restart(tmp_path
             assert not (ca.state / "state.json").exists()
         hsm.pin_file.write_text(hsm.PIN, encoding="utf-8")
         ca.wait_ready()
+        hsm.pin_file.write_text("wrong")
+        assert "is wrong" in ca.run("root", "rotate", "--dry-run", env=hsm.env, check=False).stderr
 
 
 def test_a_root_that_could_not_be_stored_leaves_no_second_key_in_the_token(hsm):

@@ -157,10 +157,10 @@ def test_what_is_not_a_request_is_refused(ca, token):
 
 
 def test_a_join_token_is_good_only_for_its_own_ca_and_its_own_time(ca, tmp_path):
-    brief = ca.token(ttl="1s")
+    brief, expiry = ca.token(ttl="1s"), time.time() + 1
     with Ca(tmp_path) as other:
         assert audit_of(ca, refusal_of(lambda: ca.sign(other.token())))["reason"] == "join_token_invalid"
-    time.sleep(1)
+    wait_for(lambda: time.time() > expiry, "the token to expire")
     assert audit_of(ca, refusal_of(lambda: ca.sign(brief)))["reason"] == "join_token_expired"
 
 

@@ -20,6 +20,9 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 CITADEL = [sys.executable, "-m", "citadel"]
 _SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), str(REPOSITORY / ".tools/bin"), os.environ["PATH"]])
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Tests that run side by side draw from different ports.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 _ports_given = set()
 
 
@@ -35,7 +38,7 @@ def tool(name, how="install micromamba or conda, then run `make test` again"):
 def free_port():
     """From below the range that the kernel gives to clients, so none takes it while its server restarts."""
     while True:
-        port = 20000 + int.from_bytes(os.urandom(2)) % 12000
+        port = 20000 + int.from_bytes(os.urandom(2)) % (12000 // _WORKERS) * _WORKERS + _WORKER
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             if port not in _ports_given:
