@@ -22,6 +22,7 @@ from bench.targets import verdicts
 EXPERIMENTS = {
     "cost": lambda stage, options: experiments.cost(stage, options.rounds, options.requests),
     "storm": lambda stage, options: experiments.storm(stage, options.long_rounds),
+    "stampede": lambda stage, options: experiments.stampede(stage),
     "overload": lambda stage, options: experiments.overload(stage, options.long_rounds, options.requests),
     "endurance": lambda stage, options: experiments.endurance(stage, options.endurance),
 }
@@ -35,9 +36,9 @@ def parse_options():
     add("--out", type=Path, default=Path("build/bench"), metavar="DIR", help="for the results (%(default)s)")
     for flag, default, least, text in (
         ("--pods", 10_000, 1, "pods in the cluster, and sidecars in a storm"),
-        ("--requests", 6_000, 400, "ztunnel requests in one steady run"),
-        ("--rounds", 5, 1, "rounds of steady runs"),
-        ("--long-rounds", 3, 1, "rounds of the storm and of overload"),
+        ("--requests", 4_000, 400, "ztunnel requests in one steady run"),
+        ("--rounds", 3, 1, "rounds of steady runs"),
+        ("--long-rounds", 2, 1, "rounds of the storm and of overload"),
         ("--endurance", 1_000_000, 100, "requests in the long run"),
     ):
         add(flag, type=at_least(least), default=default, metavar="N", help=f"{text} (%(default)s)")

@@ -6,13 +6,12 @@ Needs Linux, for /proc. Exits with 1 if a budget is missed. 1,000 rotations take
 """
 
 import json
-import re
 import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
 
+from bench.usage import heap_mib, peak_mib
 from tests.testbed.agent import Agent
 from tests.testbed.ca import Ca
 from tests.testbed.envoy import MutualTls, Traffic
@@ -20,11 +19,6 @@ from tests.testbed.envoy import MutualTls, Traffic
 STARTS = 9
 WARM_UP = 400  # rotations, over which the allocator and gRPC's thread pool reach their working size
 BUDGETS = {"first_certificate_seconds": 1, "peak_mib": 64, "growth_mib": 0.5}
-
-
-def mebibytes(agent, field):
-    status = Path(f"/proc/{agent.popen.pid}/status").read_text()
-    return round(int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) / 1024, 2)
 
 
 def seconds_to_first_certificate(ca, token):
@@ -50,8 +44,7 @@ def memory(ca, rotations):
         def heap_after(count):
             while agent.metric("citadel_agent_renewals_total", result="success") < count:
                 time.sleep(1)
-            # Not VmRSS: a busy kernel evicts the libraries' pages, which would hide a leak.
-            return mebibytes(agent, "RssAnon")
+            return round(heap_mib(agent.popen.pid), 2)
 
         at_first = heap_after(1)
         heap = [heap_after(WARM_UP + rotations * quarter // 4) for quarter in range(5)]
@@ -60,7 +53,7 @@ def memory(ca, rotations):
             "heap_mib_before_warm_up": at_first,
             "heap_mib_by_quarter": heap,
             "growth_mib": round(heap[-1] - heap[0], 2),
-            "peak_mib": mebibytes(agent, "VmHWM"),
+            "peak_mib": round(peak_mib(agent.popen.pid), 2),
             "connections": traffic.successes,
             "failed_connections": len(traffic.failures),
         }

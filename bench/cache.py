@@ -1,6 +1,6 @@
 """What a large pod cache costs: memory, stalls while it loads, and CPU for each request.
 
-    python bench/cache.py [PODS]
+    python -m bench.cache [PODS]
 
 The server's own authentication runs here, against a stand-in for the API server that returns generated pages of
 JSON. Two caches, of 1,000 pods and of PODS, answer in turns, so that their ratio does not depend on the machine's load.
@@ -9,20 +9,20 @@ Exits 1 if the large cache misses a target. Linux only.
 
 import asyncio
 import json
+import os
 import random
-import resource
 import statistics
 import sys
 import time
 import uuid
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import CollectorRegistry
 
 import citadel.kube.fleet  # noqa: F401 - imported first, so that its memory is not counted as the cache's
+from bench.usage import heap_mib
 from citadel.auth.caller import Credentials
 from citadel.durations import utc_now
 from citadel.kube.client import Reply
@@ -119,10 +119,6 @@ class StandInApi:
         yield {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "1"}}}
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
 async def load(stack, api):
     """The gatekeeper once its caches are full, and the CPU time of each turn of the event loop until then."""
     settings = AuthSettings(trusted_node_accounts=("namespace-0/service-0",))
@@ -148,9 +144,9 @@ async def main(pods):
     requests = [api.requests() for api in apis]
     async with AsyncExitStack() as stack:
         small, _ = await load(stack, apis[0])
-        before = resident_bytes()
+        before = heap_mib(os.getpid())
         large, turns = await load(stack, apis[1])
-        added = resident_bytes() - before
+        added = (heap_mib(os.getpid()) - before) * 2**20
         print(
             f"{pods:,} pods and {apis[1].accounts:,} accounts add {added / 2**20:.1f} MiB, {added / pods:.0f} B a pod"
         )

@@ -1,4 +1,4 @@
-"""The four experiments. Each yields one record for each run, and in each round the contenders take turns."""
+"""The experiments. Each yields one record for each run, and in each round the contenders take turns."""
 
 import random
 import time
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from bench.contenders import CITADEL, ISTIOD
+from bench.contenders import CITADEL, ISTIOD, ISTIOD_UNLIMITED
 from bench.stage import RSA, SIGNERS
 from tests.testbed.process import http_get
 
@@ -18,6 +18,7 @@ _WARM_UP = 200
 _FLOOD_SECONDS = 10
 _FLOOD_TIMES = 10
 _SLICES = 10
+_STORM_AT_ONCE = 500
 
 
 def cost(stage, rounds, requests):
@@ -34,10 +35,21 @@ def cost(stage, rounds, requests):
 
 
 def storm(stage, rounds):
-    """Every pod asks at the same moment, of a CA that has just started under a root of the kind that istiod makes."""
+    """Every pod restarts, 500 at a time. The CA has just started too, under a root of the kind that istiod makes."""
     for name in stage.contenders * rounds:
         with stage.start(name, RSA) as server:
-            yield {"ca": name, **stage.measure(server, "storm", stage.pods)}
+            yield {"ca": name, **stage.measure(server, "storm", stage.pods, f"-in-flight={_STORM_AT_ONCE}")}
+
+
+def stampede(stage):
+    """The same storm with every pod connecting at the same instant. It gives up after 90 seconds."""
+    for name in stage.contenders:
+        if name in (CITADEL, ISTIOD_UNLIMITED):
+            with stage.start(name, RSA) as server:
+                yield {
+                    "ca": name,
+                    **stage.measure(server, "storm", stage.pods, f"-in-flight={stage.pods}", "-timeout=90s"),
+                }
 
 
 def overload(stage, rounds, requests):

@@ -17,7 +17,7 @@ def build_generator(folder):
 
 
 def generate(program, server, callers_file, shape, requests, *flags):
-    """The generator's summary. It gives up by itself after five minutes."""
+    """The generator's summary. It gives up by itself after five minutes, or its `-timeout`."""
     command = [program, f"-address={server.address}", f"-root={server.root_file}", f"-callers={callers_file}"]
     done = subprocess.run(
         [*command, f"-shape={shape}", f"-requests={requests}", *flags], capture_output=True, text=True

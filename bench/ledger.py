@@ -9,7 +9,6 @@ included. Other work on the machine disturbs that less than it does certificates
 """
 
 import json
-import os
 import random
 import statistics
 import sys
@@ -20,6 +19,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
+from bench.usage import cpu_seconds
 from citadel._proto.ca_pb2 import IstioCertificateRequest
 from citadel.durations import utc_now
 from citadel.ledger.queries import Search, find, holdings, progress
@@ -76,11 +76,6 @@ def searches(url, rows):
         return report
 
 
-def cpu_seconds(ca):
-    fields = Path(f"/proc/{ca.process.popen.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def one_round(ca, token):
     """CPU seconds and wall seconds for each certificate."""
     request = IstioCertificateRequest(csr=make_csr(generate_key())).SerializeToString()
@@ -88,7 +83,7 @@ def one_round(ca, token):
     with ca.channel() as channel:
         call = channel.unary_unary(METHOD)
         call(request, metadata=metadata, timeout=30)
-        cpu, began = cpu_seconds(ca), time.perf_counter()
+        cpu, began = cpu_seconds(ca.process.popen.pid), time.perf_counter()
         for _ in range(CALLS_A_ROUND):
             waiting.append(call.future(request, metadata=metadata, timeout=30))
             if len(waiting) == CALLS_AT_ONCE:
@@ -98,7 +93,7 @@ def one_round(ca, token):
         wall = time.perf_counter() - began
     wait_for(lambda: not ca.metric("citadel_ledger_backlog"), "the backlog to be written", interval=1)
     assert not ca.metric("citadel_ledger_dropped_total")
-    return (cpu_seconds(ca) - cpu) / CALLS_A_ROUND, wall / CALLS_A_ROUND
+    return (cpu_seconds(ca.process.popen.pid) - cpu) / CALLS_A_ROUND, wall / CALLS_A_ROUND
 
 
 def throughput(folder, urls, rounds):

@@ -21,14 +21,15 @@ _FIGURES = {
     "api_ms": ("API CPU, ms", ".2f"),
     "retries": ("Retries", ",.0f"),
     "failed": ("Failed", ",.0f"),
-    "resident_mib": ("MiB", ".1f"),
+    "heap_mib": ("Heap MiB", ".1f"),
     "peak_mib": ("Peak MiB", ".0f"),
 }
 _COLUMNS = {
     "cost": "signer shape ca per_second p50_ms p99_ms ca_ms api_ms peak_mib",
     "storm": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms peak_mib",
+    "stampede": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms peak_mib",
     "overload": "signer peak offered per_second p99_ms refusal_p99_ms health_slowest_ms peak_mib",
-    "endurance": "done resident_mib peak_mib",
+    "endurance": "done heap_mib peak_mib",
 }
 
 

@@ -10,7 +10,7 @@ from bench import contenders
 from bench.contenders import CITADEL, FLOOR, ISTIOD, ISTIOD_UNLIMITED
 from bench.generator import generate
 from bench.population import populate
-from bench.usage import cpu_seconds, peak_mib, resident_mib
+from bench.usage import cpu_seconds, heap_mib, peak_mib
 from tests.testbed.authorities import make_ca
 from tests.testbed.kube import Cluster, ec_key, rsa_key
 
@@ -53,7 +53,7 @@ class Stage:
         result = self.load(server, shape, requests, *flags)
         issued = max(1, result["issued"])
         result |= {name: (cpu_seconds(pid) - before[name]) * 1000 / issued for name, pid in pids.items()}
-        memory = {"peak_mib": peak_mib(server.pid), "resident_mib": resident_mib(server.pid)}
+        memory = {"peak_mib": peak_mib(server.pid), "heap_mib": heap_mib(server.pid)}
         return result | memory | {"per_second": result["issued"] / result["seconds"]}
 
     def load(self, server, shape, requests, *flags):

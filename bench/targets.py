@@ -21,7 +21,8 @@ def select(records, **wanted):
 
 def verdicts(results):
     """For those experiments and contenders that were run."""
-    for name, judge in (("cost", _cost), ("storm", _storm), ("endurance", _endurance), ("overload", _overload)):
+    judges = {"cost": _cost, "storm": _storm, "stampede": _stampede, "endurance": _endurance, "overload": _overload}
+    for name, judge in judges.items():
         if name in results:
             yield from judge(results[name])
 
@@ -36,24 +37,31 @@ def _cost(records):
 
 
 def _storm(records):
-    ours = select(records, ca=CITADEL)
     if sooner := _ratios(records, ISTIOD, lambda run: run["seconds"]):
         yield Verdict("Storm: times sooner than istiod", "6 or more", _spread(sooner, ".1f"), median(sooner) >= 6)
-    failed = sum(run["failed"] for run in ours)
-    yield Verdict("Storm: sidecars left without a certificate", "0", str(failed), not failed)
     if cheaper := _ratios(records, ISTIOD_UNLIMITED, lambda run: run["ca_ms"] + run["api_ms"]):
         what = "Storm: times less CPU, CA and API server, than istiod with no limit"
         yield Verdict(what, "1.5 or more", _spread(cheaper, ".2f"), median(cheaper) >= 1.5)
-    peak = max(run["peak_mib"] for run in ours)
-    yield Verdict("Storm: peak memory, MiB", "250 or less", f"{peak:.0f}", peak <= 250)
+    yield from _weathered("Storm", records)
+
+
+def _stampede(records):
+    return _weathered("Stampede", records)
+
+
+def _weathered(name, records):
+    ours = select(records, ca=CITADEL)
+    failed, peak = sum(run["failed"] for run in ours), max(run["peak_mib"] for run in ours)
+    yield Verdict(f"{name}: sidecars left without a certificate", "0", str(failed), not failed)
+    yield Verdict(f"{name}: peak memory, MiB", "250 or less", f"{peak:.0f}", peak <= 250)
 
 
 def _endurance(records):
     first, last = records[0], records[-1]
-    growth = last["resident_mib"] - first["resident_mib"]
-    met = growth <= 0.05 * first["resident_mib"] and not any(run["failed"] for run in records)
-    what = f"Memory from request {first['done']:,} to {last['done']:,}, MiB"
-    yield Verdict(what, "grows 5% or less", f"{first['resident_mib']:.1f} to {last['resident_mib']:.1f}", met)
+    growth = last["heap_mib"] - first["heap_mib"]
+    met = growth <= 0.05 * first["heap_mib"] and not any(run["failed"] for run in records)
+    what = f"Heap from request {first['done']:,} to {last['done']:,}, MiB"
+    yield Verdict(what, "grows 5% or less", f"{first['heap_mib']:.1f} to {last['heap_mib']:.1f}", met)
 
 
 def _overload(records):

@@ -11,8 +11,9 @@ def cpu_seconds(pid):
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def resident_mib(pid):
-    return _status_mib(pid, "VmRSS")
+def heap_mib(pid):
+    """Without the libraries' pages: a busy kernel evicts those, which would hide a leak."""
+    return _status_mib(pid, "RssAnon")
 
 
 def peak_mib(pid):

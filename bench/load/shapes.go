@@ -41,25 +41,21 @@ func ztunnels(c *client, all *callers) {
 	})
 }
 
-// storm starts every sidecar at the same moment. Like pilot-agent, each tries until it has a certificate, with a
-// new connection after five failures, and then leaves its connection open.
+// storm is sidecars that behave as pilot-agent does: each tries until it has a certificate, with a new connection
+// after five failures, and then leaves its connection open.
 func storm(c *client, all *callers) {
-	started := time.Now()
-	var group sync.WaitGroup
-	for _, caller := range all.Sidecars[:*requests] {
-		group.Go(func() {
-			for pause := 500 * time.Millisecond; c.ctx.Err() == nil; pause = min(pause*3/2, time.Minute) {
-				connection := c.dial()
-				if withRetries(c, func() error { return c.asSidecar(connection, caller, started) }) == nil {
-					return
-				}
-				connection.Close()
-				c.tally.redials.Add(1)
-				c.sleep(jittered(pause, 0.5))
+	share(c, *inFlight, func(_, turn int) {
+		caller, started := all.Sidecars[turn%len(all.Sidecars)], time.Now()
+		for pause := 500 * time.Millisecond; c.ctx.Err() == nil; pause = min(pause*3/2, time.Minute) {
+			connection := c.dial()
+			if withRetries(c, func() error { return c.asSidecar(connection, caller, started) }) == nil {
+				return
 			}
-		})
-	}
-	group.Wait()
+			connection.Close()
+			c.tally.redials.Add(1)
+			c.sleep(jittered(pause, 0.5))
+		}
+	})
 }
 
 // flood calls at a fixed rate over every ztunnel's connection, whether or not answers come, and retries nothing.
