@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 import jwt
@@ -64,6 +65,8 @@ def check_size(text: str) -> None:
         raise Unauthenticated("token_too_large", "the token is over the limit of 16 KiB", "send the token alone")
 
 
+# ztunnel sends one token many times running. Only the parsing is spared: each request is checked afresh.
+@lru_cache(maxsize=64)
 def parse_token(text: str) -> Token:
     check_size(text)
     try:

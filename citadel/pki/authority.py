@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 from cryptography import x509
 
@@ -11,7 +12,7 @@ from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates, is_self_signed
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Authority:
     path: Certificates
     """From the certificate that signs leaves up to its root. A root that signs them itself stands alone."""
@@ -38,11 +39,11 @@ class Authority:
     def is_root(self) -> bool:
         return len(self.path) == 1 and is_self_signed(self.signer)
 
-    @property
+    @cached_property
     def key_id(self) -> str:
         return key_id(self.signer.public_key())
 
-    @property
+    @cached_property
     def expiry(self) -> datetime:
         return earliest_expiry(self.path)
 

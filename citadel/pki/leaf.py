@@ -33,7 +33,12 @@ def key_usage(*, encipher: bool = False, ca: bool = False) -> x509.KeyUsage:
     )
 
 
-_EC_USAGE, _RSA_USAGE = key_usage(), key_usage(encipher=True)
+def _extension(value: x509.ExtensionType, *, critical: bool) -> x509.Extension[x509.ExtensionType]:
+    return x509.Extension(value.oid, critical, value)
+
+
+_EC_USAGE = _extension(key_usage(), critical=True)
+_RSA_USAGE = _extension(key_usage(encipher=True), critical=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,15 +60,14 @@ class LeafSigner:
         self._key = key
         self._hash = signature_hash(key)
         both_roles = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-        self._template = (
-            x509.CertificateBuilder()
-            .issuer_name(certificate.subject)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(both_roles, critical=False)
-        )
+        self._issuer = certificate.subject
+        self._shared = [
+            _extension(x509.BasicConstraints(ca=False, path_length=None), critical=True),
+            _extension(both_roles, critical=False),
+        ]
         if identifier := extension(certificate, x509.SubjectKeyIdentifier):
             authority = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(identifier)
-            self._template = self._template.add_extension(authority, critical=False)
+            self._shared.append(_extension(authority, critical=False))
 
     def sign_workload(self, identity: SpiffeId, csr: VerifiedCsr, validity: Validity) -> x509.Certificate:
         uri = str(identity)
@@ -78,15 +82,17 @@ class LeafSigner:
     def _sign(
         self, subject: x509.Name, names: list[x509.GeneralName], key: PublicKey, validity: Validity
     ) -> x509.Certificate:
+        extensions = [
+            *self._shared,
+            _RSA_USAGE if isinstance(key, rsa.RSAPublicKey) else _EC_USAGE,
+            _extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False),
+            _extension(x509.SubjectAlternativeName(names), critical=True),
+        ]
+        # Each of the builder's methods copies it. Only those for the dates check anything that could be wrong here.
         return (
-            self._template.subject_name(subject)
-            .public_key(key)
-            .serial_number(x509.random_serial_number())
+            x509.CertificateBuilder(self._issuer, subject, key, x509.random_serial_number(), extensions=extensions)
             .not_valid_before(validity.not_before)
             .not_valid_after(validity.not_after)
-            .add_extension(_RSA_USAGE if isinstance(key, rsa.RSAPublicKey) else _EC_USAGE, critical=True)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-            .add_extension(x509.SubjectAlternativeName(names), critical=True)
             .sign(self._key, self._hash)
         )
 

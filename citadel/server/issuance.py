@@ -16,6 +16,7 @@ from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.leaf import Validity
 from citadel.pki.paths import Certificates, InvalidPath, verify_leaf
 from citadel.server.authentication import Gatekeeper
+from citadel.server.batches import next_step
 from citadel.trust.issuer import Issuer
 from citadel.trust.replica import Replica
 from citadel.trust.state import Epoch, State
@@ -51,9 +52,11 @@ class Issuance:
         return await self._gatekeeper.admit(credentials, now)
 
     async def issue(self, grant: Grant, csr_pem: str, seconds: int, peer: str) -> Issued:
+        await next_step()
         now = utc_now()
         check_not_denied(self._replica.current(now).state.denials, grant, now)
         csr = verify_csr(csr_pem)
+        await next_step()
         state, issuer, now, end = await self._replica.issuer_for(self._lifetime(seconds))
         validity = Validity.between(now, end)
         if issuer.in_token:

@@ -13,6 +13,7 @@ from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
 from citadel.server.tls import OwnCertificate
 
 MAX_REQUEST_BYTES = 64 * 1024
+_MOST_UNREAD_CALLS = 1000
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     # Room for a token at its own limit, so that a larger one is refused by name and audited.
@@ -24,6 +25,12 @@ _OPTIONS = {
     # Kept connections must spread over replicas that are added later.
     "grpc.max_connection_age_ms": 30 * 60 * 1000,
     "grpc.max_connection_age_grace_ms": int(2 * MAX_CALL_SECONDS * 1000),
+    # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 100 KiB here.
+    "grpc.max_connection_idle_ms": 1000,
+    # Calls that come faster than Python can even refuse them. gRPC cancels the excess; it offers no other status.
+    "grpc.server.max_pending_requests": _MOST_UNREAD_CALLS,
+    "grpc.server.max_pending_requests_hard_limit": _MOST_UNREAD_CALLS,
+    "grpc.server_max_unrequested_time_in_server": int(MAX_CALL_SECONDS),
     "grpc.server_handshake_timeout_ms": int(MAX_CALL_SECONDS * 1000),
     # Otherwise a second CA on the same port would silently take half of the calls.
     "grpc.so_reuseport": 0,
@@ -42,7 +49,8 @@ async def listening(
     """Yields the bound address. On leaving, calls in progress are allowed to finish."""
     server = grpc.aio.server(options=list(_OPTIONS.items()))
     handlers = service.handlers(client_certificates=client_certificates)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    # A registered method has a queue of its own, so health checks do not wait behind its calls.
+    server.add_registered_method_handlers(SERVICE, handlers)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:

@@ -17,6 +17,7 @@ from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateRespo
 from citadel.auth.caller import Credentials, Grant
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.server.audit import audit_issued, audit_refused
+from citadel.server.batches import Batches, next_step
 from citadel.server.issuance import Issuance, Issued
 from citadel.server.request_metrics import RequestMetrics
 
@@ -41,6 +42,7 @@ class CertificateService:
         self, issuance: Issuance, metrics: RequestMetrics, record: Callable[[Issued], None], max_calls: int
     ) -> None:
         self._issuance, self._metrics, self._record, self._max_calls = issuance, metrics, record, max_calls
+        self._batches = Batches()
 
     def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
         async def create_certificate(message: bytes, context: _Context) -> bytes:
@@ -53,14 +55,17 @@ class CertificateService:
         started, request_id, peer = time.perf_counter(), os.urandom(8).hex(), _peer_address(context.peer())
         grant: Grant | None = None
         self._metrics.started()
+        self._batches.count_arrival()
         try:
             if self._metrics.in_progress > self._max_calls:
                 detail = f"the limit of {self._max_calls} calls in progress is reached"
                 raise Overloaded("too_many_calls", detail, "try again; add replicas, or raise --max-calls")
             async with asyncio.timeout(_time_allowed(context)):
+                await self._batches.turn()
                 request = _parse(message)
                 grant = await self._issuance.authenticate(_credentials(request, context, peer, client_certificates))
                 issued = await self._issuance.issue(grant, request.csr, request.validity_duration, peer)
+                await next_step()
         except asyncio.CancelledError:
             self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), grant, started)
             raise
