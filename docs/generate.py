@@ -12,7 +12,7 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
 # Settings
 
-<!-- Made by `python docs/generate.py`. Edit the flags, not this page. -->
+<!-- Made by `make docs`. Edit the flags, not this page. -->
 
 Every flag has an environment variable, and the flag wins. Where Istio has a variable for the same thing, Citadel takes
 its name. A duration is written like `90s`, `15m` or `1h30m`; a day is `24h`. A switch's variable is `true` or `false`.

@@ -9,7 +9,7 @@ GENERATOR = runpy.run_path(str(REPOSITORY / "docs/generate.py"))
 
 
 def test_the_settings_page_is_what_the_flags_generate():
-    assert GENERATOR["PAGE"].read_text() == GENERATOR["settings_page"](), "run `python docs/generate.py`"
+    assert GENERATOR["PAGE"].read_text() == GENERATOR["settings_page"](), "run `make docs`"
 
 
 def test_every_flag_has_a_variable_and_help():
