@@ -1,7 +1,6 @@
 """Speaks SDS message by message, to say things that Envoy cannot be made to say."""
 
-import asyncio
-import time
+from functools import partial
 
 import grpc
 from cryptography import x509
@@ -14,15 +13,11 @@ from citadel._proto.discovery_pb2 import (
 )
 from citadel._proto.secret_pb2 import Secret
 from citadel.agent.schedule import Plan
+from tests.testbed import process
 from tests.testbed.agent import SDS
 
-
-async def until(condition, timeout=30):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        await asyncio.sleep(0.01)
-    return value
+# The agent and its CA run in this process, so the wait is shorter.
+until = partial(process.until, timeout=30, interval=0.01)
 
 
 async def renew(agent):

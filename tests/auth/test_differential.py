@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from citadel.durations import utc_now
 from citadel.errors import Unauthenticated
 from tests.testbed.gate import claims_of, least_kubeconfig, open_gate, resign, segment
-from tests.testbed.kube import ec_key, rsa_key, unique, until
+from tests.testbed.kube import ec_key, rsa_key, unique
+from tests.testbed.process import until
 
 
 @pytest.fixture(params=["cluster", "second_cluster"], ids=["RSA", "EC"])

@@ -11,7 +11,7 @@ from citadel.auth.settings import TokenCheck
 from citadel.errors import Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.gate import least_kubeconfig, open_gate, spiffe
-from tests.testbed.kube import until
+from tests.testbed.process import until
 
 LOOK_UP = {"method": "GET", "path": "fieldSelector"}
 

@@ -4,7 +4,7 @@ import pytest
 
 from citadel.auth.lanes import Budget, Lane
 from citadel.errors import Overloaded, Unauthenticated, Unavailable
-from tests.testbed.kube import until
+from tests.testbed.process import until
 
 
 class Calls:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.testbed.faults import FaultProxy
 from tests.testbed.gate import least_kubeconfig, open_gate, spiffe
-from tests.testbed.kube import until
+from tests.testbed.process import until
 
 
 class Mesh:

@@ -13,7 +13,8 @@ from citadel.durations import utc_now
 from citadel.errors import Unavailable
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.gate import JOIN_KEY, least_kubeconfig, open_gate, resign, watching
-from tests.testbed.kube import ec_key, until
+from tests.testbed.kube import ec_key
+from tests.testbed.process import until
 
 REVIEW = {"method": "POST", "path": "tokenreviews"}
 

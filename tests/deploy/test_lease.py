@@ -5,7 +5,7 @@ import pytest
 from citadel.kube.client import connect
 from citadel.kube.publish import lease
 from citadel.tasks import background
-from tests.testbed.kube import until
+from tests.testbed.process import until
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.interop.network import Host
+from tests.testbed.repeating import Repeating
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,13 @@ class Pod:
         return self.folder / "var/run/secrets/istio/root-cert.pem"
 
 
-class Kubelet:
+class Kubelet(Repeating):
     def __init__(self, cluster, network, folder):
+        super().__init__(self.sync, 0.5)
         self._cluster, self._network, self._folder = cluster, network, folder
         self._volumes = {}
         self._versions = itertools.count()
         self._lock = threading.Lock()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception):
-        self._stop.set()
-        self._thread.join()
 
     def run_pod(self, namespace, name, node="node-a", *, account=None, address=None, ambient=False):
         """Its account has the pod's name unless another is given."""
@@ -77,10 +69,6 @@ class Kubelet:
             contents = {path: self._files(path) for path in set(self._volumes.values())}
             for folder, path in self._volumes.items():
                 self._project(folder, contents[path])
-
-    def _run(self):
-        while not self._stop.wait(0.5):
-            self.sync()
 
     def _files(self, path):
         data = (self._cluster.get(path) or {}).get("data", {})

@@ -1,6 +1,5 @@
 """A cluster on a private network, in which Citadel and Istio's programs can be started."""
 
-import base64
 import itertools
 import tempfile
 from contextlib import ExitStack
@@ -66,8 +65,7 @@ class Mesh(ExitStack):
         return found["data"]["root-cert.pem"].encode() if found else None
 
     def secret(self, name):
-        found = self.cluster.get(f"/api/v1/namespaces/istio-system/secrets/{name}")
-        return {key: base64.b64decode(value) for key, value in found["data"].items()} if found else None
+        return self.cluster.secret("istio-system", name)
 
     def istiod_tls(self):
         return x509.load_pem_x509_certificate(self.secret("istiod-tls")["tls.crt"])

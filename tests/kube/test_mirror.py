@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from citadel.kube.client import connect
 from citadel.kube.mirror import Mirror
-from tests.testbed.kube import until
+from tests.testbed.process import until
 
 SECOND = timedelta(seconds=1)
 

@@ -18,6 +18,7 @@ YEAR = timedelta(days=365)
 
 @cache
 def rsa_key(number=0):
+    """The same key for the same number, as making one is slow."""
     return rsa.generate_private_key(65537, 2048)
 
 

@@ -7,7 +7,6 @@ assert traffic.failures == []
 
 import json
 import tempfile
-import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -19,6 +18,7 @@ from cryptography import x509
 from citadel.durations import utc_now
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.process import Process, free_port, http_get, tool
+from tests.testbed.repeating import Repeating
 
 _TYPES = "type.googleapis.com/envoy.extensions"
 _CLUSTER = "type.googleapis.com/envoy.config.cluster.v3.Cluster"
@@ -142,13 +142,12 @@ class MutualTls(ExitStack):
         return {"api_type": self._api, "transport_api_version": "V3", "grpc_services": services}
 
 
-class Traffic:
+class Traffic(Repeating):
     """Connects again and again in the background, for as long as its `with` block lasts."""
 
     def __init__(self, mesh, interval=0.05):
-        self._mesh, self._interval = mesh, interval
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        super().__init__(self._connect, interval)
+        self._mesh = mesh
         self.successes = 0
         self.failures = []
         self.client_serials, self.server_serials, self.identities = set(), set(), set()
@@ -158,25 +157,16 @@ class Traffic:
         """How many times both ends have been seen to change their certificate."""
         return min(len(self.client_serials), len(self.server_serials)) - 1
 
-    def _run(self):
-        while not self._stop.wait(self._interval):
-            try:
-                handshake = self._mesh.connect()
-            except Exception as error:
-                self.failures.append(f"{utc_now():%H:%M:%S.%f} {error!r}")
-                continue
-            self.client_serials.add(handshake.client.serial_number)
-            self.server_serials.add(handshake.server.serial_number)
-            self.identities.add((str(SpiffeId.of(handshake.client)), str(SpiffeId.of(handshake.server))))
-            self.successes += 1
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception):
-        self._stop.set()
-        self._thread.join()
+    def _connect(self):
+        try:
+            handshake = self._mesh.connect()
+        except Exception as error:
+            self.failures.append(f"{utc_now():%H:%M:%S.%f} {error!r}")
+            return
+        self.client_serials.add(handshake.client.serial_number)
+        self.server_serials.add(handshake.server.serial_number)
+        self.identities.add((str(SpiffeId.of(handshake.client)), str(SpiffeId.of(handshake.server))))
+        self.successes += 1
 
 
 def _loopback(port):

@@ -12,16 +12,18 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from citadel.auth.caller import Credentials
+from citadel.auth.gatekeeper import Gatekeeper
+from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.errors import Refusal
 from citadel.kube.client import connect
 from citadel.pki.spiffe import SpiffeId
-from citadel.server.authentication import AuthSettings, Gatekeeper, open_gatekeeper
+from citadel.server.authentication import open_gatekeeper
 from citadel.trust.folder import FolderStore
 from citadel.trust.state import Denial
 from citadel.trust.store import update
 from tests.testbed.ca import leaf_of, sign
-from tests.testbed.kube import until
+from tests.testbed.process import until
 
 JOIN_KEY = b"k" * 32
 _STATUSES = {"auth_unavailable": "UNAVAILABLE", "auth_overloaded": "RESOURCE_EXHAUSTED"}

@@ -4,7 +4,6 @@ No controller runs, so pods stay Pending, a pod deleted with grace lingers, and 
 namespace stays Terminating.
 """
 
-import asyncio
 import base64
 import http.client
 import ipaddress
@@ -23,6 +22,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from tests.testbed.authorities import private_pem
 from tests.testbed.process import Process, free_port, tool
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -46,21 +46,9 @@ def ec_key():
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def key_pem(key):
+def _server_pem(key):
     """The API server reads an EC key only in this form."""
-    return key.private_bytes(
-        serialization.Encoding.PEM,
-        serialization.PrivateFormat.TraditionalOpenSSL,
-        serialization.NoEncryption(),
-    )
-
-
-async def until(condition, timeout=60):
-    """Wait for a condition while the event loop runs, and return its first true value."""
-    async with asyncio.timeout(timeout):
-        while not (value := condition()):  # noqa: ASYNC110 - any condition, so there is no event
-            await asyncio.sleep(0.02)
-    return value
+    return private_pem(key, serialization.PrivateFormat.TraditionalOpenSSL)
 
 
 def _self_signed(key, host):
@@ -103,7 +91,7 @@ class Cluster:
 
         self.folder.mkdir(parents=True, exist_ok=True)
         key = ec_key()
-        self.key_file.write_bytes(key_pem(key))
+        self.key_file.write_bytes(_server_pem(key))
         self.certificate_file.write_bytes(_self_signed(key, host))
         (self.folder / "tokens.csv").write_text(f"{self.admin_token},admin,admin,system:masters\n")
         self._tls = ssl.create_default_context(cafile=self.certificate_file)
@@ -133,8 +121,8 @@ class Cluster:
 
     def start(self):
         """Start the API server and wait until it is ready."""
-        (self.folder / "sa-signing.key").write_bytes(key_pem(self.keys[0]))
-        (self.folder / "sa.key").write_bytes(b"".join(map(key_pem, self.keys)))
+        (self.folder / "sa-signing.key").write_bytes(_server_pem(self.keys[0]))
+        (self.folder / "sa.key").write_bytes(b"".join(map(_server_pem, self.keys)))
         self._spawn(
             "kube-apiserver",
             f"--etcd-servers=http://127.0.0.1:{self._etcd_ports[0]}",
@@ -229,6 +217,11 @@ class Cluster:
             if error.status == 404:
                 return None
             raise
+
+    def secret(self, namespace, name):
+        """The Secret's files, or None if there is none."""
+        found = self.get(f"/api/v1/namespaces/{namespace}/secrets/{name}")
+        return found and {key: base64.b64decode(text) for key, text in found["data"].items()}
 
     def ensure(self, collection, body):
         """Create an object unless it exists, and return it."""

@@ -1,7 +1,6 @@
 """Ledgers with known contents, and load on a CA that keeps one."""
 
 import json
-import threading
 from contextlib import closing, contextmanager
 from datetime import timedelta
 
@@ -12,6 +11,7 @@ from citadel.ledger.database import connector
 from citadel.ledger.entry import Entry, stored_time
 from citadel.ledger.location import parse_choice
 from tests.testbed.ca import leaf_of, sign
+from tests.testbed.repeating import Repeating
 
 HOUR = timedelta(hours=1)
 
@@ -47,26 +47,20 @@ def serial_of(reply):
     return f"{leaf_of(reply).serial_number:x}"
 
 
-class Load:
+class Load(Repeating):
     """Asks a CA for certificates, one after another, for the length of a block."""
 
     def __init__(self, ca, token):
+        super().__init__(self._ask, 0.01)
+        self._channel, self._token = ca.channel(), token
         self.serials, self.failures = [], []
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(ca, token))
-
-    def __enter__(self):
-        self._thread.start()
-        return self
 
     def __exit__(self, *exception):
-        self._stop.set()
-        self._thread.join()
+        super().__exit__(*exception)
+        self._channel.close()
 
-    def _run(self, ca, token):
-        with ca.channel() as channel:
-            while not self._stop.wait(0.01):
-                try:
-                    self.serials.append(serial_of(sign(channel, token)))
-                except grpc.RpcError as error:
-                    self.failures.append(error)
+    def _ask(self):
+        try:
+            self.serials.append(serial_of(sign(self._channel, self._token)))
+        except grpc.RpcError as error:
+            self.failures.append(error)

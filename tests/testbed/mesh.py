@@ -1,7 +1,5 @@
 """A corner of a test cluster in which a CA may publish without touching other tests' namespaces."""
 
-import base64
-
 from cryptography import x509
 
 from tests.testbed.ca import Ca
@@ -56,8 +54,7 @@ class Mesh:
         return f"/api/v1/namespaces/{self.system}/secrets/istiod-tls"
 
     def istiod_tls(self):
-        found = self.cluster.get(self.istiod_tls_path)
-        return found and {name: base64.b64decode(text) for name, text in found["data"].items()}
+        return self.cluster.secret(self.system, "istiod-tls")
 
 
 def certificates(pem):

@@ -1,5 +1,6 @@
 """Finding, starting, waiting for and stopping programs."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -53,6 +54,14 @@ def wait_for(condition, what, timeout=60, interval=0.05):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
         time.sleep(interval)
+    return value
+
+
+async def until(condition, timeout=60, interval=0.02):
+    """Like `wait_for`, while the event loop runs."""
+    async with asyncio.timeout(timeout):
+        while not (value := condition()):  # noqa: ASYNC110 - any condition, so there is no event
+            await asyncio.sleep(interval)
     return value
 
 

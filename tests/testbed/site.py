@@ -1,7 +1,6 @@
 """Replicas that share one state in a cluster."""
 
 import base64
-import threading
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 
@@ -10,6 +9,7 @@ from citadel.trust.document import decode
 from tests.testbed.authorities import pem
 from tests.testbed.ca import Ca
 from tests.testbed.kube import RequestError
+from tests.testbed.repeating import Repeating
 
 
 class Site:
@@ -49,22 +49,16 @@ class Site:
     @contextmanager
     def mounted_roots(self):
         """Does the kubelet's part: a file that follows the bundle."""
-        path, stop = self.folder / "roots.pem", threading.Event()
+        path = self.folder / "roots.pem"
 
         def write():
             path.with_suffix(".new").write_bytes(certificates_pem(self.state().newest.answer.bundle))
             path.with_suffix(".new").replace(path)
 
         def follow():
-            while not stop.wait(0.5):
-                with suppress(OSError, HTTPException, RequestError):
-                    write()
+            with suppress(OSError, HTTPException, RequestError):
+                write()
 
         write()
-        thread = threading.Thread(target=follow)
-        thread.start()
-        try:
+        with Repeating(follow, 0.5):
             yield path
-        finally:
-            stop.set()
-            thread.join()
