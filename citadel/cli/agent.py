@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, cast
 import typer
 
 from citadel.addresses import Address
+from citadel.cli.ca_options import CaOptions
 from citadel.cli.options import LogLevel, LogLevelOption, address_option, parsed_by, with_option_groups
-from citadel.cli.request import CaOptions
 from citadel.errors import CitadelError
 
 if TYPE_CHECKING:

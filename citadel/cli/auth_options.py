@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Annotated, Any, TypeVar
-
-import typer
+from typing import Annotated, TypeVar
 
 from citadel.auth import settings as syntax
 from citadel.auth.settings import AuthSettings, TokenCheck
-from citadel.cli.options import TrustDomainOption, duration_default, duration_option
+from citadel.cli.options import TrustDomainOption, duration_default, duration_option, plain_option
 from citadel.cli.state_options import IstioNamespaceOption
 from citadel.errors import CitadelError
 
@@ -17,10 +15,6 @@ _Value = TypeVar("_Value")
 
 # Watches last whole seconds, and several must fit into the limit.
 _LEAST_STALENESS = timedelta(seconds=5)
-
-
-def _option(flag: str, envvar: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(flag, envvar=envvar, help=text, metavar=metavar, rich_help_panel="Authentication")
 
 
 def _parsed(name: str, parse: Callable[[str], _Value], text: str) -> _Value:
@@ -44,29 +38,33 @@ class AuthOptions:
     istio_namespace: IstioNamespaceOption = "istio-system"
     trust_domain_aliases: Annotated[
         str,
-        _option(
+        plain_option(
             "--trust-domain-aliases", "CITADEL_TRUST_DOMAIN_ALIASES", "Other names of the trust domain.", "NAME,..."
         ),
     ] = ""
     token_audiences: Annotated[
-        str, _option("--token-audiences", "TOKEN_AUDIENCES", "A pod's token must be for one of these.", "NAME,...")
+        str, plain_option("--token-audiences", "TOKEN_AUDIENCES", "A pod's token must be for one of these.", "NAME,...")
     ] = "istio-ca"
     token_check: Annotated[
-        TokenCheck, _option("--token-check", "CITADEL_TOKEN_CHECK", "Check tokens from caches, or all by TokenReview.")
+        TokenCheck,
+        plain_option("--token-check", "CITADEL_TOKEN_CHECK", "Check tokens from caches, or all by TokenReview."),
     ] = TokenCheck.LOCAL
     cluster_id: Annotated[
-        str, _option("--cluster-id", "CLUSTER_ID", "The name that proxies give this cluster.", "NAME")
+        str, plain_option("--cluster-id", "CLUSTER_ID", "The name that proxies give this cluster.", "NAME")
     ] = "Kubernetes"
     cluster_aliases: Annotated[
-        str, _option("--cluster-aliases", "CITADEL_CLUSTER_ALIASES", "Other names of clusters.", "ALIAS=CLUSTER,...")
+        str,
+        plain_option("--cluster-aliases", "CITADEL_CLUSTER_ALIASES", "Other names of clusters.", "ALIAS=CLUSTER,..."),
     ] = ""
     remote_clusters: Annotated[
         bool,
-        _option("--remote-clusters", "CITADEL_REMOTE_CLUSTERS", "Serve the clusters in istio/multiCluster Secrets."),
+        plain_option(
+            "--remote-clusters", "CITADEL_REMOTE_CLUSTERS", "Serve the clusters in istio/multiCluster Secrets."
+        ),
     ] = False
     trusted_node_accounts: Annotated[
         str,
-        _option(
+        plain_option(
             "--trusted-node-accounts",
             "CA_TRUSTED_NODE_ACCOUNTS",
             "Node proxies, which may have the identities of the pods on their own node.",
@@ -74,17 +72,19 @@ class AuthOptions:
         ),
     ] = ""
     ambient_only: Annotated[
-        bool, _option("--ambient-only", "CITADEL_AMBIENT_ONLY", "Give node proxies only pods in ambient mode.")
+        bool, plain_option("--ambient-only", "CITADEL_AMBIENT_ONLY", "Give node proxies only pods in ambient mode.")
     ] = False
     join_tokens: Annotated[
-        bool, _option("--join-tokens", "CITADEL_JOIN_TOKENS", "Take tokens from `citadel token` even with a cluster.")
+        bool,
+        plain_option("--join-tokens", "CITADEL_JOIN_TOKENS", "Take tokens from `citadel token` even with a cluster."),
     ] = False
     jwt_rule: Annotated[
-        str, _option("--jwt-rule", "JWT_RULE", "Take an OIDC issuer's tokens: issuer, audiences, jwks_uri.", "JSON")
+        str,
+        plain_option("--jwt-rule", "JWT_RULE", "Take an OIDC issuer's tokens: issuer, audiences, jwks_uri.", "JSON"),
     ] = ""
     trusted_gateway_cidr: Annotated[
         str,
-        _option(
+        plain_option(
             "--trusted-gateway-cidr", "TRUSTED_GATEWAY_CIDR", "Believe x-forwarded-client-cert from these.", "CIDR,..."
         ),
     ] = ""

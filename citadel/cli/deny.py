@@ -170,7 +170,7 @@ def _print_bound(state: "State") -> None:
     from citadel.cli.terminal import say, when
 
     now = utc_now()
-    live = (*state.older_live(now), state.newest)
+    live = state.live(now)
     bound = max(now, *(epoch.horizon for epoch in live))
     say(f"Certificates already issued stay valid, until {when(bound, now)} at the latest.", "bold")
     if any(epoch.held for epoch in live):

@@ -56,7 +56,7 @@ def dev(
     ] = duration_default("24h"),
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
-    """Run a CA and one agent on this machine."""
+    """Run a CA and one agent, with no cluster."""
     import asyncio
     import shlex
     import shutil

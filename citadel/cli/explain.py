@@ -54,15 +54,12 @@ def explain(
 
 
 def _show(pod: str, report: "Diagnosis") -> None:
-    from citadel.cli.terminal import console, plain, say, table
+    from citadel.cli.terminal import plain, print_checks, say
 
-    rows = table("Check", "Verdict", "Detail")
-    for check in report.checks:
-        verdict = plain("ok", "green") if check.passed else plain(check.reason, "red")
-        rows.add_row(check.name, verdict, plain(check.detail))
-        if check.fix:
-            rows.add_row("", "", plain(f"Fix: {check.fix}", "bold"))
-    console.print(rows)
+    print_checks(
+        (check.name, plain("ok", "green") if check.passed else plain(check.reason, "red"), check.detail, check.fix)
+        for check in report.checks
+    )
     route = f" through the node proxy {report.caller}" if report.caller not in ("", pod) else ""
     say()
     say(f"{pod} would {'get' if report.passed else 'not get'} {report.identity}{route}.", "bold")

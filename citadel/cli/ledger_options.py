@@ -3,24 +3,19 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from citadel.cli.options import duration_default, duration_option, parsed_by
-from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.ledger.database import Database, NoLedger, connector
-from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.location import locate, parse_choice
 
 if TYPE_CHECKING:
     from citadel.server.places import Place
     from citadel.server.recording import LedgerSettings
-    from citadel.trust.state import State
-
-_HOLDERS_NAMED = 20
 
 _LedgerOption = Annotated[
     Any,
@@ -55,14 +50,6 @@ class LedgerOptions:
 
 
 @dataclass(frozen=True)
-class Holders:
-    moved: int
-    total: int
-    behind: tuple[str, ...]
-    """Some of those that have not moved, each as one line of text."""
-
-
-@dataclass(frozen=True)
 class LedgerQueryOptions:
     """For commands that read the ledger."""
 
@@ -91,23 +78,3 @@ class LedgerQueryOptions:
         finally:
             if database:
                 database.close()
-
-    def holders(self, place: "Place", state: "State", now: datetime) -> Holders | None:
-        """Who has a certificate of the newest epoch. None without a ledger; raises `CitadelError` if it is down."""
-        from citadel.ledger.queries import progress
-        from citadel.pki.certificates import fingerprint
-
-        signer = fingerprint(state.newest.answer.authority.signer)
-        with self.open_if_kept(place) as database:
-            if database is None:
-                return None
-            moved, total, behind = progress(database, state.newest.number, signer, now, _HOLDERS_NAMED)
-        return Holders(moved, total, tuple(map(_describe_holder, behind)))
-
-
-def _describe_holder(entry: Entry) -> str:
-    where = f"in pod {entry.pod}" if entry.pod else f"at {entry.peer}"
-    if entry.caller != entry.identity:
-        where = f"held by {entry.pod}"
-    node = f" on node {entry.node}" if entry.node else ""
-    return f"{entry.identity} {where}{node}: epoch {entry.epoch}, until {format_time(time_of(entry.expires_at))}"

@@ -8,10 +8,25 @@ from typing import Annotated, cast
 import typer
 
 from citadel.addresses import Address
+from citadel.auth.settings import parse_list
 from citadel.cli.options import address_option
 from citadel.errors import CitadelError
 
 _DNS_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?([A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9-]{1,63}")
+
+HostnameOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--hostname",
+        envvar="CITADEL_HOSTNAME",
+        metavar="NAME",
+        help="A name or IP address that clients reach the CA by. Repeat it, or separate with commas.",
+    ),
+]
+
+
+def parse_hostnames(values: list[str] | None) -> tuple[str, ...]:
+    return parse_list(",".join(values or ()))
 
 
 @dataclass(frozen=True)
@@ -34,21 +49,13 @@ class ListenOptions(PortOptions):
             help="Where VMs renew by client certificate. Implies --hold-rotations.",
         ),
     ] = None
-    hostname: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--hostname",
-            envvar="CITADEL_HOSTNAME",
-            metavar="NAME",
-            help="A name or IP address that clients reach the CA by. Repeat it, or separate with commas.",
-        ),
-    ] = None
+    hostname: HostnameOption = None
     max_calls: Annotated[
         int, typer.Option("--max-calls", envvar="CITADEL_MAX_CALLS", min=1, help="The most calls in progress.")
     ] = 1000
 
     def hostnames(self) -> tuple[str, ...]:
-        names = [name.strip() for value in self.hostname or () for name in value.split(",") if name.strip()]
+        names = parse_hostnames(self.hostname)
         for name in names:
             if not _DNS_NAME.fullmatch(name) and not _is_ip_address(name):
                 raise CitadelError(f"--hostname {name!r} is not a DNS name or an IP address: give it with no port")

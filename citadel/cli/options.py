@@ -36,17 +36,21 @@ def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str | _Value], _Value
     return parser
 
 
-def duration_option(*flags: str, envvar: str, help: str, **more: Any) -> Any:  # noqa: A002
+def plain_option(flag: str, envvar: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(flag, envvar=envvar, help=text, metavar=metavar)
+
+
+def duration_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
     """Give the default with `duration_default`, so that help shows it as users write it."""
-    return typer.Option(*flags, envvar=envvar, help=help, parser=parsed_by(parse_duration), metavar="DURATION", **more)
+    return typer.Option(flag, envvar=envvar, help=help, parser=parsed_by(parse_duration), metavar="DURATION")
 
 
 def duration_default(text: str) -> timedelta:
     return cast(timedelta, text)  # typer passes defaults through the parser too
 
 
-def address_option(*flags: str, envvar: str, help: str, **more: Any) -> Any:  # noqa: A002
-    return typer.Option(*flags, envvar=envvar, help=help, parser=parsed_by(Address.parse), metavar="HOST:PORT", **more)
+def address_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
+    return typer.Option(flag, envvar=envvar, help=help, parser=parsed_by(Address.parse), metavar="HOST:PORT")
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

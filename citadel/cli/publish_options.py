@@ -3,24 +3,19 @@
 import ipaddress
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from citadel.auth.settings import parse_list
+from citadel.cli.options import plain_option
 from citadel.errors import CitadelError
 from citadel.kube.publish.settings import PublishSettings
 
 _OBJECT_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*")
 
 
-def _option(flag: str, envvar: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(flag, envvar=envvar, help=text, metavar=metavar, rich_help_panel="Publishing")
-
-
 TrustBundleOption = Annotated[
     bool,
-    _option(
+    plain_option(
         "--cluster-trust-bundle",
         "ENABLE_CLUSTER_TRUST_BUNDLE_API",
         "The roots go in a ClusterTrustBundle, not in ConfigMaps.",
@@ -31,11 +26,11 @@ TrustBundleOption = Annotated[
 @dataclass(frozen=True)
 class PublishOptions:
     publish: Annotated[
-        bool, _option("--publish", "CITADEL_PUBLISH", "Write the roots, the CRLs and istiod-tls into the cluster.")
+        bool, plain_option("--publish", "CITADEL_PUBLISH", "Write the roots, the CRLs and istiod-tls into the cluster.")
     ] = False
     namespace_selector: Annotated[
         str,
-        _option(
+        plain_option(
             "--namespace-selector",
             "CITADEL_NAMESPACE_SELECTOR",
             "Write ConfigMaps only in istiod's namespace and those that this label selector matches.",
@@ -44,14 +39,16 @@ class PublishOptions:
     ] = ""
     cluster_trust_bundle: TrustBundleOption = False
     publish_crl: Annotated[
-        bool, _option("--publish-crl/--no-publish-crl", "PILOT_ENABLE_CA_CRL", "Write the CRL ConfigMaps.")
+        bool, plain_option("--publish-crl/--no-publish-crl", "PILOT_ENABLE_CA_CRL", "Write the CRL ConfigMaps.")
     ] = True
     crl_configmap: Annotated[
-        str, _option("--crl-configmap", "PILOT_CRL_CONFIGMAP", "The ConfigMap that gives pods the CRLs.", "NAME")
+        str, plain_option("--crl-configmap", "PILOT_CRL_CONFIGMAP", "The ConfigMap that gives pods the CRLs.", "NAME")
     ] = "istio-ca-crl"
     istiod_hosts: Annotated[
         str,
-        _option("--istiod-hosts", "ISTIOD_CUSTOM_HOST", "Names for istiod-tls beyond istiod's Services.", "NAME,..."),
+        plain_option(
+            "--istiod-hosts", "ISTIOD_CUSTOM_HOST", "Names for istiod-tls beyond istiod's Services.", "NAME,..."
+        ),
     ] = ""
 
     def settings(self) -> PublishSettings | None:

@@ -19,6 +19,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
     """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
     import asyncio
 
+    from citadel.cli.root_holders import count_holders
     from citadel.cli.root_report import print_status, status_json
     from citadel.cli.terminal import print_json
     from citadel.durations import utc_now
@@ -28,7 +29,8 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
     problems, holders = warnings(state, now), None
     if state.rotating or (state.split_until and now < state.split_until):
         try:
-            holders = ledger.holders(where.place, state, now)
+            with ledger.open_if_kept(where.place) as database:
+                holders = count_holders(database, state, now) if database else None
         except CitadelError as error:
             problems.append(f"the ledger cannot say who has moved: {error}")
     if output is Output.JSON:

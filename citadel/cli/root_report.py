@@ -6,7 +6,7 @@ from typing import Any
 
 from cryptography import x509
 
-from citadel.cli.ledger_options import Holders
+from citadel.cli.root_holders import Holders
 from citadel.cli.terminal import console, plain, say, table, when
 from citadel.durations import format_time
 from citadel.pki.certificates import fingerprint, label_of
@@ -27,7 +27,6 @@ _HISTORY_SHOWN = 8
 
 
 def status_json(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> dict[str, Any]:
-    live = (*state.older_live(now), state.newest)
     return {
         "id": state.id,
         "generation": state.generation,
@@ -50,7 +49,7 @@ def status_json(state: State, holders: Holders | None, warnings: list[str], now:
                 "horizon": epoch.horizon,
                 "held": epoch.held,
             }
-            for epoch in live
+            for epoch in state.live(now)
         ],
         "holders": asdict(holders) if holders else None,
         "warnings": warnings,
@@ -96,7 +95,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
 
     say()
     print_certificates([(_use_of(state, *each), each[1]) for each in status.certificates(state)], now)
-    held = [str(epoch.number) for epoch in (*state.older_live(now), state.newest) if epoch.held]
+    held = [str(epoch.number) for epoch in state.live(now) if epoch.held]
     if held and not state.rotating:
         say()
         say(f"Epoch {', '.join(held)} is held. Once no other CA answers that way, run `citadel root release`.")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from rich.console import Console
@@ -31,6 +32,16 @@ def table(*headings: str) -> Table:
     for heading in headings:
         result.add_column(heading, overflow="fold")
     return result
+
+
+def print_checks(checks: Iterable[tuple[str, Text, str, str]]) -> None:
+    """Each is a name, a verdict, a detail and a fix, which may be empty."""
+    rows = table("Check", "Verdict", "Detail")
+    for name, verdict, detail, fix in checks:
+        rows.add_row(name, verdict, plain(detail))
+        if fix:
+            rows.add_row("", "", plain(f"Fix: {fix}", "bold"))
+    console.print(rows)
 
 
 def when(moment: datetime, now: datetime) -> str:

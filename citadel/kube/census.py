@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from citadel.kube.client import Api, ApiError, Json
+from citadel.kube.client import Api, Json
 from citadel.kube.mirror import key_of, pages
 from citadel.kube.publish.istiod import ISTIOD_TLS
 from citadel.kube.publish.objects import Family, blocks_of
-from citadel.kube.workloads import find, read_pod
+from citadel.kube.workloads import containers_of, find, projected_tokens, read_pod
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,8 @@ async def take_census(api: Api, istio_namespace: str, roots: Family) -> Census:
                 census.trust_domains[name] = domain
     if roots.kind == "ClusterTrustBundle":
         # Read by name, which is all that a CA that does not publish may do.
-        census.roots = {key_of(item): _roots_in(item, roots) for item in await _named(api, roots)}
+        if reply := await api.get_if_present(f"{roots.collection()}/{roots.name}"):
+            census.roots[key_of(reply.body)] = _roots_in(reply.body, roots)
     else:
         async for page in pages(api, roots.collection(), roots.selectors):
             census.roots |= {key_of(item): _roots_in(item, roots) for item in page["items"] or ()}
@@ -70,21 +71,11 @@ def _roots_in(item: Json, family: Family) -> frozenset[str]:
     return frozenset(blocks_of(family.files(item).get(family.keys[0], "")))
 
 
-async def _named(api: Api, family: Family) -> list[Json]:
-    try:
-        return [(await api.request("GET", f"{family.collection()}/{family.name}")).body]
-    except ApiError as error:
-        if error.status == 404:
-            return []
-        raise
-
-
 def _count(census: Census, item: Json, istio_namespace: str) -> None:
     pod, app = read_pod(item), item["metadata"].get("labels", {}).get("app")
     if pod.finished or pod.deleted_at:
         return
-    # A native sidecar is an init container.
-    for container in (*item["spec"].get("initContainers", ()), *item["spec"]["containers"]):
+    for container in containers_of(item):
         env = {variable["name"]: variable.get("value", "") for variable in container.get("env", ())}
         if container["name"] == "discovery" and app == "istiod" and pod.namespace == istio_namespace:
             signs = env.get("ENABLE_CA_SERVER", "").lower() not in ("false", "f", "0")
@@ -103,9 +94,7 @@ def _count(census: Census, item: Json, istio_namespace: str) -> None:
 
 
 def _audience(pod: Json) -> str:
-    volumes = [volume for volume in pod["spec"].get("volumes", ()) if volume["name"] == "istio-token"]
-    sources = [source for volume in volumes for source in volume.get("projected", {}).get("sources") or ()]
-    return next(filter(None, (source.get("serviceAccountToken", {}).get("audience") for source in sources)), "")
+    return next((audience for volume, audience in projected_tokens(pod) if volume == "istio-token" and audience), "")
 
 
 def _trust_domain(config_map: Json) -> str | None:

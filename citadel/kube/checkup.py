@@ -143,10 +143,10 @@ class Checkup:
 
     def _roots(self) -> _Problems:
         family, published = self.roots, self.census.roots
-        answers = [epoch.answer for epoch in (self.state.newest, *self.state.older_live(self.now))]
+        answers = [epoch.answer for epoch in self.state.live(self.now)]
         # Extra roots change within an epoch, so an object that lacks only those is behind and not foreign.
         bounds = [(_blocks(answer.own_roots), _blocks(answer.bundle)) for answer in answers]
-        current = _blocks(answers[0].bundle)
+        current = _blocks(self.state.newest.answer.bundle)
         ours = {key for key, held in published.items() if any(least <= held <= most for least, most in bounds)}
         namespaces = {self.auth.istio_namespace, *self.census.proxy_namespaces}
         needed = sorted({family.key_in(namespace if family.kind == "ConfigMap" else "") for namespace in namespaces})

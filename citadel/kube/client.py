@@ -90,6 +90,14 @@ class Api:
                 async with await self._send(method, path, params, body, timeout) as response:
                     return Reply(_object(await response.read()), _date(response))
 
+    async def get_if_present(self, path: str) -> Reply | None:
+        try:
+            return await self.request("GET", path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
     async def stream(self, path: str, *, params: Mapping[str, str], limit: timedelta) -> AsyncGenerator[Json, None]:
         """Yield the objects of a watch. It must end by itself, cleanly, within `limit`."""
         with self._translating("GET", path):

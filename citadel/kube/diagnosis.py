@@ -15,7 +15,15 @@ from citadel.auth.tokens import check_audience
 from citadel.errors import CitadelError, Refusal, Unauthenticated
 from citadel.kube.client import Api, Json
 from citadel.kube.mirror import key_of
-from citadel.kube.workloads import find, look_up_placement, read_account, read_pod, select
+from citadel.kube.workloads import (
+    containers_of,
+    find,
+    look_up_placement,
+    projected_tokens,
+    read_account,
+    read_pod,
+    select,
+)
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.state import Denial
 
@@ -86,7 +94,7 @@ async def _check_token(report: Diagnosis, api: Api, caller: Json, settings: Auth
         if not is_local(sent, settings):
             resolve_remote(sent, (), settings)  # The pod is here, so no remote cluster would know its token.
     with report.checking("audience", f"the caller mounts a token for one of {list(settings.audiences)}"):
-        check_audience([audience for _, audience in _tokens(caller)], settings.audiences, "TOKEN_AUDIENCES")
+        check_audience([audience for _, audience in projected_tokens(caller)], settings.audiences, "TOKEN_AUDIENCES")
     found = await find(api, f"/api/v1/namespaces/{pod.namespace}/serviceaccounts", pod.account)
     account = f"account {pod.namespace}/{pod.account}"
     with report.checking("account", f"{account} exists"):
@@ -128,23 +136,11 @@ def _bearer(item: Json, settings: AuthSettings) -> Bearer:
 
 
 def _asks_for_itself(item: Json, settings: AuthSettings) -> bool:
-    return any(volume == "istio-token" or audience in settings.audiences for volume, audience in _tokens(item))
-
-
-def _tokens(item: Json) -> list[tuple[str, str]]:
-    """The volume and the audience of each projected token. No audience means the API server's."""
-    return [
-        (volume["name"], source["serviceAccountToken"].get("audience", ""))
-        for volume in item["spec"].get("volumes", ())
-        for source in volume.get("projected", {}).get("sources") or ()
-        if "serviceAccountToken" in source
-    ]
+    return any(volume == "istio-token" or audience in settings.audiences for volume, audience in projected_tokens(item))
 
 
 def _variable(item: Json, name: str) -> str:
-    """As the proxy's container sets it. A native sidecar is an init container."""
-    containers = (*item["spec"].get("initContainers", ()), *item["spec"]["containers"])
-    variables = (
-        each for container in containers if container["name"] == "istio-proxy" for each in container.get("env", ())
-    )
+    """As the proxy's container sets it."""
+    proxies = (container for container in containers_of(item) if container["name"] == "istio-proxy")
+    variables = (each for container in proxies for each in container.get("env", ()))
     return next((each.get("value", "") for each in variables if each["name"] == name), "")

@@ -33,7 +33,7 @@ class _Secret:
 
 class SecretStore(_Secret):
     async def read(self) -> Reading:
-        reply = await _get(self._api, self._path)
+        reply = await self._api.get_if_present(self._path)
         if reply is None:
             return Reading(None, (await self._api.request("GET", "/version")).date)
         document = _decoded(reply.body).get(STATE_FILE)
@@ -59,7 +59,7 @@ class SecretStore(_Secret):
 
 class SecretFiles(_Secret):
     async def read(self) -> Mapping[str, bytes]:
-        reply = await _get(self._api, self._path)
+        reply = await self._api.get_if_present(self._path)
         if reply is None:
             return {}
         files = {name: data for name, data in _decoded(reply.body).items() if name in FILE_NAMES}
@@ -80,7 +80,7 @@ class SecretFiles(_Secret):
 async def published_roots(api: Api, istio_namespace: str, config_map: str, trust_bundle: str) -> dict[str, bytes]:
     """istiod's own namespace speaks for the mesh. Others are asked only without it: nobody deletes a stale copy."""
     found = {}
-    if bundle := await _get(api, f"/apis/certificates.k8s.io/v1beta1/clustertrustbundles/{trust_bundle}"):
+    if bundle := await api.get_if_present(f"/apis/certificates.k8s.io/v1beta1/clustertrustbundles/{trust_bundle}"):
         found[f"ClusterTrustBundle {trust_bundle}"] = bundle.body["spec"]["trustBundle"].encode()
     params = {"fieldSelector": f"metadata.name={config_map}", "limit": "10"}
     for path in (f"/api/v1/namespaces/{istio_namespace}/configmaps", "/api/v1/configmaps"):
@@ -88,15 +88,6 @@ async def published_roots(api: Api, istio_namespace: str, config_map: str, trust
             if roots := item.get("data", {}).get(ROOTS_FILE, "").strip():
                 found[f"ConfigMap {item['metadata']['namespace']}/{config_map}"] = roots.encode()
     return found
-
-
-async def _get(api: Api, path: str) -> Reply | None:
-    try:
-        return await api.request("GET", path)
-    except ApiError as error:
-        if error.status == 404:
-            return None
-        raise
 
 
 def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Pods, accounts and namespaces, cut down to the fields that authentication reads."""
+"""Pods, accounts and namespaces, cut down to the fields that Citadel reads."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -30,6 +30,21 @@ def read_account(item: Json) -> Account:
 
 def read_dataplane_mode(item: Json) -> str:
     return intern(item["metadata"].get("labels", {}).get(DATAPLANE_MODE, ""))
+
+
+def containers_of(item: Json) -> list[Json]:
+    """A native sidecar is an init container."""
+    return [*item["spec"].get("initContainers", ()), *item["spec"]["containers"]]
+
+
+def projected_tokens(item: Json) -> list[tuple[str, str]]:
+    """The volume and the audience of each projected token. No audience means the API server's."""
+    return [
+        (volume["name"], source["serviceAccountToken"].get("audience", ""))
+        for volume in item["spec"].get("volumes", ())
+        for source in volume.get("projected", {}).get("sources") or ()
+        if "serviceAccountToken" in source
+    ]
 
 
 async def select(api: Api, path: str, fields: Mapping[str, str]) -> list[Json]:

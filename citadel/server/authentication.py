@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from citadel.kube.client import Api
     from citadel.kube.fleet import Fleet
 
-__all__ = ["AuthSettings", "Gatekeeper", "open_gatekeeper"]
+__all__ = ["Gatekeeper", "open_gatekeeper"]
 
 log = structlog.get_logger()
 

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from citadel.kube.client import Api
     from citadel.kube.publish.publisher import Publisher
 
-__all__ = ["PublishSettings", "open_publisher"]
-
 
 def open_publisher(
     settings: PublishSettings, names: RootNames, api: "Api | None", replica: Replica, registry: CollectorRegistry

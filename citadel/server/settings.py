@@ -5,11 +5,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from citadel.addresses import Address
+from citadel.auth.settings import AuthSettings
 from citadel.durations import format_duration
 from citadel.errors import CitadelError
-from citadel.server.authentication import AuthSettings
+from citadel.kube.publish.settings import PublishSettings
 from citadel.server.places import Place, RootNames
-from citadel.server.publishing import PublishSettings
 from citadel.server.recording import LedgerSettings
 from citadel.trust.state import Policy
 

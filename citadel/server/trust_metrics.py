@@ -62,7 +62,7 @@ def _rotation(state: State, now: datetime) -> Iterator[Metric]:
     yield _gauge("rotation_next_step_timestamp_seconds", "When the next step is due; 0 if no date is known.", next_step)
     yield _gauge("state_generation", "The generation of the trust state in use.", state.generation)
     yield _gauge("epoch", "The number of the newest epoch.", state.newest.number)
-    yield _gauge("live_epochs", "Epochs whose leaves may be in use.", 1 + len(state.older_live(now)))
+    yield _gauge("live_epochs", "Epochs whose leaves may be in use.", len(state.live(now)))
     yield _gauge(
         "horizon_timestamp_seconds", "No leaf of the newest epoch outlives this.", state.newest.horizon.timestamp()
     )

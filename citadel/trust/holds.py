@@ -9,7 +9,7 @@ from citadel.trust.state import Epoch, Policy, State
 
 
 def oldest_held(state: State, now: datetime) -> Epoch | None:
-    return next((epoch for epoch in (*state.older_live(now), state.newest) if epoch.held), None)
+    return next((epoch for epoch in state.live(now) if epoch.held), None)
 
 
 def release(state: State, now: datetime) -> State:

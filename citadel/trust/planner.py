@@ -107,7 +107,7 @@ def _only_renews_cross(state: State, answer: Answer) -> bool:
 
 def _retire(state: State, now: datetime) -> State:
     """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
-    live = (*state.older_live(now), state.newest)
+    live = state.live(now)
     needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in live)}
     ended = [epoch.answer for epoch in state.epochs if epoch.answer.authority.key_id not in needed]
     for name, authority in {answer.authority.key_id: answer.authority for answer in ended}.items():

@@ -168,6 +168,9 @@ class State:
     def older_live(self, now: datetime) -> tuple[Epoch, ...]:
         return tuple(epoch for epoch in self.epochs[:-1] if now < epoch.live_until(self.policy.margin))
 
+    def live(self, now: datetime) -> tuple[Epoch, ...]:
+        return (*self.older_live(now), self.newest)
+
     def with_epoch(self, changed: Epoch) -> "State":
         return replace(self, epochs=tuple(changed if e.number == changed.number else e for e in self.epochs))
 

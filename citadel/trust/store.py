@@ -19,10 +19,6 @@ class Conflict(CitadelError):
     """Someone else wrote first."""
 
 
-class NoState(CitadelError):
-    pass
-
-
 @dataclass(frozen=True, slots=True)
 class Stored:
     state: State
@@ -65,12 +61,6 @@ async def load(store: Store) -> State:
     return _found(store, await store.read()).state
 
 
-async def save(store: Store, stored: Stored, changed: State) -> Stored:
-    if changed == stored.state:
-        return stored
-    return await store.write(replace(changed, generation=stored.state.generation + 1), stored.version)
-
-
 async def update(store: Store, change: Callable[[State], State]) -> State:
     """Applies `change` to the latest state, and again if another writer gets there first."""
     for attempt in range(_ATTEMPTS):
@@ -79,15 +69,21 @@ async def update(store: Store, change: Callable[[State], State]) -> State:
         if problem := reading.clock_problem(utc_now()):
             raise CitadelError(problem)
         try:
-            return (await save(store, stored, change(stored.state))).state
+            return (await _save(store, stored, change(stored.state))).state
         except Conflict:
             await asyncio.sleep(random.uniform(0, 0.02 * (attempt + 1)))
     raise Conflict(f"{store} keeps changing under other writers: try again")
 
 
+async def _save(store: Store, stored: Stored, changed: State) -> Stored:
+    if changed == stored.state:
+        return stored
+    return await store.write(replace(changed, generation=stored.state.generation + 1), stored.version)
+
+
 def _found(store: Store, reading: Reading) -> Stored:
     if reading.stored is None:
-        raise NoState(
+        raise CitadelError(
             f"there is no trust state at {store}: check --state, and the log of `citadel serve`, which creates one; "
             "if it was lost, use `citadel root restore`"
         )
