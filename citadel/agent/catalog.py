@@ -7,10 +7,11 @@ from functools import partial
 
 from citadel.agent.file_secrets import watch_secret
 from citadel.agent.identity import Identity
-from citadel.agent.secrets import Crls, Secret, certificate_secret, roots_secret, trust_domain_secret
+from citadel.agent.secrets import Secret, certificate_secret, roots_secret, trust_domain_secret
 from citadel.agent.settings import AgentSettings
 from citadel.agent.watch import Changes, WatchedFiles
 from citadel.durations import utc_now
+from citadel.pki.crl import Crls
 from citadel.pki.pem import read_crls
 
 CERTIFICATE, ROOTS = "default", "ROOTCA"

@@ -1,20 +1,17 @@
 """Envoy's `Secret` messages, built from values."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
 from google.protobuf.any_pb2 import Any
 
 from citadel._proto import secret_pb2
 from citadel.pki.certificates import certificates_pem
+from citadel.pki.crl import Crls, crls_pem
 from citadel.pki.keys import PrivateKey, key_pem
 from citadel.pki.paths import Certificates
 
 TYPE_URL = f"type.googleapis.com/{secret_pb2.Secret.DESCRIPTOR.full_name}"
-Crls = Sequence[x509.CertificateRevocationList]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,22 +40,18 @@ def roots_secret(name: str, roots: Certificates, crls: Crls = ()) -> Secret:
     secret = secret_pb2.Secret(name=name)
     secret.validation_context.trusted_ca.inline_bytes = certificates_pem(roots)
     if crls:
-        secret.validation_context.crl.inline_bytes = _crls_pem(crls)
+        secret.validation_context.crl.inline_bytes = crls_pem(crls)
     return _sealed(secret)
 
 
 def trust_domain_secret(name: str, trust_domain: str, roots: Certificates, crls: Crls) -> Secret:
     """Roots that vouch for one trust domain only. This validator reads its CRLs from among the roots."""
     config = secret_pb2.SPIFFECertValidatorConfig()
-    config.trust_domains.add(name=trust_domain).trust_bundle.inline_bytes = certificates_pem(roots) + _crls_pem(crls)
+    config.trust_domains.add(name=trust_domain).trust_bundle.inline_bytes = certificates_pem(roots) + crls_pem(crls)
     secret = secret_pb2.Secret(name=name)
     secret.validation_context.custom_validator_config.name = "envoy.tls.cert_validator.spiffe"
     secret.validation_context.custom_validator_config.typed_config.Pack(config)
     return _sealed(secret)
-
-
-def _crls_pem(crls: Crls) -> bytes:
-    return b"".join(crl.public_bytes(Encoding.PEM) for crl in crls)
 
 
 def _sealed(secret: secret_pb2.Secret) -> Secret:
