@@ -204,7 +204,7 @@ def test_s12_a_vm_renews_by_certificate_and_a_gateway_forwards_one(tmp_path):
             assert refusal_of(lambda: sign(channel)).code() == grpc.StatusCode.UNAVAILABLE, "the handshake fails"
 
 
-def test_a_certificate_stops_renewing_once_its_intermediate_is_revoked(tmp_path):
+def test_a_certificate_of_an_earlier_signer_renews_until_it_is_revoked(tmp_path):
     root, key, address = make_ca("Root"), generate_key(), f"127.0.0.1:{free_port()}"
     first, second = make_ca("First", root), make_ca("Second", root)
     cacerts = first.save(tmp_path / "cacerts")
@@ -219,5 +219,5 @@ def test_a_certificate_stops_renewing_once_its_intermediate_is_revoked(tmp_path)
         second.save(cacerts)
         wait_for(lambda: leaf_of(ca.sign(token)).issuer == second.certificate.subject, "the new intermediate")
         assert renewal() == spiffe("vm", "db")
-        second.save(cacerts, **{"ca-crl.pem": root.crl(first.certificate) + first.crl() + second.crl()})
+        second.save(cacerts, **{"ca-crl.pem": root.crl() + first.crl(leaf_of([chain.decode()])) + second.crl()})
         wait_for(lambda: renewal() == "certificate_revoked", "the CRL to apply")

@@ -24,6 +24,11 @@ class Watched:
         return handshake
 
 
+def every_pair(*roots):
+    """Either end may be the first to renew, so each mixed pair is seen in one direction or the other."""
+    return {(client.subject, server.subject) for client in roots for server in roots}
+
+
 @contextmanager
 def unbroken(*paths):
     """Connects over each path throughout the block and a little after. No connection may fail."""

@@ -3,7 +3,7 @@ from cryptography import x509
 
 from citadel.pki.keys import describe_key
 from tests.interop.programs import CITADEL, needs
-from tests.interop.rotation import FAST, SLOW, Watched, only_root, rotate, unbroken, wait_for_renewals
+from tests.interop.rotation import FAST, SLOW, Watched, every_pair, only_root, rotate, unbroken, wait_for_renewals
 from tests.interop.sidecar import Sidecar
 from tests.testbed.envoy import MutualTls
 from tests.testbed.process import wait_for
@@ -31,8 +31,7 @@ def test_pilot_agent_feeds_envoy_through_a_root_rotation_with_no_failed_connecti
         ca = mesh.start_citadel("--publish", lifetime=SLOW)
         wait_for(lambda: len({event["identity"] for event in ca.events("issued")}) == 2, "both to renew")
 
-    assert {(old.subject, old.subject), (old.subject, new.subject), (new.subject, new.subject)} <= there.issuers
-    assert (new.subject, old.subject) in back.issuers
+    assert there.issuers | back.issuers == every_pair(old, new)
     assert flows[0].identities == {(slow.pod.identity, fast.pod.identity)}
     assert [envoy.counter("update_rejected") for envoy in envoys] == [0, 0]
     for sidecar in slow, fast:

@@ -4,7 +4,7 @@ from cryptography import x509
 from citadel.pki.spiffe import SpiffeId
 from tests.interop.istiod import Istiod
 from tests.interop.programs import CITADEL, needs
-from tests.interop.rotation import FAST, SLOW, Watched, only_root, rotate, unbroken, wait_for_renewals
+from tests.interop.rotation import FAST, SLOW, Watched, every_pair, only_root, rotate, unbroken, wait_for_renewals
 from tests.interop.ztunnel import Tunnel, Ztunnel
 from tests.testbed.process import wait_for
 
@@ -56,8 +56,7 @@ def test_two_ztunnels_carry_traffic_through_a_root_rotation_with_no_failure_and_
         new = rotate(ca)
         wait_for(lambda: slow.roots() == fast.roots() == [new], "both to drop the old root", 120)
 
-    assert {(old.subject, old.subject), (old.subject, new.subject), (new.subject, new.subject)} <= there.issuers
-    assert (new.subject, old.subject) in back.issuers
+    assert there.issuers | back.issuers == every_pair(old, new)
     total = sum(flow.successes for flow in flows)
     for flow, client, server in (flows[0], slow, fast), (flows[1], fast, slow):
         assert server.mutual_tls_connections(client.workload) == flow.successes
