@@ -24,9 +24,10 @@ from prometheus_client import CollectorRegistry
 import citadel.kube.fleet  # noqa: F401 - imported first, so that its memory is not counted as the cache's
 from bench.usage import heap_mib
 from citadel.auth.caller import Credentials
+from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.kube.client import Reply
-from citadel.server.authentication import AuthSettings, open_gatekeeper
+from citadel.server.authentication import open_gatekeeper
 
 SMALL = 1_000
 PODS_PER_NODE = 50

@@ -9,13 +9,13 @@ from cryptography import x509
 
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
+from citadel.auth.gatekeeper import Gatekeeper
 from citadel.durations import format_duration, utc_now
 from citadel.errors import InvalidRequest, Unauthenticated, Unavailable
 from citadel.pki.certificates import name_of
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.leaf import Validity
 from citadel.pki.paths import Certificates, InvalidPath, verify_leaf
-from citadel.server.authentication import Gatekeeper
 from citadel.server.batches import next_step
 from citadel.trust.issuer import Issuer
 from citadel.trust.replica import Replica
@@ -85,7 +85,7 @@ class Issuance:
 
 def _issuing_path(certificate: x509.Certificate, state: State, now: datetime) -> Certificates:
     """TLS checked it once, against roots that others may sign under too. A connection can outlast both facts."""
-    authorities = [epoch.answer.authority for epoch in (*state.older_live(now), state.newest)]
+    authorities = [epoch.answer.authority for epoch in state.live(now)]
     paths = {authority.signer: authority.path for authority in authorities}
     try:
         return paths[verify_leaf(certificate, (), list(paths), state.policy.trust_domain, now)[0]]

@@ -40,7 +40,7 @@ class OwnCertificate:
         return f"the CA's TLS certificate expired at {format_time(expiry)}" if now >= expiry else None
 
     async def refresh(self, state: State, now: datetime) -> None:
-        epochs = (*state.older_live(now), state.newest)
+        epochs = state.live(now)
         self._client_roots = certificates_pem(dict.fromkeys(epoch.answer.authority.root for epoch in epochs))
         made_from = (state.newest.answer.authority.path, serving_chain(state, now))
         if made_from == self._made_from and not self._due(state, now):
