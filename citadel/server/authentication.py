@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from citadel.kube.client import Api
     from citadel.kube.fleet import Fleet
 
-__all__ = ["Gatekeeper", "open_gatekeeper"]
-
 log = structlog.get_logger()
 
 
