@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from citadel.addresses import Address
-from citadel.pki.keys import KeyType
+
+if TYPE_CHECKING:
+    from citadel.pki.keys import KeyType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +21,7 @@ class CaSettings:
     ca_server_name: str | None = None
     cluster_id: str | None = None
     ttl: timedelta = timedelta(hours=24)
-    key_type: KeyType = "P-256"
+    key_type: "KeyType" = "P-256"
 
 
 @dataclass(frozen=True, kw_only=True)

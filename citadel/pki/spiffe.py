@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass
-
-from cryptography import x509
+from typing import TYPE_CHECKING
 
 from citadel.errors import CitadelError
+
+if TYPE_CHECKING:
+    from cryptography import x509
 
 _TRUST_DOMAIN = re.compile(r"[a-z0-9._-]{1,255}")
 _SEGMENT = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]+")
@@ -45,8 +47,10 @@ class SpiffeId:
         return cls(*match.groups())
 
     @classmethod
-    def of(cls, certificate: x509.Certificate) -> "SpiffeId":
+    def of(cls, certificate: "x509.Certificate") -> "SpiffeId":
         """The identity that a certificate names. This says nothing of whether to trust it."""
+        from cryptography import x509  # every command loads this module for its flags, and the agent must start quickly
+
         try:
             names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         except (x509.ExtensionNotFound, x509.DuplicateExtension, x509.UnsupportedGeneralNameType, ValueError):
