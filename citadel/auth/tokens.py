@@ -9,7 +9,7 @@ from typing import Any
 import jwt
 
 from citadel.durations import format_time
-from citadel.errors import Unauthenticated
+from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
 
 MAX_TOKEN_BYTES = 16 * 1024
@@ -48,7 +48,10 @@ class KeySet:
         """Keeps the public signing keys of a JWK Set, and passes over the rest."""
         keys = {}
         entries = document.get("keys")
-        for entry in entries if isinstance(entries, list) else ():
+        # An empty list withdraws every key. A page without one, such as a proxy's error, says nothing about them.
+        if not isinstance(entries, list):
+            raise CitadelError(f"what {issuer} publishes as its keys is not a JWK Set")
+        for entry in entries:
             try:
                 key = jwt.PyJWK(entry)
                 public = key.algorithm_name in ALGORITHMS and "d" not in entry

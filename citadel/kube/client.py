@@ -30,6 +30,8 @@ from citadel.errors import CitadelError
 Json = dict[str, Any]
 
 TIMEOUT = timedelta(seconds=5)
+# A remote cluster is not trusted with our memory. This is room for a page of 100 objects of the size of a full Secret.
+MAX_REPLY_BYTES = 160 * 2**20
 _RELOAD_SECONDS = 60.0
 _RELOAD_AFTER_401_SECONDS = 1.0
 # RecursionError is JSON nested too deeply.
@@ -88,7 +90,7 @@ class Api:
         with self._translating(method, path):
             async with asyncio.timeout(timeout.total_seconds()):
                 async with await self._send(method, path, params, body, timeout) as response:
-                    return Reply(_object(await response.read()), _date(response))
+                    return Reply(_object(await _read(response)), _date(response))
 
     async def get_if_present(self, path: str) -> Reply | None:
         try:
@@ -128,7 +130,7 @@ class Api:
         if response.status < 300:
             return response
         async with response:
-            raise ApiError(response.status, _describe(method, path, response, await response.read()))
+            raise ApiError(response.status, _describe(method, path, response, await _read(response)))
 
     async def _reload(self, older_than: float) -> None:
         if time.monotonic() - self._loaded_at < older_than:
@@ -274,6 +276,15 @@ async def _exchange(
         raise
     response: aiohttp.ClientResponse = answer.response
     return response
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    chunks, size = [], 0
+    async for chunk in response.content.iter_any():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise ValueError(f"the reply is over the limit of {MAX_REPLY_BYTES // 2**20} MiB")
+    return b"".join(chunks)
 
 
 def _object(data: bytes) -> Json:

@@ -98,6 +98,16 @@ async def test_an_issuer_in_trouble_means_retry_and_recovers(issuer, fault, caus
         assert await gate.verdict(issuer.token()) == "oidc"
 
 
+async def test_a_page_without_a_key_set_withdraws_no_key_but_an_empty_set_does(issuer):
+    known, unknown = issuer.token(), issuer.token("other", ec_key())
+    async with open_gate(jwt_rule=issuer.rule(f"{issuer.url}/keys")) as gate:
+        assert await gate.verdict(known) == "oidc"
+        issuer.broken = lambda: web.json_response({"error": "try later"})
+        assert [await gate.verdict(unknown), await gate.verdict(known)] == ["auth_unavailable", "oidc"]
+        issuer.broken, issuer.keys = None, {}
+        assert [await gate.verdict(unknown), await gate.verdict(known)] == ["token_signature"] * 2
+
+
 async def test_keys_that_cannot_be_confirmed_are_dropped_at_the_staleness_limit(issuer):
     async with open_gate(jwt_rule=issuer.rule(), max_staleness=timedelta(seconds=1)) as gate:
         assert await gate.verdict(issuer.token()) == "oidc"

@@ -25,7 +25,7 @@ from citadel.auth.tokens import (
     check_signature,
     parse_token,
 )
-from citadel.errors import Unauthenticated
+from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.gate import JSON, segment
 from tests.testbed.kube import ec_key
@@ -143,9 +143,13 @@ def test_a_key_set_keeps_only_public_signing_keys():
 
 
 @given(JSON | st.lists(st.dictionaries(st.sampled_from([*JWK, "kid", "alg"]), JSON).map(lambda edit: JWK | edit)))
-def test_any_key_set_parses(entries):
-    keys = KeySet.parse("issuer", json.loads(json.dumps({"keys": entries}))).keys
-    assert all(key.algorithm_name in ALGORITHMS for key in keys.values())
+def test_any_list_of_keys_parses_and_nothing_else_does(entries):
+    document = json.loads(json.dumps({"keys": entries}))
+    if isinstance(entries, list):
+        assert all(key.algorithm_name in ALGORITHMS for key in KeySet.parse("issuer", document).keys.values())
+    else:
+        with pytest.raises(CitadelError, match="not a JWK Set"):
+            KeySet.parse("issuer", document)
 
 
 def test_a_review_without_pod_extras_gives_the_accounts_identity():

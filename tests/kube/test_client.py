@@ -46,6 +46,13 @@ async def test_every_fault_is_an_api_error_and_the_next_request_succeeds(cluster
         assert (await api.request("GET", "/version")).body["major"] == "1"
 
 
+async def test_a_reply_is_read_only_up_to_a_limit(cluster, monkeypatch):
+    monkeypatch.setattr("citadel.kube.client.MAX_REPLY_BYTES", 2**20)
+    async with connect(cluster.kubeconfig()) as api:
+        assert "over the limit of 1 MiB" in str(await failure(api, path="/openapi/v2"))
+        assert (await api.request("GET", "/version")).body["major"] == "1"
+
+
 @pytest.mark.parametrize("applied", [True, False])
 async def test_a_write_that_is_cut_off_has_no_status(cluster, namespace, proxy, applied):
     path = f"/api/v1/namespaces/{namespace}/configmaps"
