@@ -22,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import CollectorRegistry
 
 import citadel.kube.fleet  # noqa: F401 - imported first, so that its memory is not counted as the cache's
+from bench.population import PODS_PER_ACCOUNT, PODS_PER_NODE
 from bench.usage import heap_mib
 from citadel.auth.caller import Credentials
 from citadel.auth.settings import AuthSettings
@@ -30,8 +31,6 @@ from citadel.kube.client import Reply
 from citadel.server.authentication import open_gatekeeper
 
 SMALL = 1_000
-PODS_PER_NODE = 50
-PODS_PER_ACCOUNT = 5
 ACCOUNTS_PER_NAMESPACE = 20
 REQUESTS = 500
 ROUNDS = 15

@@ -8,15 +8,14 @@ from urllib.parse import unquote_to_bytes
 
 from cryptography import x509
 
-from citadel.auth.impersonation import check_trust_domain
+from citadel.auth.impersonation import check_in_mesh
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.certificates import name_of
+from citadel.pki.crl import Crls
 from citadel.pki.paths import check_dates
 from citadel.pki.pem import read_certificates
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
-
-Crls = Sequence[x509.CertificateRevocationList]
 
 # KEY=VALUE or KEY="VALUE". A comma outside quotes would begin another hop, and does not match.
 _FIELD = re.compile(r'([A-Za-z]+)=(?:"((?:[^"\\]|\\.)*+)"|([^",;]*+))(?:;|\Z)')
@@ -38,7 +37,7 @@ def check_client_certificate(
             if crl.issuer == certificate.issuer and crl.get_revoked_certificate_by_serial_number(serial) is not None:
                 detail = f"{name_of(certificate)}, serial {serial:x}, in the chain of {identity} is revoked"
                 raise Unauthenticated("certificate_revoked", detail, _JOIN_AGAIN)
-    return check_trust_domain(identity, settings)
+    return check_in_mesh(identity, settings)
 
 
 def check_forwarded(values: Sequence[str], peer: str, crls: Crls, settings: AuthSettings, now: datetime) -> SpiffeId:
@@ -52,7 +51,7 @@ def check_forwarded(values: Sequence[str], peer: str, crls: Crls, settings: Auth
     if len(uris) != 1:
         raise _bad_header(f"names {len(uris)} URIs")
     try:
-        identity = check_trust_domain(SpiffeId.parse(uris[0]), settings)
+        identity = check_in_mesh(SpiffeId.parse(uris[0]), settings)
     except InvalidIdentity:
         raise _bad_header(f"names {uris[0]!r:.300}, which is not a workload's SPIFFE ID") from None
     if encoded := fields.get("chain") or fields.get("cert"):

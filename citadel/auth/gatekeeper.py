@@ -10,13 +10,14 @@ from cryptography import x509
 
 from citadel.auth import join
 from citadel.auth.caller import Credentials, Grant
-from citadel.auth.certificates import Crls, check_client_certificate, check_forwarded
+from citadel.auth.certificates import check_client_certificate, check_forwarded
 from citadel.auth.cluster import Cluster
 from citadel.auth.impersonation import Impersonation, check_enabled
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
 from citadel.auth.tokens import Token, check_size, parse_token
 from citadel.errors import Refusal, Unauthenticated
+from citadel.pki.crl import Crls
 
 if TYPE_CHECKING:
     from citadel.auth.oidc import OidcIssuer

@@ -64,12 +64,12 @@ def check_trusted(caller: SpiffeId, settings: AuthSettings) -> None:
 
 def parse_target(requested: str, settings: AuthSettings) -> SpiffeId:
     try:
-        return check_trust_domain(SpiffeId.parse(requested), settings)
+        return check_in_mesh(SpiffeId.parse(requested), settings)
     except InvalidIdentity as error:
         raise Unauthenticated("identity_malformed", f"the identity asked for is malformed: {error}") from None
 
 
-def check_trust_domain(identity: SpiffeId, settings: AuthSettings) -> SpiffeId:
+def check_in_mesh(identity: SpiffeId, settings: AuthSettings) -> SpiffeId:
     if identity.trust_domain not in settings.trust_domains:
         raise Unauthenticated(
             "foreign_trust_domain",

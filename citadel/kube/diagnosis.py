@@ -94,7 +94,8 @@ async def _check_token(report: Diagnosis, api: Api, caller: Json, settings: Auth
         if not is_local(sent, settings):
             resolve_remote(sent, (), settings)  # The pod is here, so no remote cluster would know its token.
     with report.checking("audience", f"the caller mounts a token for one of {list(settings.audiences)}"):
-        check_audience([audience for _, audience in projected_tokens(caller)], settings.audiences, "TOKEN_AUDIENCES")
+        mounted = [audience or "the API server" for _, audience in projected_tokens(caller)]
+        check_audience(mounted, settings.audiences, "TOKEN_AUDIENCES")
     found = await find(api, f"/api/v1/namespaces/{pod.namespace}/serviceaccounts", pod.account)
     account = f"account {pod.namespace}/{pod.account}"
     with report.checking("account", f"{account} exists"):

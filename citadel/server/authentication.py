@@ -1,13 +1,12 @@
 """Builds the part of the server that decides who is calling."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import structlog
-from cryptography import x509
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -16,6 +15,7 @@ from citadel.auth.gatekeeper import Gatekeeper, Kubernetes
 from citadel.auth.impersonation import Impersonation
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
+from citadel.pki.crl import Crls
 from citadel.tasks import background
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ async def open_gatekeeper(
     api: "Api | None",
     registry: CollectorRegistry,
     join_key: Callable[[], bytes],
-    crls: Callable[[], Sequence[x509.CertificateRevocationList]],
+    crls: Callable[[], Crls],
 ) -> AsyncIterator[Gatekeeper]:
     """Returns at once, whether or not the cluster answers. The callables read the current trust state."""
     # The HTTP client is slow and large to import, so a CA that calls nobody goes without.
