@@ -56,13 +56,14 @@ def overload(stage, rounds, requests):
     """The rate at steady load, and then with ten times as much on offer."""
     for signer in SIGNERS:
         with stage.start(CITADEL, signer) as server, ThreadPoolExecutor(1) as pool:
+            stage.load(server, "ztunnels", _WARM_UP)
             for _ in range(rounds):
                 peak = stage.measure(server, "ztunnels", requests)["per_second"]
                 rate = int(_FLOOD_TIMES * peak)
                 flood = pool.submit(stage.measure, server, "flood", rate * _FLOOD_SECONDS, f"-rate={rate}")
                 health = _watch_health(server, flood.done)
                 result = flood.result()
-                offered = (result["issued"] + sum(result["errors"].values())) / _FLOOD_SECONDS
+                offered = (result["issued"] + sum(result["errors"].values())) / result["sending_seconds"]
                 yield {"signer": signer, "peak": peak, "offered": offered, **health, **result}
 
 

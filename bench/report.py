@@ -19,6 +19,7 @@ _FIGURES = {
     "health_slowest_ms": ("Slowest health check, ms", ",.0f"),
     "ca_ms": ("CA CPU, ms", ".2f"),
     "api_ms": ("API CPU, ms", ".2f"),
+    "client_ms": ("Client CPU, ms", ".2f"),
     "retries": ("Retries", ",.0f"),
     "failed": ("Failed", ",.0f"),
     "heap_mib": ("Heap MiB", ".1f"),
@@ -26,9 +27,9 @@ _FIGURES = {
 }
 _COLUMNS = {
     "cost": "signer shape ca per_second p50_ms p99_ms ca_ms api_ms peak_mib",
-    "storm": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms peak_mib",
-    "stampede": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms peak_mib",
-    "overload": "signer peak offered per_second p99_ms refusal_p99_ms health_slowest_ms peak_mib",
+    "storm": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms client_ms peak_mib",
+    "stampede": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms client_ms peak_mib",
+    "overload": "signer peak offered per_second p99_ms refusal_p99_ms health_slowest_ms ca_ms client_ms peak_mib",
     "endurance": "done heap_mib peak_mib",
 }
 

@@ -53,6 +53,7 @@ class Stage:
         result = self.load(server, shape, requests, *flags)
         issued = max(1, result["issued"])
         result |= {name: (cpu_seconds(pid) - before[name]) * 1000 / issued for name, pid in pids.items()}
+        result["client_ms"] = result.pop("cpu_seconds") * 1000 / issued
         memory = {"peak_mib": peak_mib(server.pid), "heap_mib": heap_mib(server.pid)}
         return result | memory | {"per_second": result["issued"] / result["seconds"]}
 

@@ -8,20 +8,25 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"sync"
 	"time"
 )
 
 const (
 	lifetime = 24 * time.Hour
-	// Replies can wait in a queue for this long before they are checked.
+	// A reply can take this long to arrive.
 	lateness = 5 * time.Minute
 )
+
+type reply struct {
+	asked    workload
+	chain    []string
+	received time.Time
+}
 
 type checker struct {
 	root    *x509.Certificate
 	roots   *x509.CertPool
-	serials sync.Map
+	serials map[string]bool
 }
 
 func newChecker(rootFile string) (*checker, error) {
@@ -35,11 +40,12 @@ func newChecker(rootFile string) (*checker, error) {
 	}
 	roots := x509.NewCertPool()
 	roots.AddCert(root)
-	return &checker{root: root, roots: roots}, nil
+	return &checker{root: root, roots: roots, serials: map[string]bool{}}, nil
 }
 
 // check accepts only a new leaf for the workload's key and identity, signed by the root, and followed by that root.
-func (c *checker) check(chain []string, asked workload) error {
+func (c *checker) check(r reply) error {
+	chain, asked := r.chain, r.asked
 	if len(chain) < 2 {
 		return fmt.Errorf("it has %d elements", len(chain))
 	}
@@ -55,7 +61,7 @@ func (c *checker) check(chain []string, asked workload) error {
 	if _, err := leaf.Verify(options); err != nil {
 		return err
 	}
-	_, seen := c.serials.LoadOrStore(string(leaf.SerialNumber.Bytes()), nil)
+	serial := string(leaf.SerialNumber.Bytes())
 	switch {
 	case len(leaf.URIs) != 1 || leaf.URIs[0].String() != asked.Identity || len(leaf.DNSNames) > 0:
 		return fmt.Errorf("the leaf names %v %v", leaf.URIs, leaf.DNSNames)
@@ -63,11 +69,12 @@ func (c *checker) check(chain []string, asked workload) error {
 		return errors.New("the leaf has another key than the CSR")
 	case leaf.IsCA || !slices.Contains(leaf.ExtKeyUsage, x509.ExtKeyUsageServerAuth):
 		return errors.New("the leaf is not for both ends of a TLS connection, and nothing else")
-	case (time.Until(leaf.NotAfter) - lifetime).Abs() > lateness:
+	case (leaf.NotAfter.Sub(r.received) - lifetime).Abs() > lateness:
 		return fmt.Errorf("the leaf ends at %v", leaf.NotAfter)
-	case seen:
+	case c.serials[serial]:
 		return errors.New("the leaf repeats a serial number")
 	}
+	c.serials[serial] = true
 	return nil
 }
 

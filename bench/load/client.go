@@ -3,7 +3,7 @@ package main
 import (
 	"context"
 	"crypto/tls"
-	"fmt"
+	"crypto/x509"
 	"time"
 
 	"google.golang.org/grpc"
@@ -14,15 +14,14 @@ import (
 )
 
 type client struct {
-	ctx     context.Context
-	abort   context.CancelCauseFunc
-	checker *checker
-	tally   *tally
+	ctx   context.Context
+	roots *x509.CertPool
+	tally *tally
 }
 
 // dial prepares a connection, which the first call opens with a full handshake.
 func (c *client) dial() *grpc.ClientConn {
-	settings := &tls.Config{RootCAs: c.checker.roots, ServerName: "istiod.istio-system.svc"}
+	settings := &tls.Config{RootCAs: c.roots, ServerName: "istiod.istio-system.svc"}
 	connection, err := grpc.NewClient(
 		"passthrough:///"+*address,
 		grpc.WithTransportCredentials(credentials.NewTLS(settings)),
@@ -46,7 +45,7 @@ func (c *client) asZtunnel(connection *grpc.ClientConn, caller ztunnel, turn int
 	return c.call(connection, caller.Token, asked, "ImpersonatedIdentity", asked.Identity, time.Now())
 }
 
-// call counts one attempt, whose latency runs from `since`. A wrong reply ends the whole run.
+// call counts one attempt, whose latency runs from `since`.
 func (c *client) call(connection *grpc.ClientConn, token string, asked workload, key, value string, since time.Time) error {
 	request := &security.IstioCertificateRequest{
 		Csr:              asked.CSR.text,
@@ -54,13 +53,8 @@ func (c *client) call(connection *grpc.ClientConn, token string, asked workload,
 		Metadata:         &structpb.Struct{Fields: map[string]*structpb.Value{key: structpb.NewStringValue(value)}},
 	}
 	ctx := metadata.AppendToOutgoingContext(c.ctx, "authorization", "Bearer "+token, "clusterid", "Kubernetes")
-	reply, err := security.NewIstioCertificateServiceClient(connection).CreateCertificate(ctx, request)
-	c.tally.count(err, time.Since(since))
-	if err == nil {
-		if wrong := c.checker.check(reply.CertChain, asked); wrong != nil {
-			c.abort(fmt.Errorf("wrong reply for %s: %w", asked.Identity, wrong))
-		}
-	}
+	response, err := security.NewIstioCertificateServiceClient(connection).CreateCertificate(ctx, request)
+	c.tally.count(reply{asked, response.GetCertChain(), time.Now()}, err, time.Since(since))
 	return err
 }
 

@@ -1,15 +1,18 @@
 // Command load asks a CA on this machine for certificates as Istio's clients do, checks every reply, and prints
-// what happened as JSON. It exits with 1 at the first reply that is wrong.
+// what happened as JSON. It exits with 1 if any reply is wrong.
+//
+// Real clients have cores of their own, and this program shares the CA's. So it checks the replies only once the clock
+// has stopped, and seldom collects garbage.
 package main
 
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"flag"
 	"fmt"
 	"net/netip"
 	"os"
+	"runtime/debug"
 	"time"
 )
 
@@ -50,13 +53,17 @@ func run() error {
 		return err
 	}
 
-	ctx, abort := context.WithCancelCause(context.Background())
+	debug.SetGCPercent(400)
+	ctx, giveUp := context.WithCancel(context.Background())
 	// Not a context deadline, which gRPC would send to the CA: Istio's clients set none.
-	time.AfterFunc(*timeout, func() { abort(context.DeadlineExceeded) })
-	client := &client{ctx: ctx, abort: abort, checker: checker, tally: newTally()}
+	time.AfterFunc(*timeout, giveUp)
+	client := &client{ctx: ctx, roots: checker.roots, tally: newTally()}
 	shape(client, callers)
-	if cause := context.Cause(ctx); cause != nil && !errors.Is(cause, context.DeadlineExceeded) {
-		return cause
+	summary := client.tally.summary(*requests)
+	for _, reply := range client.tally.replies {
+		if err := checker.check(reply); err != nil {
+			return fmt.Errorf("wrong reply for %s: %w", reply.asked.Identity, err)
+		}
 	}
-	return json.NewEncoder(os.Stdout).Encode(client.tally.summary(*requests))
+	return json.NewEncoder(os.Stdout).Encode(summary)
 }

@@ -76,6 +76,7 @@ func flood(c *client, all *callers) {
 			unanswered.Add(-1)
 		})
 	}
+	c.tally.sending = time.Since(started)
 	group.Wait()
 }
 

@@ -4,23 +4,30 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc/status"
 )
 
 type tally struct {
-	started time.Time
-	redials atomic.Int64
+	started   time.Time
+	cpuBefore time.Duration
+	redials   atomic.Int64
+	// How long a flood took to make its calls.
+	sending time.Duration
 
 	mutex           sync.Mutex
 	issued, refused []time.Duration
+	replies         []reply
 	errors          map[string]int
 }
 
 type summary struct {
-	Seconds float64 `json:"seconds"`
-	Issued  int     `json:"issued"`
+	Seconds        float64 `json:"seconds"`
+	SendingSeconds float64 `json:"sending_seconds,omitempty"`
+	CPUSeconds     float64 `json:"cpu_seconds"`
+	Issued         int     `json:"issued"`
 	// Requests that got no certificate in the end.
 	Failed int `json:"failed"`
 	// Failed attempts, by status.
@@ -32,14 +39,15 @@ type summary struct {
 }
 
 func newTally() *tally {
-	return &tally{started: time.Now(), errors: map[string]int{}}
+	return &tally{started: time.Now(), cpuBefore: cpuTime(), errors: map[string]int{}}
 }
 
-func (t *tally) count(err error, latency time.Duration) {
+func (t *tally) count(answer reply, err error, latency time.Duration) {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
 	if err == nil {
 		t.issued = append(t.issued, latency)
+		t.replies = append(t.replies, answer)
 	} else {
 		t.refused = append(t.refused, latency)
 		t.errors[status.Code(err).String()]++
@@ -48,15 +56,25 @@ func (t *tally) count(err error, latency time.Duration) {
 
 func (t *tally) summary(requests int) summary {
 	return summary{
-		Seconds:      time.Since(t.started).Seconds(),
-		Issued:       len(t.issued),
-		Failed:       requests - len(t.issued),
-		Errors:       t.errors,
-		Redials:      t.redials.Load(),
-		P50Ms:        percentileMs(t.issued, 50),
-		P99Ms:        percentileMs(t.issued, 99),
-		RefusalP99Ms: percentileMs(t.refused, 99),
+		Seconds:        time.Since(t.started).Seconds(),
+		SendingSeconds: t.sending.Seconds(),
+		CPUSeconds:     (cpuTime() - t.cpuBefore).Seconds(),
+		Issued:         len(t.issued),
+		Failed:         requests - len(t.issued),
+		Errors:         t.errors,
+		Redials:        t.redials.Load(),
+		P50Ms:          percentileMs(t.issued, 50),
+		P99Ms:          percentileMs(t.issued, 99),
+		RefusalP99Ms:   percentileMs(t.refused, 99),
 	}
+}
+
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
+		panic(err) // it fails only on a wrong argument
+	}
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
 func percentileMs(latencies []time.Duration, percent int) float64 {
