@@ -54,8 +54,8 @@ def make_folder(path: Path) -> None:
 def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
     """Readers see the old content or the new, and the new is on disk when this returns."""
     try:
-        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        draft = Path(name)
+        # Not a Path: pathlib interns every name that it sees, so random ones would make a long-lived process grow.
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(data)
@@ -63,9 +63,10 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
                 os.fchmod(descriptor, mode)
                 _give_to_folder_owner(descriptor, path.parent)
                 os.fsync(descriptor)
-            draft.replace(path)
+            os.replace(draft, path)  # noqa: PTH105
         finally:
-            draft.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(draft)  # noqa: PTH108
         sync_folder(path.parent)
     except OSError as error:
         raise CitadelError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error

@@ -13,6 +13,7 @@ from citadel.agent.run import running_agent  # noqa: E402
 from citadel.agent.settings import AgentSettings  # noqa: E402
 from citadel.errors import CitadelError  # noqa: E402
 from citadel.logs import configure_logs  # noqa: E402
+from citadel.memory import share_one_heap  # noqa: E402
 from citadel.tasks import run_until_signalled  # noqa: E402
 
 
@@ -24,7 +25,7 @@ async def serve(settings: AgentSettings) -> None:
 def main() -> None:
     with os.fdopen(int(sys.argv[1]), "rb") as pipe:
         settings, log_level = pickle.load(pipe)
-    os.environ.pop("MALLOC_ARENA_MAX", None)  # it was meant for this process, not for --on-change
+    share_one_heap()
     configure_logs(log_level)
     gc.freeze()  # collections need not walk the imported modules
     try:

@@ -4,6 +4,9 @@ Each name is a link through `..data` into a folder that holds one whole set, as 
 swaps the set, so no crash leaves a key beside another key's certificate.
 """
 
+# pathlib interns every name that it sees, which would make the agent grow with each rotation.
+# ruff: noqa: PTH115, PTH118, PTH119, PTH208
+
 import fcntl
 import os
 import shutil
@@ -51,22 +54,22 @@ def read_identity(folder: Path, now: datetime) -> Identity | None:
 
 def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
     # The set in use outlasts this swap, for a reader that is part of the way through it.
-    in_use = (folder / _CURRENT).resolve().name
-    for stale in folder.glob(f"{_SET_PREFIX}*"):
-        if stale.name != in_use:
-            shutil.rmtree(stale, ignore_errors=True)
+    in_use = os.path.basename(os.path.realpath(folder / _CURRENT))
+    for name in os.listdir(folder):
+        if name.startswith(_SET_PREFIX) and name != in_use:
+            shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
     fresh = Path(tempfile.mkdtemp(prefix=_SET_PREFIX, dir=folder))
     fresh.chmod(0o755)
     write_file(fresh / KEY, key_pem(identity.key), key_mode)
     write_file(fresh / CHAIN, certificates_pem(identity.chain), 0o644)
     write_file(fresh / ROOTS, certificates_pem(identity.roots), 0o644)
-    _point(folder / _CURRENT, Path(fresh.name))
+    _point(folder / _CURRENT, fresh.name)
     for name in (ROOTS, KEY, CHAIN):
-        _point(folder / name, Path(_CURRENT, name))
+        _point(folder / name, f"{_CURRENT}/{name}")
 
 
-def _point(link: Path, target: Path) -> None:
-    if link.is_symlink() and link.readlink() == target:
+def _point(link: Path, target: str) -> None:
+    if link.is_symlink() and os.readlink(link) == target:
         return
     draft = link.with_name("..draft")
     draft.unlink(missing_ok=True)

@@ -133,7 +133,5 @@ def _become_agent(settings: "AgentSettings", log_level: str) -> NoReturn:
     os.set_inheritable(reader, True)
     # -P keeps the working folder off the import path, unless that is where this very code came from.
     safe_path = [] if Path().samefile(Path(__file__).parents[2]) else ["-P"]
-    # glibc would give each of gRPC's threads a heap of its own.
-    os.environ["MALLOC_ARENA_MAX"] = "1"
     # The flags are repeated only for `ps` to show.
     os.execv(sys.executable, [sys.executable, *safe_path, "-m", "citadel.agent", str(reader), *sys.argv[2:]])

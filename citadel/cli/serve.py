@@ -94,6 +94,7 @@ def serve(
     import asyncio
 
     from citadel.logs import configure_logs
+    from citadel.memory import share_one_heap
     from citadel.server.run import running_ca
     from citadel.server.settings import ServerSettings
     from citadel.tasks import run_until_signalled
@@ -134,5 +135,6 @@ def serve(
         async with where.connect() as api, running_ca(settings, api):
             await asyncio.Event().wait()
 
+    share_one_heap()
     configure_logs(log_level)
     run_until_signalled(main())

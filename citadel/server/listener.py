@@ -27,6 +27,9 @@ _OPTIONS = {
     "grpc.max_connection_age_grace_ms": int(2 * MAX_CALL_SECONDS * 1000),
     # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 100 KiB here.
     "grpc.max_connection_idle_ms": 1000,
+    # Neither has a user here, and both cost every connection: channelz keeps records, and the probe is a round trip.
+    "grpc.enable_channelz": 0,
+    "grpc.http2.bdp_probe": 0,
     # Calls that come faster than Python can even refuse them. gRPC cancels the excess; it offers no other status.
     "grpc.server.max_pending_requests": _MOST_UNREAD_CALLS,
     "grpc.server.max_pending_requests_hard_limit": _MOST_UNREAD_CALLS,

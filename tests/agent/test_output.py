@@ -2,7 +2,6 @@ import itertools
 import os
 import shutil
 import stat
-from pathlib import Path
 
 import pytest
 
@@ -41,7 +40,7 @@ def test_s9_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", faulty(os.fsync))
-            patch.setattr(Path, "replace", faulty(Path.replace))
+            patch.setattr(os, "replace", faulty(os.replace))
             try:
                 write_identity(tmp_path, new)
                 break
