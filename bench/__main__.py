@@ -9,11 +9,13 @@ import json
 import resource
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from bench import experiments
 from bench.chart import chart
-from bench.generator import LoadFailed, build_generator
+from bench.command import parser_of, run
+from bench.generator import build_generator
 from bench.isolation import isolate
 from bench.report import report
 from bench.stage import open_stage
@@ -29,19 +31,21 @@ EXPERIMENTS = {
 
 
 def parse_options():
-    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    add = parser.add_argument
-    add("--istiod", type=program, metavar="FILE", help="Istio's pilot-discovery; without it, istiod is left out")
-    add("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS), help="the experiments to run")
-    add("--out", type=Path, default=Path("build/bench"), metavar="DIR", help="for the results (%(default)s)")
-    for flag, default, least, text in (
+    parser = parser_of(
+        "bench",
+        __doc__,
         ("--pods", 10_000, 1, "pods in the cluster, and sidecars in a storm"),
         ("--requests", 4_000, 400, "ztunnel requests in one steady run"),
         ("--rounds", 3, 1, "rounds of steady runs"),
-        ("--long-rounds", 2, 1, "rounds of the storm and of overload"),
+        ("--long-rounds", 3, 1, "rounds of the storm and of overload"),
         ("--endurance", 1_000_000, 100, "requests in the long run"),
-    ):
-        add(flag, type=at_least(least), default=default, metavar="N", help=f"{text} (%(default)s)")
+    )
+    add = parser.add_argument
+    add("--istiod", type=program, metavar="FILE", help="Istio's pilot-discovery; without it, istiod is left out")
+    add("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS), help="the experiments to run")
+    add(
+        "--out", type=Path, default=Path("build/bench"), metavar="DIR", help="each run gets a folder here (%(default)s)"
+    )
     return parser.parse_args()
 
 
@@ -51,15 +55,6 @@ def program(text):
     return Path(text).resolve()
 
 
-def at_least(least):
-    def number(text):
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"give {least} or more")
-        return int(text)
-
-    return number
-
-
 def allow_connections(count):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most < count + 1000:
@@ -67,9 +62,21 @@ def allow_connections(count):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def save(results, folder):
+    """After every run, so that a benchmark which is interrupted leaves a report."""
+    (folder / "runs.json").write_text(json.dumps(results, indent=1))
+    (folder / "report.md").write_text(report(results))
+    if drawing := chart(results):
+        (folder / "chart.svg").write_text(drawing)
+
+
 def main(options):
     allow_connections(options.pods)
-    options.out.mkdir(parents=True, exist_ok=True)
+    out = options.out / time.strftime("%Y-%m-%dT%H%M%S")
+    try:
+        out.mkdir(parents=True)
+    except OSError as error:
+        sys.exit(f"cannot create {out}: {error.strerror}; choose another --out")
     results = {}
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
         generator = build_generator(Path(folder))  # first, as it may download Go modules
@@ -78,17 +85,12 @@ def main(options):
             for name in options.only:
                 for record in EXPERIMENTS[name](stage, options):
                     results.setdefault(name, []).append(record)
-                    (options.out / "runs.json").write_text(json.dumps(results, indent=1))
+                    save(results, out)
                     kind = [str(record[label]) for label in ("signer", "shape", "ca", "done") if label in record]
                     print(name, *kind, f"{record['per_second']:,.0f} a second", sep=", ", file=sys.stderr)
-    (options.out / "report.md").write_text(report(results))
-    (options.out / "chart.svg").write_text(chart(results))
-    print(report(results))
+    print(f"{report(results)}\nSaved in {out}")
     return all(verdict.met for verdict in verdicts(results))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(not main(parse_options()))
-    except LoadFailed as error:
-        sys.exit(str(error))
+    run(main, parse_options())

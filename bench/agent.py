@@ -1,7 +1,5 @@
 """Measures a real agent under a real CA: the time to its first certificate, and its memory over many rotations.
 
-    python -m bench.agent [ROTATIONS]
-
 Needs Linux, for /proc. Exits with 1 if a budget is missed. 1,000 rotations take about seven minutes, with the warm-up.
 """
 
@@ -11,6 +9,7 @@ import sys
 import tempfile
 import time
 
+from bench.command import parser_of, run
 from bench.usage import heap_mib, peak_mib
 from tests.testbed.agent import Agent
 from tests.testbed.ca import Ca
@@ -59,19 +58,21 @@ def memory(ca, rotations):
         }
 
 
-def main():
+def main(options):
     with tempfile.TemporaryDirectory() as folder, Ca(folder) as ca:
         token = ca.token("bench/start")
         starts = [seconds_to_first_certificate(ca, token) for _ in range(STARTS)]
         figures = {
             "first_certificate_seconds": round(statistics.median(starts), 2),
             "slowest_start_seconds": round(max(starts), 2),
-            **memory(ca, int(sys.argv[1]) if sys.argv[1:] else 1000),
+            **memory(ca, options.rotations),
         }
     print(json.dumps(figures, indent=2))
     if missed := [name for name, budget in BUDGETS.items() if figures[name] > budget]:
-        sys.exit(f"over budget: {', '.join(missed)}")
+        print(f"over budget: {', '.join(missed)}", file=sys.stderr)
+    return not missed
 
 
 if __name__ == "__main__":
-    main()
+    sizes = [("--rotations", 1000, 4, "rotations after the warm-up")]
+    run(main, parser_of("bench.agent", __doc__, *sizes).parse_args())

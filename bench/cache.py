@@ -1,9 +1,7 @@
 """What a large pod cache costs: memory, stalls while it loads, and CPU for each request.
 
-    python -m bench.cache [PODS]
-
 The server's own authentication runs here, against a stand-in for the API server that returns generated pages of
-JSON. Two caches, of 1,000 pods and of PODS, answer in turns, so that their ratio does not depend on the machine's load.
+JSON. Two caches, of 1,000 pods and of --pods, answer in turns, so that their ratio does not depend on other load.
 Exits 1 if the large cache misses a target. Linux only.
 """
 
@@ -12,7 +10,6 @@ import json
 import os
 import random
 import statistics
-import sys
 import time
 import uuid
 from contextlib import AsyncExitStack
@@ -22,6 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import CollectorRegistry
 
 import citadel.kube.fleet  # noqa: F401 - imported first, so that its memory is not counted as the cache's
+from bench.command import parser_of, run
 from bench.population import PODS_PER_ACCOUNT, PODS_PER_NODE
 from bench.usage import heap_mib
 from citadel.auth.caller import Credentials
@@ -168,4 +166,5 @@ async def main(pods):
 
 
 if __name__ == "__main__":
-    sys.exit(not asyncio.run(main(int(sys.argv[1]) if len(sys.argv) > 1 else 100_000)))
+    sizes = [("--pods", 100_000, SMALL, "pods in the large cache")]
+    run(lambda options: asyncio.run(main(options.pods)), parser_of("bench.cache", __doc__, *sizes).parse_args())

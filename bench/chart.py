@@ -6,13 +6,23 @@ from bench.contenders import CITADEL
 from bench.report import grouped
 
 _WIDTH, _ROW, _LABEL_WIDTH, _LONGEST_BAR = 760, 20, 280, 400
-_OURS, _OTHERS, _API = "#1a66c2", "#8a939e", "#e0a030"
+_OURS, _OTHERS, _SECOND = "#1a66c2", "#8a939e", "#e0a030"
+_KINDS = ("signer", "shape", "ca")
 _PANELS = (
     ("storm", "Restart storm: seconds until every sidecar has its certificate", ("ca",), ("seconds",), ".1f"),
+    ("storm", "Restart storm: the CA's peak memory, MiB", ("ca",), ("peak_mib",), ",.0f"),
+    ("cost", "Certificates a second", _KINDS, ("per_second",), ",.0f"),
     (
         "cost",
-        f'CPU for each certificate, ms: in the CA, and <tspan fill="{_API}">in the API server</tspan>',
-        ("signer", "shape", "ca"),
+        f'Latency, ms: the median, and <tspan fill="{_SECOND}">up to p99</tspan>',
+        _KINDS,
+        ("p50_ms", "tail"),
+        ",.0f",
+    ),
+    (
+        "cost",
+        f'CPU for each certificate, ms: in the CA, and <tspan fill="{_SECOND}">in the API server</tspan>',
+        _KINDS,
         ("ca_ms", "api_ms"),
         ".2f",
     ),
@@ -20,13 +30,14 @@ _PANELS = (
 
 
 def chart(results):
+    """None if no experiment that it shows was run."""
     parts, top = [], 8
     for experiment, title, labels, figures, form in _PANELS:
         if experiment not in results:
             continue
+        records = [record | {"tail": record["p99_ms"] - record["p50_ms"]} for record in results[experiment]]
         bars = {
-            key: [median(run[figure] for run in runs) for figure in figures]
-            for key, runs in grouped(results[experiment], labels)
+            key: [median(run[figure] for run in runs) for figure in figures] for key, runs in grouped(records, labels)
         }
         scale, group = _LONGEST_BAR / max(map(sum, bars.values())), None
         parts.append(f'<text x="12" y="{top + _ROW}" font-weight="bold">{title}</text>')
@@ -38,6 +49,8 @@ def chart(results):
             parts += _bar(name, values, scale, top, form)
             top += _ROW
         top += 12
+    if not parts:
+        return None
     size = f'width="{_WIDTH}" height="{top}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
@@ -46,7 +59,7 @@ def chart(results):
 def _bar(name, values, scale, top, form):
     left = _LABEL_WIDTH
     yield f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{name}</text>'
-    for value, colour in zip(values, (_OURS if name == CITADEL else _OTHERS, _API), strict=False):
+    for value, colour in zip(values, (_OURS if name == CITADEL else _OTHERS, _SECOND), strict=False):
         yield f'<rect x="{left:.1f}" y="{top}" width="{value * scale:.1f}" height="{_ROW - 4}" fill="{colour}"/>'
         left += value * scale
     yield f'<text x="{left + 6:.1f}" y="{top + 13}">{sum(values):{form}}</text>'

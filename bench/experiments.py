@@ -9,6 +9,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from bench.contenders import CITADEL, ISTIOD, ISTIOD_UNLIMITED
+from bench.population import churn
 from bench.stage import RSA, SIGNERS
 from tests.testbed.process import http_get
 
@@ -19,6 +20,7 @@ _FLOOD_SECONDS = 10
 _FLOOD_TIMES = 10
 _SLICES = 10
 _STORM_AT_ONCE = 500
+_ZTUNNELS_AT_ONCE = 8
 
 
 def cost(stage, rounds, requests):
@@ -63,17 +65,18 @@ def overload(stage, rounds, requests):
                 flood = pool.submit(stage.measure, server, "flood", rate * _FLOOD_SECONDS, f"-rate={rate}")
                 health = _watch_health(server, flood.done)
                 result = flood.result()
-                offered = (result["issued"] + sum(result["errors"].values())) / result["sending_seconds"]
+                offered = (result["issued"] + sum(result["errors"].values())) / result["under_load"]["seconds"]
                 yield {"signer": signer, "peak": peak, "offered": offered, **health, **result}
 
 
 def endurance(stage, requests):
-    """Memory after each tenth of a long run, in which one request in ten is a sidecar's."""
+    """Memory after each tenth of a long run, in which one request in ten is a sidecar's, and pods come and go."""
     each = requests // _SLICES
     with stage.start(CITADEL, SIGNERS[-1]) as server:
         for done in range(each, requests + 1, each):
+            churn(stage.cluster, stage.pods // _SLICES)
             sidecars = stage.measure(server, "sidecars", each // 10)
-            result = stage.measure(server, "ztunnels", each - each // 10)
+            result = stage.measure(server, "ztunnels", each - each // 10, f"-first={done // each * _ZTUNNELS_AT_ONCE}")
             yield {"done": done, **result, "failed": sidecars["failed"] + result["failed"]}
 
 

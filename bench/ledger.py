@@ -1,7 +1,5 @@
 """Measures what the ledger costs a real CA, and how searches do, once it holds a million certificates.
 
-    python -m bench.ledger [ROWS] [ROUNDS]
-
 Needs Linux, for /proc, and PostgreSQL on PATH. Exits with 1 if a budget is missed. It takes a few minutes.
 
 A replica is bound by one core, so the budget is judged by its CPU time for each certificate, the writer's thread
@@ -11,7 +9,6 @@ included. Other work on the machine disturbs that less than it does certificates
 import json
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections import deque
@@ -19,6 +16,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
+from bench.command import parser_of, run
 from bench.usage import cpu_seconds
 from citadel._proto.ca_pb2 import IstioCertificateRequest
 from citadel.durations import utc_now
@@ -120,7 +118,8 @@ def throughput(folder, urls, rounds):
     }
 
 
-def main(rows=1_000_000, rounds=15):
+def main(options):
+    rows, rounds = options.rows, options.rounds
     with tempfile.TemporaryDirectory() as name, Postgres() as postgres:
         file = Path(name) / "ledger.sqlite"
         urls = {"sqlite": f"sqlite:{file}", "postgres": postgres.new_database()}
@@ -129,8 +128,9 @@ def main(rows=1_000_000, rounds=15):
         costs = throughput(file.parent, {"off": "off", **urls}, rounds)
     print(json.dumps({"rows": rows, "sqlite_bytes_a_row": size, "searches": found, "throughput": costs}, indent=2))
     indexed = all(each["by_identity_uses_its_index"] and each["by_serial_uses_its_index"] for each in found.values())
-    return 0 if indexed and all(each["cost_by_cpu"] <= MAX_COST for each in costs.values()) else 1
+    return indexed and all(each["cost_by_cpu"] <= MAX_COST for each in costs.values())
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sizes = [("--rows", 1_000_000, 1000, "certificates in the ledger"), ("--rounds", 15, 1, "rounds of load")]
+    run(main, parser_of("bench.ledger", __doc__, *sizes).parse_args())

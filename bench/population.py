@@ -47,6 +47,18 @@ def populate(cluster, pods):
     return {"sidecars": sidecars, "ztunnels": list(ztunnels.values())}
 
 
+def churn(cluster, pods):
+    """Makes pods that no CA has seen before, and deletes them."""
+    namespace = cluster.create_namespace()
+
+    def come_and_go(number):
+        cluster.create_pod(namespace, f"pod-{number}", node="node-0")
+        cluster.delete_pod(namespace, f"pod-{number}")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(come_and_go, range(pods)))
+
+
 def workload(identity, key):
     names = x509.SubjectAlternativeName([x509.UniformResourceIdentifier(identity)])
     builder = x509.CertificateSigningRequestBuilder(x509.Name([])).add_extension(names, critical=True)

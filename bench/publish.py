@@ -1,13 +1,10 @@
 """How long publishing to many namespaces takes, and what it does to signing meanwhile.
 
-    python -m bench.publish [NAMESPACES]
-
 One replica and a real API server run on this machine. A caller asks for a certificate every 20 ms: during the
 first publish, while the replica is idle, and during a root rotation. Exits 1 if a call fails.
 """
 
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -16,6 +13,7 @@ from pathlib import Path
 
 import grpc
 
+from bench.command import parser_of, run
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
 from tests.testbed.ca import sign
@@ -79,7 +77,8 @@ def measure(cluster, folder, count):
         return phases, caller, ca.metric("process_resident_memory_bytes")
 
 
-def main(count=5000):
+def main(options):
+    count = options.namespaces
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder, "cluster")) as cluster:
         phases, caller, memory = measure(cluster, Path(folder), count)
     print(f"{count} namespaces; {len(caller.times)} calls, {caller.failures} failed; {memory / 2**20:.0f} MiB resident")
@@ -88,8 +87,9 @@ def main(count=5000):
     for name, (seconds, cpu, *calls) in phases.items():
         figures = (seconds, cpu, *(1000 * call for call in calls), calls[0] / phases["idle"][2])
         print(f"{name:14}" + "".join(f"{figure:13.1f}" for figure in figures))
-    return 1 if caller.failures else 0
+    return not caller.failures
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:2])))
+    sizes = [("--namespaces", 5000, 100, "namespaces to publish in")]
+    run(main, parser_of("bench.publish", __doc__, *sizes).parse_args())

@@ -28,8 +28,7 @@ class Stage:
     folder: Path
     generator: Path
     istiod: Path | None
-    kubeconfig: Path
-    api_pid: int
+    cluster: _Cluster
     pods: int
     sidecars_used: int = 0
 
@@ -42,12 +41,12 @@ class Stage:
         if name == FLOOR:
             return contenders.floor(cacerts)
         if name == CITADEL:
-            return contenders.citadel(cacerts, self.kubeconfig)
-        return contenders.istiod(cacerts, self.kubeconfig, self.istiod, limited=name == ISTIOD)
+            return contenders.citadel(cacerts, self.cluster.kubeconfig())
+        return contenders.istiod(cacerts, self.cluster.kubeconfig(), self.istiod, limited=name == ISTIOD)
 
     def measure(self, server, shape, requests, *flags):
         """The generator's summary, with what the CA and the API server spent meanwhile."""
-        pids = {"ca_ms": server.pid, "api_ms": self.api_pid}
+        pids = {"ca_ms": server.pid, "api_ms": self.cluster.api_pid}
         self.settle(*pids.values())
         before = {name: cpu_seconds(pid) for name, pid in pids.items()}
         result = self.load(server, shape, requests, *flags)
@@ -55,13 +54,15 @@ class Stage:
         result |= {name: (cpu_seconds(pid) - before[name]) * 1000 / issued for name, pid in pids.items()}
         result["client_ms"] = result.pop("cpu_seconds") * 1000 / issued
         memory = {"peak_mib": peak_mib(server.pid), "heap_mib": heap_mib(server.pid)}
-        return result | memory | {"per_second": result["issued"] / result["seconds"]}
+        window = result.get("under_load", result)
+        return result | memory | {"per_second": window["issued"] / window["seconds"]}
 
     def load(self, server, shape, requests, *flags):
         # Sidecars take turns, since the API server remembers a reviewed token for ten seconds.
-        first = f"-first={self.sidecars_used}"
-        self.sidecars_used += requests if shape == "sidecars" else 0
-        return generate(self.generator, server, self.folder / "callers.json", shape, requests, first, *flags)
+        if shape == "sidecars":
+            flags = (f"-first={self.sidecars_used}", *flags)
+            self.sidecars_used += requests
+        return generate(self.generator, server, self.folder / "callers.json", shape, requests, *flags)
 
     @staticmethod
     def settle(*pids):
@@ -79,4 +80,4 @@ def open_stage(folder, generator, istiod, pods):
         make_ca("root", key=key).save(folder / signer)
     with _Cluster(folder / "cluster") as cluster:
         (folder / "callers.json").write_text(json.dumps(populate(cluster, pods)))
-        yield Stage(folder, generator, istiod, cluster.kubeconfig(), cluster.api_pid, pods)
+        yield Stage(folder, generator, istiod, cluster, pods)

@@ -31,17 +31,14 @@ def _cost(records):
     for signer in SIGNERS:
         for shape in SHAPES:
             runs = select(records, signer=signer, shape=shape)
-            ratios = _ratios(runs, FLOOR, lambda run: run["ca_ms"])
-            met = median(ratios) >= 0.7 and not any(run["failed"] for run in runs)
-            yield Verdict(f"Share of the floor's speed: {signer}, {shape}", "70% or more", _spread(ratios, ".0%"), met)
+            what = f"Share of the floor's speed: {signer}, {shape}"
+            yield from _against(FLOOR, runs, lambda run: run["ca_ms"], what, 0.7, ".0%")
 
 
 def _storm(records):
-    if sooner := _ratios(records, ISTIOD, lambda run: run["seconds"]):
-        yield Verdict("Storm: times sooner than istiod", "6 or more", _spread(sooner, ".1f"), median(sooner) >= 6)
-    if cheaper := _ratios(records, ISTIOD_UNLIMITED, lambda run: run["ca_ms"] + run["api_ms"]):
-        what = "Storm: times less CPU, CA and API server, than istiod with no limit"
-        yield Verdict(what, "1.5 or more", _spread(cheaper, ".2f"), median(cheaper) >= 1.5)
+    yield from _against(ISTIOD, records, lambda run: run["seconds"], "Storm: times sooner than istiod", 6, ".1f")
+    what = "Storm: times less CPU, CA and API server, than istiod with no limit"
+    yield from _against(ISTIOD_UNLIMITED, records, lambda run: run["ca_ms"] + run["api_ms"], what, 1.5, ".2f")
     yield from _weathered("Storm", records)
 
 
@@ -50,23 +47,26 @@ def _stampede(records):
 
 
 def _weathered(name, records):
-    ours = select(records, ca=CITADEL)
+    if not (ours := select(records, ca=CITADEL)):
+        return
     failed, peak = sum(run["failed"] for run in ours), max(run["peak_mib"] for run in ours)
     yield Verdict(f"{name}: sidecars left without a certificate", "0", str(failed), not failed)
     yield Verdict(f"{name}: peak memory, MiB", "250 or less", f"{peak:.0f}", peak <= 250)
 
 
 def _endurance(records):
-    first, last = records[0], records[-1]
-    growth = last["heap_mib"] - first["heap_mib"]
-    met = growth <= 0.05 * first["heap_mib"] and not any(run["failed"] for run in records)
-    what = f"Heap from request {first['done']:,} to {last['done']:,}, MiB"
-    yield Verdict(what, "grows 5% or less", f"{first['heap_mib']:.1f} to {last['heap_mib']:.1f}", met)
+    span = f"from request {records[0]['done']:,} to {records[-1]['done']:,}"
+    for name, figure in (("Peak memory", "peak_mib"), ("Heap", "heap_mib")):
+        first, most = records[0][figure], max(run[figure] for run in records)
+        yield Verdict(f"{name} {span}, MiB", "grows 5% or less", f"{first:.1f} to {most:.1f}", most <= 1.05 * first)
+    failed = sum(run["failed"] for run in records)
+    yield Verdict("Requests that failed meanwhile", "0", str(failed), not failed)
 
 
 def _overload(records):
     for signer in SIGNERS:
-        runs = select(records, signer=signer)
+        if not (runs := select(records, signer=signer)):
+            continue
         kept, offered = ([run[name] / run["peak"] for run in runs] for name in ("per_second", "offered"))
         measured = f"{_spread(kept, '.0%')} at {median(offered):.1f} times"
         met = median(kept) > 0.7 and median(offered) >= 9.5
@@ -75,9 +75,14 @@ def _overload(records):
     yield Verdict("Health checks that failed meanwhile", "0", f"{failed} of {checks}", not failed)
 
 
-def _ratios(records, other, figure):
-    pairs = zip(select(records, ca=other), select(records, ca=CITADEL), strict=False)
-    return [figure(theirs) / figure(ours) for theirs, ours in pairs]
+def _against(other, records, figure, what, least, form):
+    """The other CA's figure over Citadel's. It means something only if both did all the work."""
+    pairs = list(zip(select(records, ca=other), select(records, ca=CITADEL), strict=False))
+    target = f"{least:{form}} or more"
+    if failed := sum(run["failed"] for pair in pairs for run in pair):
+        yield Verdict(what, target, f"not comparable: {failed:,} requests failed", False)
+    elif ratios := [figure(theirs) / figure(ours) for theirs, ours in pairs]:
+        yield Verdict(what, target, _spread(ratios, form), median(ratios) >= least)
 
 
 def _spread(values, form):

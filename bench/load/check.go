@@ -45,29 +45,31 @@ func newChecker(rootFile string) (*checker, error) {
 
 // check accepts only a new leaf for the workload's key and identity, signed by the root, and followed by that root.
 func (c *checker) check(r reply) error {
-	chain, asked := r.chain, r.asked
-	if len(chain) < 2 {
-		return fmt.Errorf("it has %d elements", len(chain))
+	if len(r.chain) < 2 {
+		return fmt.Errorf("it has %d elements", len(r.chain))
 	}
-	if last, _ := pem.Decode([]byte(chain[len(chain)-1])); last == nil || !bytes.Equal(last.Bytes, c.root.Raw) {
-		return errors.New("its last element is not the root")
+	// istiod sends a root that signs twice: as the chain, and as the root.
+	for _, element := range r.chain[1:] {
+		if block, _ := pem.Decode([]byte(element)); block == nil || !bytes.Equal(block.Bytes, c.root.Raw) {
+			return errors.New("what follows the leaf is not the root")
+		}
 	}
-	leaf, err := parse(chain[0])
+	leaf, err := parse(r.chain[0])
 	if err != nil {
 		return err
 	}
-	// Verify is content with any one of the usages that it is given, so the other is looked for below.
-	options := x509.VerifyOptions{Roots: c.roots, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
-	if _, err := leaf.Verify(options); err != nil {
+	anyUsage := []x509.ExtKeyUsage{x509.ExtKeyUsageAny}
+	if _, err := leaf.Verify(x509.VerifyOptions{Roots: c.roots, CurrentTime: r.received, KeyUsages: anyUsage}); err != nil {
 		return err
 	}
 	serial := string(leaf.SerialNumber.Bytes())
+	names := len(leaf.URIs) + len(leaf.DNSNames) + len(leaf.EmailAddresses) + len(leaf.IPAddresses)
 	switch {
-	case len(leaf.URIs) != 1 || leaf.URIs[0].String() != asked.Identity || len(leaf.DNSNames) > 0:
-		return fmt.Errorf("the leaf names %v %v", leaf.URIs, leaf.DNSNames)
-	case !bytes.Equal(leaf.RawSubjectPublicKeyInfo, asked.CSR.publicKey):
+	case names != 1 || len(leaf.URIs) != 1 || leaf.URIs[0].String() != r.asked.Identity:
+		return fmt.Errorf("the leaf names %v, of %d names in all", leaf.URIs, names)
+	case !bytes.Equal(leaf.RawSubjectPublicKeyInfo, r.asked.CSR.publicKey):
 		return errors.New("the leaf has another key than the CSR")
-	case leaf.IsCA || !slices.Contains(leaf.ExtKeyUsage, x509.ExtKeyUsageServerAuth):
+	case !isForTLSAlone(leaf):
 		return errors.New("the leaf is not for both ends of a TLS connection, and nothing else")
 	case (leaf.NotAfter.Sub(r.received) - lifetime).Abs() > lateness:
 		return fmt.Errorf("the leaf ends at %v", leaf.NotAfter)
@@ -76,6 +78,14 @@ func (c *checker) check(r reply) error {
 	}
 	c.serials[serial] = true
 	return nil
+}
+
+func isForTLSAlone(leaf *x509.Certificate) bool {
+	bothEnds := []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth}
+	return !leaf.IsCA &&
+		leaf.KeyUsage&^x509.KeyUsageKeyEncipherment == x509.KeyUsageDigitalSignature &&
+		slices.Equal(slices.Sorted(slices.Values(leaf.ExtKeyUsage)), bothEnds) &&
+		len(leaf.UnknownExtKeyUsage) == 0
 }
 
 func parse(text string) (*x509.Certificate, error) {

@@ -22,7 +22,7 @@ var (
 	callersFile = flag.String("callers", "", "tokens, identities and CSRs, as JSON")
 	shapeName   = flag.String("shape", "", "sidecars, ztunnels, storm or flood")
 	requests    = flag.Int("requests", 0, "how many certificates to ask for")
-	first       = flag.Int("first", 0, "the number of the first sidecar to use")
+	first       = flag.Int("first", 0, "the number of the first sidecar or ztunnel to use")
 	inFlight    = flag.Int("in-flight", 64, "calls at once, except in a flood")
 	rate        = flag.Float64("rate", 1000, "calls a second, for flood")
 	timeout     = flag.Duration("timeout", 5*time.Minute, "when to give up on what is left")

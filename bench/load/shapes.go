@@ -37,7 +37,7 @@ func ztunnels(c *client, all *callers) {
 	connections := dialAll(c, min(len(all.Ztunnels), max(1, *inFlight/callsPerZtunnel)))
 	share(c, len(connections)*callsPerZtunnel, func(worker, turn int) {
 		node := worker / callsPerZtunnel
-		c.asZtunnel(connections[node], all.Ztunnels[node], turn)
+		c.asZtunnel(connections[node], all.Ztunnels[(*first+node)%len(all.Ztunnels)], turn)
 	})
 }
 
@@ -76,7 +76,7 @@ func flood(c *client, all *callers) {
 			unanswered.Add(-1)
 		})
 	}
-	c.tally.sending = time.Since(started)
+	c.tally.loadHasStopped()
 	group.Wait()
 }
 

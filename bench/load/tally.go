@@ -14,20 +14,25 @@ type tally struct {
 	started   time.Time
 	cpuBefore time.Duration
 	redials   atomic.Int64
-	// How long a flood took to make its calls.
-	sending time.Duration
 
 	mutex           sync.Mutex
 	issued, refused []time.Duration
 	replies         []reply
 	errors          map[string]int
+	underLoad       *window
+}
+
+// A window is the part of a run before its backlog drains.
+type window struct {
+	Seconds float64 `json:"seconds"`
+	Issued  int     `json:"issued"`
 }
 
 type summary struct {
-	Seconds        float64 `json:"seconds"`
-	SendingSeconds float64 `json:"sending_seconds,omitempty"`
-	CPUSeconds     float64 `json:"cpu_seconds"`
-	Issued         int     `json:"issued"`
+	Seconds    float64 `json:"seconds"`
+	UnderLoad  *window `json:"under_load,omitempty"`
+	CPUSeconds float64 `json:"cpu_seconds"`
+	Issued     int     `json:"issued"`
 	// Requests that got no certificate in the end.
 	Failed int `json:"failed"`
 	// Failed attempts, by status.
@@ -54,18 +59,24 @@ func (t *tally) count(answer reply, err error, latency time.Duration) {
 	}
 }
 
+func (t *tally) loadHasStopped() {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	t.underLoad = &window{time.Since(t.started).Seconds(), len(t.issued)}
+}
+
 func (t *tally) summary(requests int) summary {
 	return summary{
-		Seconds:        time.Since(t.started).Seconds(),
-		SendingSeconds: t.sending.Seconds(),
-		CPUSeconds:     (cpuTime() - t.cpuBefore).Seconds(),
-		Issued:         len(t.issued),
-		Failed:         requests - len(t.issued),
-		Errors:         t.errors,
-		Redials:        t.redials.Load(),
-		P50Ms:          percentileMs(t.issued, 50),
-		P99Ms:          percentileMs(t.issued, 99),
-		RefusalP99Ms:   percentileMs(t.refused, 99),
+		Seconds:      time.Since(t.started).Seconds(),
+		UnderLoad:    t.underLoad,
+		CPUSeconds:   (cpuTime() - t.cpuBefore).Seconds(),
+		Issued:       len(t.issued),
+		Failed:       requests - len(t.issued),
+		Errors:       t.errors,
+		Redials:      t.redials.Load(),
+		P50Ms:        percentileMs(t.issued, 50),
+		P99Ms:        percentileMs(t.issued, 99),
+		RefusalP99Ms: percentileMs(t.refused, 99),
 	}
 }
 

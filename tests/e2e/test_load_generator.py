@@ -1,6 +1,7 @@
 """The benchmark's load generator counts only replies that are right."""
 
 import json
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from bench.population import workload
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.ca import Ca
 from tests.testbed.kube import ec_key
+from tests.testbed.process import REPOSITORY, tool
 
 WEB = "spiffe://cluster.local/ns/demo/sa/web"
 
@@ -40,6 +42,17 @@ def test_right_replies_are_counted(load, gullible, shape):
     assert (result["issued"], result["failed"], result["errors"]) == (20, 0, {})
 
 
+def test_a_flood_tells_apart_the_replies_that_came_after_it(load, gullible):
+    result = load(gullible, "flood", workload(WEB, ec_key()))
+    assert result["under_load"]["issued"] < result["issued"]
+    assert result["under_load"]["seconds"] < result["seconds"]
+
+
+def test_each_check_of_a_reply_can_fail(load):
+    done = subprocess.run([tool("go"), "test", "."], cwd=REPOSITORY / "bench/load", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_a_leaf_for_another_identity_ends_the_run(load, gullible):
     with pytest.raises(LoadFailed, match=f"wrong reply for {WEB}: the leaf names .*/sa/webmaster"):
         load(gullible, "sidecars", workload(f"{WEB}master", ec_key()) | {"identity": WEB})
@@ -48,7 +61,7 @@ def test_a_leaf_for_another_identity_ends_the_run(load, gullible):
 def test_a_reply_with_another_root_ends_the_run(load, tmp_path):
     root = make_ca("root")
     impostor = root.save(tmp_path / "cacerts", **{"root-cert.pem": pem(make_ca("root").certificate)})
-    with floor(impostor) as server, pytest.raises(LoadFailed, match="its last element is not the root"):
+    with floor(impostor) as server, pytest.raises(LoadFailed, match="what follows the leaf is not the root"):
         load(replace(server, root_file=impostor / "ca-cert.pem"), "ztunnels", workload(WEB, ec_key()))
 
 
