@@ -26,7 +26,9 @@ def exists(path: Path) -> bool:
 
 def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     try:
-        with path.open("rb") as file:
+        # Opening a pipe that has no writer would otherwise never return.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            os.set_blocking(file.fileno(), True)
             data = file.read(limit + 1)
     except OSError as error:
         raise CitadelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
@@ -61,7 +63,7 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
                 file.write(data)
                 file.flush()
                 os.fchmod(descriptor, mode)
-                _give_to_folder_owner(descriptor, path.parent)
+                give_to_folder_owner(descriptor, path.parent)
                 os.fsync(descriptor)
             os.replace(draft, path)  # noqa: PTH105
         finally:
@@ -72,11 +74,11 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
         raise CitadelError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error
 
 
-def _give_to_folder_owner(descriptor: int, folder: Path) -> None:
+def give_to_folder_owner(file: int | Path, folder: Path) -> None:
     """A command run under sudo must not lock the service out of its own files."""
     if os.geteuid() == 0:
         with suppress(PermissionError):
-            os.fchown(descriptor, folder.stat().st_uid, -1)
+            os.chown(file, folder.stat().st_uid, -1, follow_symlinks=isinstance(file, int))
 
 
 def sync_folder(path: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from citadel.agent.identity import Identity
-from citadel.agent.output import CHAIN, write_identity
+from citadel.agent.output import is_whole, write_identity
 from citadel.agent.schedule import backoff
 from citadel.agent.watch import Changes
 from citadel.errors import CitadelError
@@ -36,7 +36,7 @@ class Mirror:
 
     def rewrite_if_lost(self) -> None:
         """A VM that reboots without its files needs a new token."""
-        if self.written and not os.path.exists(self._folder / CHAIN):  # noqa: PTH110 (Path.exists can raise)
+        if self.written and not is_whole(self._folder):
             self.written = self._finished = None
             self._offers.announce()
 

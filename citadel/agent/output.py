@@ -4,7 +4,7 @@ Each name is a link through `..data` into a folder that holds one whole set, as 
 swaps the set, so no crash leaves a key beside another key's certificate.
 """
 
-# pathlib interns every name that it sees, which would make the agent grow with each rotation.
+# pathlib interns every name that it sees, which adds up over rotations. So only the new set's name goes through it.
 # ruff: noqa: PTH115, PTH118, PTH119, PTH208
 
 import fcntl
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from citadel.agent.identity import Identity
 from citadel.errors import CitadelError
-from citadel.files import read_file, write_file
+from citadel.files import give_to_folder_owner, read_file, write_file
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.keys import key_pem
 from citadel.pki.pem import read_certificates, read_key
@@ -36,6 +36,8 @@ def write_identity(folder: Path, identity: Identity, key_mode: int = 0o600) -> N
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except (FileExistsError, NotADirectoryError):
+        raise CitadelError(f"cannot write to {folder}: a file is in the way; give a folder") from None
     except OSError as error:
         raise CitadelError(f"cannot write to {folder}: {error.strerror}; check the folder and its free space") from None
 
@@ -52,6 +54,14 @@ def read_identity(folder: Path, now: datetime) -> Identity | None:
         raise CitadelError(f"{folder / CHAIN}: {error}") from None
 
 
+def is_whole(folder: Path) -> bool:
+    """No file is missing or empty. Their contents are not judged, since an operator may be replacing them."""
+    try:
+        return all((folder / name).stat().st_size for name in (KEY, CHAIN, ROOTS))
+    except OSError:
+        return False
+
+
 def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
     # The set in use outlasts this swap, for a reader that is part of the way through it.
     in_use = os.path.basename(os.path.realpath(folder / _CURRENT))
@@ -60,10 +70,13 @@ def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
             shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
     fresh = Path(tempfile.mkdtemp(prefix=_SET_PREFIX, dir=folder))
     fresh.chmod(0o755)
+    give_to_folder_owner(fresh, folder)
     write_file(fresh / KEY, key_pem(identity.key), key_mode)
     write_file(fresh / CHAIN, certificates_pem(identity.chain), 0o644)
     write_file(fresh / ROOTS, certificates_pem(identity.roots), 0o644)
-    _point(folder / _CURRENT, fresh.name)
+    if (current := folder / _CURRENT).is_dir() and not current.is_symlink():
+        current.rename(tempfile.mkdtemp(prefix=_SET_PREFIX, dir=folder))  # the folder is a copy that followed links
+    _point(current, fresh.name)
     for name in (ROOTS, KEY, CHAIN):
         _point(folder / name, f"{_CURRENT}/{name}")
 

@@ -11,7 +11,7 @@ import typer
 
 from citadel.addresses import Address
 from citadel.cli.ca_options import CaOptions
-from citadel.cli.options import LogLevel, LogLevelOption, address_option, parsed_by, with_option_groups
+from citadel.cli.options import LogLevel, LogLevelOption, address_option, output_option, parsed_by, with_option_groups
 from citadel.errors import CitadelError
 
 if TYPE_CHECKING:
@@ -64,7 +64,9 @@ def agent(
     ] = 0.01,
     output_certs: Annotated[
         Path | None,
-        typer.Option("--output-certs", envvar="OUTPUT_CERTS", help="Keep the key, chain and roots in this folder too."),
+        output_option(
+            "--output-certs", envvar="OUTPUT_CERTS", help="Keep the key, chain and roots in this folder too."
+        ),
     ] = None,
     key_mode: Annotated[int, _mode_option("--key-mode", "CITADEL_KEY_MODE", "The mode of key.pem there.")] = _PRIVATE,
     on_change: Annotated[

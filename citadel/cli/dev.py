@@ -4,14 +4,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from citadel.cli.listen_options import PortOptions
 from citadel.cli.options import (
     LogLevel,
     LogLevelOption,
     duration_default,
     duration_option,
+    output_option,
     with_option_groups,
 )
 from citadel.durations import format_duration, utc_now
@@ -49,7 +48,7 @@ examples/envoy/ in Citadel's repository connects Envoy to the socket.
 def dev(
     ports: PortOptions,
     folder: Annotated[
-        Path, typer.Option("--dir", envvar="CITADEL_DEV_DIR", help="Holds the state, the socket and the certificates.")
+        Path, output_option("--dir", envvar="CITADEL_DEV_DIR", help="Holds the state, the socket and the certificates.")
     ] = Path(".citadel"),
     ttl: Annotated[
         timedelta, duration_option("--ttl", envvar="SECRET_TTL", help="A leaf's life. Try 1m to watch rotations.")
@@ -66,6 +65,7 @@ def dev(
     from citadel.agent.settings import AgentSettings
     from citadel.files import make_folder
     from citadel.logs import configure_logs
+    from citadel.memory import share_one_heap
     from citadel.server.run import running_ca
     from citadel.server.settings import ServerSettings
     from citadel.tasks import background, run_until_signalled
@@ -110,6 +110,7 @@ def dev(
                 await asyncio.Event().wait()
 
     make_folder(folder)
+    share_one_heap()
     configure_logs(log_level)
     run_until_signalled(main())
 

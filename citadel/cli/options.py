@@ -53,6 +53,17 @@ def address_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
     return typer.Option(flag, envvar=envvar, help=help, parser=parsed_by(Address.parse), metavar="HOST:PORT")
 
 
+def output_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
+    """For a place where keys are written."""
+    return typer.Option(flag, envvar=envvar, help=help, parser=parsed_by(_named_path), metavar="PATH")
+
+
+def _named_path(text: str) -> Path:
+    if not text:  # from a script's unset variable; Path would take it for the working folder
+        raise CitadelError("it is empty: give a path")
+    return Path(text)
+
+
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Turns each parameter whose type is a dataclass into that class's fields, each declared as a typer option."""
     own = inspect.signature(command).parameters

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from citadel.cli.ca_options import CaOptions
-from citadel.cli.options import parsed_by, with_option_groups
+from citadel.cli.options import output_option, parsed_by, with_option_groups
 from citadel.durations import format_time
 from citadel.pki.spiffe import SpiffeId
 
@@ -16,7 +16,7 @@ def request(
     ca: CaOptions,
     out: Annotated[
         Path,
-        typer.Option("--out", envvar="CITADEL_OUT", help="The folder for key.pem, cert-chain.pem and root-cert.pem."),
+        output_option("--out", envvar="CITADEL_OUT", help="The folder for key.pem, cert-chain.pem and root-cert.pem."),
     ],
     impersonate: Annotated[
         SpiffeId | None,

@@ -30,7 +30,7 @@ from citadel.errors import CitadelError
 Json = dict[str, Any]
 
 TIMEOUT = timedelta(seconds=5)
-# A remote cluster is not trusted with our memory. This is room for a page of 100 objects of the size of a full Secret.
+# It only ends a reply that has no end, as it must leave room for a page of 100 objects the size of a full Secret.
 MAX_REPLY_BYTES = 160 * 2**20
 _RELOAD_SECONDS = 60.0
 _RELOAD_AFTER_401_SECONDS = 1.0

@@ -24,6 +24,22 @@ def test_files_have_istios_names_a_private_key_and_no_pile_of_old_sets(tmp_path)
     assert len(list(tmp_path.glob("..set-*"))) == 2
 
 
+def test_a_copy_that_followed_the_links_can_be_written_to(tmp_path):
+    write_identity(tmp_path / "first", Root().identity())
+    copy = shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    for _ in range(2):
+        write_identity(copy, identity := Root().identity())
+        assert read_identity(copy, utc_now()) == identity
+    assert len(list(copy.glob("..set-*"))) == 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can write for another user")
+def test_what_root_writes_belongs_to_the_folders_owner(tmp_path):
+    os.chown(tmp_path, 1337, 1337)
+    write_identity(tmp_path, Root().identity())
+    assert {path.stat().st_uid for path in tmp_path.iterdir()} == {1337}
+
+
 def test_s9_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
     old, new = Root().identity(), Root().identity()
     for failing in itertools.count():
@@ -74,11 +90,20 @@ async def test_a_failed_write_or_command_is_retried_and_delays_no_renewal(start,
     assert read_identity(out, utc_now()) == agent.catalog.identity
 
 
-async def test_deleted_files_come_back_without_a_renewal(start, tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda out: shutil.rmtree(out.rename(out.with_name("gone"))),
+        lambda out: (out / "key.pem").unlink(),
+        lambda out: (out / "root-cert.pem").write_text(""),
+    ],
+    ids=["no folder", "no key", "empty roots"],
+)
+async def test_lost_files_come_back_without_a_renewal(start, tmp_path, damage):
     out, runs = tmp_path / "out", tmp_path / "runs"
     agent = await start(output_certs=out, on_change=f"echo run >> {runs}")
     await until(runs.exists)
-    shutil.rmtree(out.rename(tmp_path / "gone"))
+    damage(out)
     await until(lambda: runs.read_text().count("run") == 2)
     assert (read_identity(out, utc_now()), agent.renewer.successes) == (agent.catalog.identity, 1)
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -55,13 +56,21 @@ def test_the_files_verify_with_openssl_and_have_the_key_that_istios_variables_ch
         (["--impersonate", "db"], "is not of the form"),
         (["--ttl", "9999h"], "INVALID_ARGUMENT"),
         (["--token-file", "/dev/null"], "is empty"),
+        (["--out", ""], "it is empty: give a path"),
+        (["--out", "/dev/null"], "a file is in the way"),
         (["--ca-root", "/dev/null"], "put a PEM certificate there"),
         (["--ca-addr", f"127.0.0.1:{free_port()}"], "cannot reach the CA"),
     ],
-    ids=["not allowed", "not an ID", "too long", "no token", "no root", "no CA"],
+    ids=["not allowed", "not an ID", "too long", "no token", "no folder", "not a folder", "no root", "no CA"],
 )
 def test_a_failure_gets_one_message_and_writes_nothing(ca, tmp_path, flags, message):
     result = request(ca, tmp_path / "out", *flags, check=False)
     assert result.returncode != 0
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_pipe_is_read_but_one_that_nobody_writes_to_is_not_waited_for(ca, tmp_path):
+    assert WEB in request(ca, tmp_path / "out", "--token-file", "/dev/stdin", stdin=ca.token("shop/web")).stdout
+    os.mkfifo(tmp_path / "pipe")
+    assert "is empty" in request(ca, tmp_path / "out", "--token-file", tmp_path / "pipe", check=False).stderr
