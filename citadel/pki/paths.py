@@ -115,8 +115,7 @@ def check_constraints(path: Sequence[x509.Certificate], trust_domain: str) -> No
         check_ca(certificate, below)
         _check_names(certificate, trust_domain)
     for certificate in path[:-1]:
-        if isinstance(certificate.signature_hash_algorithm, hashes.SHA1 | hashes.MD5):
-            raise InvalidPath(f"{name_of(certificate)} is signed with SHA-1 or MD5: reissue it with SHA-256")
+        _check_hash(certificate)
 
 
 def check_ca(certificate: x509.Certificate, cas_below: int = 0) -> None:
@@ -143,6 +142,15 @@ def uri_constraints(certificate: x509.Certificate) -> tuple[list[str], list[str]
 
     constraints = extension(certificate, x509.NameConstraints)
     return (hosts(constraints.permitted_subtrees), hosts(constraints.excluded_subtrees)) if constraints else ([], [])
+
+
+def _check_hash(certificate: x509.Certificate) -> None:
+    try:
+        algorithm = certificate.signature_hash_algorithm
+    except UNREADABLE:
+        raise InvalidPath(f"{name_of(certificate)} has an unknown kind of signature: reissue it with SHA-256") from None
+    if isinstance(algorithm, hashes.SHA1 | hashes.MD5):
+        raise InvalidPath(f"{name_of(certificate)} is signed with SHA-1 or MD5: reissue it with SHA-256")
 
 
 def _check_names(certificate: x509.Certificate, trust_domain: str) -> None:

@@ -1,9 +1,14 @@
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from citadel.errors import CitadelError
-from tests.fuzz.targets import TARGETS
+from citadel.trust.document import decode
+from citadel.trust.status import blockers
+from tests.fuzz.targets import NOW, TARGETS
+
+FINDINGS = Path(__file__).parent / "findings"
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -11,7 +16,13 @@ def test_each_target_takes_its_samples_and_gives_a_message_for_whatever_once_bro
     target, samples = TARGETS[name]
     for sample in samples:
         target(sample)
-    findings = [path.read_bytes() for path in Path(__file__).parent.glob(f"findings/{name}.*")]
-    for bad in (samples[0][:2], *findings):
-        with pytest.raises(CitadelError):
-            target(bad)
+    with pytest.raises(CitadelError):
+        target(samples[0][:2])
+    for finding in FINDINGS.glob(f"{name}.*"):
+        with suppress(CitadelError):  # any other error is the fault that was found
+            target(finding.read_bytes())
+
+
+def test_a_stored_signer_with_an_unknown_kind_of_signature_is_named_as_what_blocks():
+    state = decode((FINDINGS / "state.unknown-signature-algorithm").read_bytes(), "the finding")
+    assert any("unknown kind of signature" in blocker.text for blocker in blockers(state, NOW))
