@@ -12,7 +12,7 @@ from citadel.auth.impersonation import check_in_mesh
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.certificates import name_of
-from citadel.pki.crl import Crls
+from citadel.pki.crl import Crls, is_listed
 from citadel.pki.paths import check_dates
 from citadel.pki.pem import read_certificates
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
@@ -34,7 +34,7 @@ def check_client_certificate(
     for certificate in chain:
         for crl in crls:
             serial = certificate.serial_number
-            if crl.issuer == certificate.issuer and crl.get_revoked_certificate_by_serial_number(serial) is not None:
+            if crl.issuer == certificate.issuer and is_listed(crl, serial):
                 detail = f"{name_of(certificate)}, serial {serial:x}, in the chain of {identity} is revoked"
                 raise Unauthenticated("certificate_revoked", detail, _JOIN_AGAIN)
     return check_in_mesh(identity, settings)

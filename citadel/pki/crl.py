@@ -26,8 +26,14 @@ def revoked(crls: Crls, path: tuple[x509.Certificate, ...]) -> list[x509.Certifi
         certificate
         for certificate, issuer in pairwise(path)
         for crl in crls
-        if is_from(crl, issuer) and crl.get_revoked_certificate_by_serial_number(certificate.serial_number)
+        if is_from(crl, issuer) and is_listed(crl, certificate.serial_number)
     ]
+
+
+def is_listed(crl: x509.CertificateRevocationList, serial: int) -> bool:
+    if serial < 0:  # RFC 5280 forbids it, and the library's search refuses it
+        return any(entry.serial_number == serial for entry in crl)
+    return crl.get_revoked_certificate_by_serial_number(serial) is not None
 
 
 def crls_pem(crls: Iterable[x509.CertificateRevocationList]) -> bytes:

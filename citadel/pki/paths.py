@@ -4,6 +4,7 @@ The verifier in `cryptography` refuses URI name constraints, which SPIFFE allows
 answers for one instant, while rotation asks for how long every leaf of a signer will verify.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
@@ -31,6 +32,10 @@ _UNDERSTOOD = {
     ExtensionOID.NAME_CONSTRAINTS,
     ExtensionOID.SUBJECT_ALTERNATIVE_NAME,
 }
+
+
+# The library prints this on each look at a serial number below 1. `check_ca` has the last word on those.
+warnings.filterwarnings("ignore", "Parsed a serial number which wasn't positive")
 
 
 class InvalidPath(CitadelError):
@@ -126,6 +131,8 @@ def check_ca(certificate: x509.Certificate, cas_below: int = 0) -> None:
         raise InvalidPath(f"{name} may not sign other certificates: use one with CA:TRUE and keyCertSign")
     if constraints.path_length is not None and constraints.path_length < cas_below:
         raise InvalidPath(f"{name} has path length {constraints.path_length}, but {cas_below} CAs would be below it")
+    if certificate.serial_number < 0:
+        raise InvalidPath(f"{name} has a negative serial number, which Go programs refuse: reissue it")
     usages = extension(certificate, x509.ExtendedKeyUsage)
     if usages is not None and not {Usage.SERVER_AUTH, Usage.CLIENT_AUTH} <= set(usages):
         raise InvalidPath(f"{name} limits extended key usage: reissue it with serverAuth and clientAuth, or with none")

@@ -8,7 +8,7 @@ import grpc
 import pytest
 from cryptography import x509
 
-from tests.testbed.authorities import YEAR, make_ca, openssl_accepts, pem, private_pem
+from tests.testbed.authorities import YEAR, make_ca, openssl, openssl_accepts, pem, private_pem
 from tests.testbed.ca import Ca, leaf_of, refusal_of
 from tests.testbed.process import CITADEL, Process, citadel, free_port, wait_for
 
@@ -203,3 +203,14 @@ def test_dev_prints_an_identity_and_commands_that_work(tmp_path):
         chain = (tmp_path / ".citadel/cart/cert-chain.pem").read_bytes()
         assert openssl_accepts(chain, (tmp_path / ".citadel/state/root-cert.pem").read_bytes())
         assert dev.stop() == 0
+
+
+@pytest.mark.parametrize(("serial", "complaints"), [(0, 0), (-5, 1)])
+def test_a_negative_serial_is_refused_in_one_line_and_zero_passes_in_silence(tmp_path, serial, complaints):
+    (tmp_path / "ca-key.pem").write_bytes(private_pem(make_ca("root").key))
+    root = openssl("req", "-x509", "-key", "ca-key.pem", "-subj", "/CN=old", "-set_serial", serial, cwd=tmp_path)
+    for name in ("ca-cert.pem", "cert-chain.pem", "root-cert.pem"):
+        (tmp_path / name).write_bytes(root)
+    result = citadel("check", tmp_path, check=False)
+    assert (result.returncode, len(result.stderr.splitlines())) == (complaints, complaints)
+    assert result.stderr.count("has a negative serial number") == complaints
