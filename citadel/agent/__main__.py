@@ -6,14 +6,14 @@ import os
 import pickle
 import sys
 
-# structlog imports rich if it can, for tracebacks that we do not use. This makes that import fail.
-sys.modules["rich"] = None  # type: ignore[assignment]
+from citadel.memory import do_without_rich, share_one_heap
+
+do_without_rich()
 
 from citadel.agent.run import running_agent  # noqa: E402
 from citadel.agent.settings import AgentSettings  # noqa: E402
 from citadel.errors import CitadelError  # noqa: E402
 from citadel.logs import configure_logs  # noqa: E402
-from citadel.memory import share_one_heap  # noqa: E402
 from citadel.tasks import run_until_signalled  # noqa: E402
 
 

@@ -1,7 +1,6 @@
 """Wires an agent together and runs it."""
 
 import asyncio
-import gc
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
@@ -19,6 +18,7 @@ from citadel.agent.sds import SecretDiscovery
 from citadel.agent.settings import AgentSettings
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
+from citadel.memory import release_unused
 from citadel.pki.spiffe import SpiffeId
 from citadel.tasks import background
 
@@ -62,8 +62,7 @@ class Agent:
         self.catalog.publish(last)
         if self._mirror:
             self._mirror.offer(last)
-        # gRPC's calls end in reference cycles, which an idle agent would keep for months.
-        gc.collect()
+        release_unused()
 
     async def _look_around(self) -> timedelta:
         self.catalog.poll_files(self.sds.names_in_use())

@@ -20,6 +20,7 @@ from citadel.cli.options import (
 )
 from citadel.cli.publish_options import PublishOptions
 from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, place_option
+from citadel.memory import do_without_rich, share_one_heap
 from citadel.server.places import RootNames
 
 
@@ -91,10 +92,10 @@ def serve(
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Run the CA."""
+    do_without_rich()
     import asyncio
 
     from citadel.logs import configure_logs
-    from citadel.memory import share_one_heap
     from citadel.server.run import running_ca
     from citadel.server.settings import ServerSettings
     from citadel.tasks import run_until_signalled
