@@ -35,10 +35,7 @@ def chart(results):
     for experiment, title, labels, figures, form in _PANELS:
         if experiment not in results:
             continue
-        records = [record | {"tail": record["p99_ms"] - record["p50_ms"]} for record in results[experiment]]
-        bars = {
-            key: [median(run[figure] for run in runs) for figure in figures] for key, runs in grouped(records, labels)
-        }
+        bars = {key: [_figure(runs, name) for name in figures] for key, runs in grouped(results[experiment], labels)}
         scale, group = _LONGEST_BAR / max(map(sum, bars.values())), None
         parts.append(f'<text x="12" y="{top + _ROW}" font-weight="bold">{title}</text>')
         top += _ROW + 4
@@ -54,6 +51,12 @@ def chart(results):
     size = f'width="{_WIDTH}" height="{top}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+
+
+def _figure(runs, name):
+    if name == "tail":
+        return _figure(runs, "p99_ms") - _figure(runs, "p50_ms")
+    return median(run[name] for run in runs)
 
 
 def _bar(name, values, scale, top, form):

@@ -41,11 +41,11 @@ def test_pages_freed_in_the_middle_of_the_heap_go_back_to_the_system():
     assert heap_mib(os.getpid()) < before - 20
 
 
-def test_a_rotation_interns_no_random_name_but_its_folders(tmp_path, monkeypatch):
+def test_a_rotation_interns_no_new_name(tmp_path, monkeypatch):
     identity, names, intern = Root().identity(), set(), sys.intern
     monkeypatch.setattr(sys, "intern", lambda name: names.add(name) or intern(name))
     for _ in range(2):
         write_identity(tmp_path, identity)
     before = set(names)
     write_identity(tmp_path, identity)
-    assert names - before <= {(tmp_path / "..data").resolve().name}
+    assert names == before

@@ -4,13 +4,12 @@ Each name is a link through `..data` into a folder that holds one whole set, as 
 swaps the set, so no crash leaves a key beside another key's certificate.
 """
 
-# pathlib interns every name that it sees, which adds up over rotations. So only the new set's name goes through it.
-# ruff: noqa: PTH115, PTH118, PTH119, PTH208
+# pathlib interns every name that it sees, which makes the interpreter's table grow. So no random name goes through it.
+# ruff: noqa: PTH104, PTH115, PTH118, PTH119, PTH208
 
 import fcntl
 import os
 import shutil
-import tempfile
 from datetime import datetime
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from citadel.pki.pem import read_certificates, read_key
 KEY, CHAIN, ROOTS = "key.pem", "cert-chain.pem", "root-cert.pem"
 _CURRENT = "..data"
 _SET_PREFIX = "..set-"
+_DRAFT_SET = f"{_SET_PREFIX}draft"
 
 
 def write_identity(folder: Path, identity: Identity, key_mode: int = 0o600) -> None:
@@ -68,17 +68,26 @@ def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
     for name in os.listdir(folder):
         if name.startswith(_SET_PREFIX) and name != in_use:
             shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
-    fresh = Path(tempfile.mkdtemp(prefix=_SET_PREFIX, dir=folder))
-    fresh.chmod(0o755)
-    give_to_folder_owner(fresh, folder)
-    write_file(fresh / KEY, key_pem(identity.key), key_mode)
-    write_file(fresh / CHAIN, certificates_pem(identity.chain), 0o644)
-    write_file(fresh / ROOTS, certificates_pem(identity.roots), 0o644)
+    draft = folder / _DRAFT_SET
+    draft.mkdir(0o700)
+    draft.chmod(0o755)
+    give_to_folder_owner(draft, folder)
+    write_file(draft / KEY, key_pem(identity.key), key_mode)
+    write_file(draft / CHAIN, certificates_pem(identity.chain), 0o644)
+    write_file(draft / ROOTS, certificates_pem(identity.roots), 0o644)
+    fresh = _shelve(draft)
     if (current := folder / _CURRENT).is_dir() and not current.is_symlink():
-        current.rename(tempfile.mkdtemp(prefix=_SET_PREFIX, dir=folder))  # the folder is a copy that followed links
-    _point(current, fresh.name)
+        _shelve(current)  # the folder is a copy that followed links
+    _point(current, fresh)
     for name in (ROOTS, KEY, CHAIN):
         _point(folder / name, f"{_CURRENT}/{name}")
+
+
+def _shelve(files: Path) -> str:
+    """Renames a set, and returns its new name. No name is used twice, so a slow reader never mixes two sets."""
+    name = _SET_PREFIX + os.urandom(6).hex()
+    os.rename(files, os.path.join(files.parent, name))
+    return name
 
 
 def _point(link: Path, target: str) -> None:
