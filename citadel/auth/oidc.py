@@ -21,6 +21,7 @@ from citadel.auth.tokens import (
 )
 from citadel.errors import CitadelError, Unauthenticated, Unavailable
 from citadel.pki.spiffe import SpiffeId
+from citadel.replies import read_body
 
 _MAX_DOCUMENT_BYTES = 1024 * 1024
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -74,11 +75,7 @@ async def _fetch(session: aiohttp.ClientSession, url: str) -> dict[str, Any]:
         async with session.get(url, allow_redirects=False) as response:
             if response.status != 200:
                 raise ValueError(f"the status is {response.status}")
-            data = bytearray()
-            async for chunk in response.content.iter_any():
-                data += chunk
-                if len(data) > _MAX_DOCUMENT_BYTES:
-                    raise ValueError("it is over the limit of 1 MiB")
+            data = await read_body(response, _MAX_DOCUMENT_BYTES)
         document = json.loads(data)
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")

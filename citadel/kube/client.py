@@ -26,6 +26,7 @@ from kubernetes.aio.config import incluster_config, kube_config
 from kubernetes.aio.config.config_exception import ConfigException
 
 from citadel.errors import CitadelError
+from citadel.replies import read_body
 
 Json = dict[str, Any]
 
@@ -90,7 +91,7 @@ class Api:
         with self._translating(method, path):
             async with asyncio.timeout(timeout.total_seconds()):
                 async with await self._send(method, path, params, body, timeout) as response:
-                    return Reply(_object(await _read(response)), _date(response))
+                    return Reply(_object(await read_body(response, MAX_REPLY_BYTES)), _date(response))
 
     async def get_if_present(self, path: str) -> Reply | None:
         try:
@@ -130,7 +131,8 @@ class Api:
         if response.status < 300:
             return response
         async with response:
-            raise ApiError(response.status, _describe(method, path, response, await _read(response)))
+            data = await read_body(response, MAX_REPLY_BYTES)
+        raise ApiError(response.status, _describe(method, path, response, data))
 
     async def _reload(self, older_than: float) -> None:
         if time.monotonic() - self._loaded_at < older_than:
@@ -276,15 +278,6 @@ async def _exchange(
         raise
     response: aiohttp.ClientResponse = answer.response
     return response
-
-
-async def _read(response: aiohttp.ClientResponse) -> bytes:
-    chunks, size = [], 0
-    async for chunk in response.content.iter_any():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise ValueError(f"the reply is over the limit of {MAX_REPLY_BYTES // 2**20} MiB")
-    return b"".join(chunks)
 
 
 def _object(data: bytes) -> Json:
