@@ -48,7 +48,7 @@ func (c *checker) check(r reply) error {
 	if len(r.chain) < 2 {
 		return fmt.Errorf("it has %d elements", len(r.chain))
 	}
-	// istiod sends a root that signs twice: as the chain, and as the root.
+	// A root that signs may come twice: as the chain, and as the root.
 	for _, element := range r.chain[1:] {
 		if block, _ := pem.Decode([]byte(element)); block == nil || !bytes.Equal(block.Bytes, c.root.Raw) {
 			return errors.New("what follows the leaf is not the root")

@@ -28,7 +28,7 @@ _OPTIONS = {
     # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 70 KiB here.
     # gRPC closes without warning, so a shorter time would cut off slow clients before their first call.
     "grpc.max_connection_idle_ms": 1000,
-    # Each connection has a buffer of this size for the TLS records that it sends. A reply takes two or three.
+    # Each connection has a buffer of this size for the TLS records that it sends. A reply may take several.
     "grpc.tsi.max_frame_size": 2048,
     # Neither has a user here, and both cost every connection: channelz keeps records, and the probe is a round trip.
     "grpc.enable_channelz": 0,

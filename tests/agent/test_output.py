@@ -57,6 +57,7 @@ def test_s9_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", faulty(os.fsync))
             patch.setattr(os, "replace", faulty(os.replace))
+            patch.setattr(os, "rename", faulty(os.rename))
             try:
                 write_identity(tmp_path, new)
                 break

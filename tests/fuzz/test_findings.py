@@ -12,7 +12,7 @@ FINDINGS = Path(__file__).parent / "findings"
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_each_target_takes_its_samples_and_gives_a_message_for_whatever_once_broke_it(name):
+def test_each_target_takes_its_samples_and_survives_whatever_once_broke_it(name):
     target, samples = TARGETS[name]
     for sample in samples:
         target(sample)
@@ -23,6 +23,10 @@ def test_each_target_takes_its_samples_and_gives_a_message_for_whatever_once_bro
             target(finding.read_bytes())
 
 
-def test_a_stored_signer_with_an_unknown_kind_of_signature_is_named_as_what_blocks():
-    state = decode((FINDINGS / "state.unknown-signature-algorithm").read_bytes(), "the finding")
-    assert any("unknown kind of signature" in blocker.text for blocker in blockers(state, NOW))
+@pytest.mark.parametrize(
+    ("finding", "cause"),
+    [("unknown-signature-algorithm", "unknown kind of signature"), ("negative-serial", "negative serial number")],
+)
+def test_a_stored_signer_that_cannot_be_used_is_named_as_what_blocks(finding, cause):
+    state = decode((FINDINGS / f"state.{finding}").read_bytes(), "the finding")
+    assert any(cause in blocker.text for blocker in blockers(state, NOW))
