@@ -25,6 +25,7 @@ ca:
   cacertsSecret: ""
   # More Secrets that commands in the pod may read, as in `citadel root rotate --to secret://...`.
   readableSecrets: []
+  # From 2s up to maxTTL.
   defaultTTL: 24h
   maxTTL: 2160h
   # For clusters that share a root: each step of a rotation waits for `citadel root release`.
@@ -49,7 +50,7 @@ publish:
   # A label selector. Keep it as wide as Istio's discoverySelectors.
   namespaceSelector: ""
   clusterTrustBundle: false
-  # Empty writes no CRL ConfigMaps.
+  # Empty writes no CRL ConfigMaps. Istio's proxies mount only this name, whatever its crlConfigMapName says.
   crlConfigMap: istio-ca-crl
   # Names for istiod-tls, beyond those of istiod's Services.
   istiodHosts: []

@@ -91,8 +91,48 @@ def test_the_values_for_istios_charts_name_this_charts_service():
         ({"auth": {"trustedNodeAccounts": ["ztunnel"]}}, "trustedNodeAccounts"),
         ({"mesh": {"trustDomain": "Cluster.Local"}}, "trustDomain"),
         ({"extraEnv": [{"name": "CITADEL_PUBLISH", "value": "false"}]}, "has a value of its own"),
+        ({"ca": {"maxTTL": "12h"}}, "ca.maxTTL (12h) is below ca.defaultTTL (24h)"),
+        ({"ca": {"defaultTTL": "1h30m0.5s", "maxTTL": "90m"}}, "is below ca.defaultTTL"),
+        ({"ca": {"defaultTTL": "1999ms"}}, "2s or more"),
+        ({"ca": {"maxTTL": "876001h"}}, "over 100 years"),
+        ({"ca": {"defaultTTL": "17521h", "maxTTL": "20000h"}}, "a fifth of a root's lifetime"),
+        ({"extraEnv": [{"name": "CITADEL_SELF_SIGNED_CA_CERT_TTL", "value": "119h"}]}, "a fifth of a root's lifetime"),
+        ({"extraEnv": [{"name": "CITADEL_MAX_STALENESS", "value": "4s"}]}, "5s or more"),
+        ({"ca": {"cacertsSecret": "citadel-state"}}, "the same Secret"),
+        ({"ca": {"stateSecret": "cacerts"}}, "a name that Istio uses"),
+        ({"ca": {"hostnames": ["ca.example:15012"]}}, "hostnames"),
+        ({"publish": {"istiodHosts": ["my_istiod.example"]}}, "istiodHosts"),
+        ({"publish": {"crlConfigMap": "istio-ca-root-cert"}}, "different names"),
+        ({"publish": {"crlConfigMap": "a..b"}}, "crlConfigMap"),
+        ({"publish": {"namespaceSelector": "mesh: on"}}, "not a label selector"),
+        ({"mesh": {"trustDomain": "a" * 256}}, "trustDomain"),
+        ({"replicas": 9, "autoscaling": {"enabled": True}}, "maxReplicas"),
+        ({"auth": {"clientCertificates": True}, "service": {"port": 15013}}, "mtlsPort"),
     ],
 )
 def test_a_mistaken_value_is_refused_by_name(values, named):
     result = helm("template", "citadel", CHART, values=values, check=False)
     assert (result.returncode, named in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"ca": {"defaultTTL": "1.5h", "maxTTL": "90m"}},
+        {"ca": {"defaultTTL": "2s", "maxTTL": "876000h"}},
+        {"ca": {"defaultTTL": "17520h", "maxTTL": "17520h"}},
+        {"ca": {"hostnames": ["*.Example.org", "192.0.2.7", "2001:db8::7"]}, "publish": {"istiodHosts": ["::1"]}},
+        {"publish": {"namespaceSelector": "a.io/b=c, !d,e notin (f, g),h!=,i"}},
+        {"extraEnv": [{"name": "CITADEL_SELF_SIGNED_CA_CERT_TTL", "valueFrom": {"configMapKeyRef": {"key": "a"}}}]},
+    ],
+)
+def test_values_at_the_limits_of_what_the_server_takes_are_accepted(values):
+    assert only(render(values=values), "Deployment")["apiVersion"] == "apps/v1"
+
+
+@pytest.mark.parametrize(("name", "warned"), [("istio-ca-crl", False), ("", False), ("other", True)])
+def test_the_notes_warn_of_a_crl_config_map_that_proxies_do_not_mount(name, warned, tmp_path):
+    (tmp_path / "none").touch()
+    offline = ("--dry-run=client", "--kubeconfig", tmp_path / "none")
+    notes = helm("install", "citadel", CHART, *offline, values={"publish": {"crlConfigMap": name}}).stdout
+    assert ("mount only istio-ca-crl" in notes) == warned

@@ -1,3 +1,4 @@
+{{- include "citadel.checks" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,0 +1,66 @@
+{{/* The seconds in a duration. */}}
+{{- define "citadel.seconds" -}}
+{{- $start := toDate "2006" "2000" }}
+{{- ((mustDateModify . $start).Sub $start).Seconds }}
+{{- end }}
+
+{{/* Refuses values that pass the schema one by one, but with which `citadel serve` would not start. */}}
+{{- define "citadel.checks" -}}
+{{- $ca := .Values.ca }}
+{{- $extra := dict }}
+{{- range .Values.extraEnv }}
+{{- $_ := set $extra .name (.value | default "" | toString | trim) }}
+{{- end }}
+
+{{- $default := include "citadel.seconds" $ca.defaultTTL | float64 }}
+{{- $max := include "citadel.seconds" $ca.maxTTL | float64 }}
+{{- if lt $default 2.0 }}
+{{- fail (printf "ca.defaultTTL is %s: set it to 2s or more" $ca.defaultTTL) }}
+{{- end }}
+{{- if lt $max $default }}
+{{- fail (printf "ca.maxTTL (%s) is below ca.defaultTTL (%s): raise the one or lower the other" $ca.maxTTL $ca.defaultTTL) }}
+{{- end }}
+{{- if gt $max (include "citadel.seconds" "876000h" | float64) }}
+{{- fail (printf "ca.maxTTL (%s) is over 100 years: give a shorter duration" $ca.maxTTL) }}
+{{- end }}
+
+{{- /* A variable that comes from a Secret or a ConfigMap has no value here, and cannot be checked. */}}
+{{- $rootTTL := "CITADEL_SELF_SIGNED_CA_CERT_TTL" }}
+{{- with ternary (get $extra $rootTTL) "87600h" (hasKey $extra $rootTTL) }}
+{{- if lt (include "citadel.seconds" . | float64) (mulf 5 $default) }}
+{{- fail (printf "ca.defaultTTL (%s) is over a fifth of a root's lifetime (%s): lower it, or raise %s in extraEnv" $ca.defaultTTL . $rootTTL) }}
+{{- end }}
+{{- end }}
+{{- with get $extra "CITADEL_MAX_STALENESS" }}
+{{- if lt (include "citadel.seconds" . | float64) 5.0 }}
+{{- fail (printf "CITADEL_MAX_STALENESS in extraEnv is %s: set it to 5s or more" .) }}
+{{- end }}
+{{- end }}
+
+{{- if eq $ca.stateSecret $ca.cacertsSecret }}
+{{- fail "ca.stateSecret and ca.cacertsSecret are the same Secret, and one would overwrite the other: separate them" }}
+{{- end }}
+{{- if has $ca.stateSecret (list "cacerts" "istio-ca-secret" "istiod-tls") }}
+{{- fail (printf "ca.stateSecret is %s, a name that Istio uses: choose another" $ca.stateSecret) }}
+{{- end }}
+
+{{- if .Values.publish.enabled }}
+{{- if eq .Values.publish.crlConfigMap .Values.mesh.rootConfigMap }}
+{{- fail "publish.crlConfigMap and mesh.rootConfigMap are the same: give them different names" }}
+{{- end }}
+{{- $word := `\s*[\w./-]*\s*` }}
+{{- $term := printf `\s*(!\s*[\w./-]+\s*|[\w./-]+(\s*(==?|!=|<|>)%s|\s+(in|notin)\s*\(%s(,%s)*\)\s*|\s*))` $word $word $word }}
+{{- with trim .Values.publish.namespaceSelector }}
+{{- if not (regexMatch (printf "^%s(,%s)*$" $term $term) .) }}
+{{- fail (printf "publish.namespaceSelector (%s) is not a label selector: write it like mesh=on,team in (a,b)" .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if and .Values.autoscaling.enabled (lt (int .Values.autoscaling.maxReplicas) (int .Values.replicas)) }}
+{{- fail "autoscaling.maxReplicas is below replicas: raise the one or lower the other" }}
+{{- end }}
+{{- if and .Values.auth.clientCertificates (eq (int .Values.service.port) (int .Values.service.mtlsPort)) }}
+{{- fail "service.port and service.mtlsPort are the same: give them different numbers" }}
+{{- end }}
+{{- end }}
