@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
-from citadel.pki.certificates import earliest_expiry
+from citadel.pki.certificates import earliest_expiry, is_self_signed
 from citadel.pki.keys import PrivateKey
-from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, is_self_signed, verify_leaf
-from citadel.pki.pem import read_certificates
+from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, verify_leaf
+from citadel.pki.pem import parse_certificates
 from citadel.pki.spiffe import SpiffeId
 
 
@@ -38,7 +38,7 @@ class Identity:
     def from_reply(cls, key: PrivateKey, elements: Sequence[str], now: datetime) -> "Identity":
         if len(elements) < 2:
             raise CitadelError(f"it has {len(elements)} elements, but a leaf and a bundle of roots are needed")
-        *links, roots = (read_certificates(f"element {n}", text.encode()) for n, text in enumerate(elements, 1))
+        *links, roots = (parse_certificates(f"element {n}", text.encode()) for n, text in enumerate(elements, 1))
         return cls.checked(key, tuple(certificate for link in links for certificate in link), roots, now)
 
     @property

@@ -2,9 +2,10 @@
 
 import base64
 import binascii
-import codecs
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from citadel.text import decode_text
 
 # Editors turn runs of hyphens into dashes, and wrapping may break a marker's words over two lines.
 _DASHES = r"[-\u2010-\u2015\u2212]"
@@ -12,7 +13,8 @@ _MARKER = re.compile(rf"{_DASHES}{{1,8}} ?(BEGIN|END)\s+([A-Z0-9#]+(?:\s+[A-Z0-9
 _CIPHER_HEADERS = re.compile(r"Proc-Type:\s*4,ENCRYPTED\W+DEK-Info:\s*([A-Za-z0-9-]+,[0-9A-Fa-f]+)")
 _JSON_ESCAPE = re.compile(r"\\+(?:u([0-9A-Fa-f]{4})|([nrt])|(/))")
 # What carries no base64: spaces of every kind, quoting marks, line continuations and invisible characters.
-_FILLER = re.compile(r"""[\s>"'`,\\\x1a\u00ad\u200b-\u200f\u2060\ufeff]""")
+_FILLER = re.compile(r"""[\s>"'`,\\\x1a\u00ad\u200b-\u200f\u2060\ufeff\ufffd]""")
+_COMMENT = re.compile(r"[\s\ufeff>]*(#|;|//)")
 _DER_SEQUENCE = b"\x30"
 
 
@@ -25,12 +27,17 @@ class Block:
     cipher: str = ""
     """The DEK-Info header of a key that is encrypted in OpenSSL's traditional way."""
     damage: str = ""
+    fix: str = ""
+    """What to do about the damage, if copying the block again would not help."""
 
 
 def find_blocks(data: bytes) -> list[Block]:
     """Text around the blocks is ignored. A block that cannot be decoded is returned too, with its damage."""
     text = _as_text(data)
     if blocks := _marked_blocks(text):
+        if data.replace(b"\0", b"").count(b"-----BEGIN") > text.count("-----BEGIN"):
+            # Appending to a UTF-16 file in another encoding must not lose a root unnoticed.
+            blocks.append(Block(len(blocks) + 1, "", damage="the file mixes encodings", fix="save it all as UTF-8"))
         return blocks
     bare = _FILLER.sub("", text)
     if not bare:
@@ -46,12 +53,8 @@ def find_blocks(data: bytes) -> list[Block]:
 
 
 def _as_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and data.count(0) > len(data) // 3:
-        text = data.decode("utf-16", errors="ignore")
-    else:
-        text = data.decode(errors="ignore")
-    # Dropping NULs reads the ASCII in wide text that has no byte-order mark, or was appended to narrow text.
-    return _JSON_ESCAPE.sub(_unescape, text.replace("\0", ""))
+    # NULs are padding, or come with the wide text that PowerShell appends to a narrow file.
+    return _JSON_ESCAPE.sub(_unescape, decode_text(data).replace("\0", ""))
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -61,15 +64,21 @@ def _unescape(match: re.Match[str]) -> str:
 def _marked_blocks(text: str) -> list[Block]:
     blocks: list[Block] = []
     begin: re.Match[str] | None = None
+    commented, position = False, 0
     for marker in _MARKER.finditer(text):
         number = len(blocks) + 1
         if begin and marker[1] == "END" and _label(marker) == _label(begin):
-            blocks.append(_decode(number, _label(begin), text[begin.end() : marker.start()]))
+            block = _decode(number, _label(begin), text[begin.end() : marker.start()])
+            # OpenSSL and Go skip such a block, so whoever marked it takes it to be gone.
+            fix = "delete the block, or the comment mark if it should be used"
+            blocks.append(replace(block, der=b"", damage="it is commented out", fix=fix) if commented else block)
         elif begin:
             blocks.append(Block(number, _label(begin), damage="its END line is missing"))
         elif marker[1] == "END":
             blocks.append(Block(number, _label(marker), damage="its BEGIN line is missing"))
         begin = marker if marker[1] == "BEGIN" else None
+        line = re.split(r"[\r\n]", text[position : marker.start()])[-1]
+        commented, position = bool(_COMMENT.match(line)), marker.end()
     if begin:
         blocks.append(Block(len(blocks) + 1, _label(begin), damage="its END line is missing"))
     return blocks

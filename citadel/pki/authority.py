@@ -7,9 +7,9 @@ from functools import cached_property
 
 from cryptography import x509
 
-from citadel.pki.certificates import certificates_pem, earliest_expiry
+from citadel.pki.certificates import certificates_pem, earliest_expiry, is_self_signed
 from citadel.pki.keys import key_id
-from citadel.pki.paths import Certificates, is_self_signed
+from citadel.pki.paths import Certificates
 
 
 @dataclass(frozen=True)

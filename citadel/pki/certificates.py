@@ -5,9 +5,21 @@ from datetime import datetime
 from typing import TypeVar
 
 from cryptography import x509
+from cryptography.exceptions import InternalError, InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 
+# Everything that `cryptography` raises for bytes that it cannot read.
+UNREADABLE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    InternalError,
+    UnsupportedAlgorithm,
+    x509.DuplicateExtension,
+    x509.InvalidVersion,
+    x509.UnsupportedGeneralNameType,
+)
 _Extension = TypeVar("_Extension", bound=x509.ExtensionType)
 
 
@@ -21,6 +33,46 @@ def extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extensi
 def same_authority(one: x509.Certificate, other: x509.Certificate) -> bool:
     """True of a root, its renewals and its cross-certificates: what one signed, each verifies."""
     return one.subject == other.subject and one.public_key() == other.public_key()
+
+
+def is_signed_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (InvalidSignature, *UNREADABLE):
+        return False
+    return True
+
+
+def is_self_signed(certificate: x509.Certificate) -> bool:
+    """No verifier checks a root's own signature. Key identifiers tell a root from an intermediate of the same name."""
+    return certificate.subject == certificate.issuer and (
+        key_identifiers_agree(certificate, certificate) or is_signed_by(certificate, certificate)
+    )
+
+
+def key_identifiers_agree(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    named = extension(certificate, x509.AuthorityKeyIdentifier)
+    return named is None or describes(named, issuer)
+
+
+def describes(named: x509.AuthorityKeyIdentifier, issuer: x509.Certificate) -> bool:
+    """OpenSSL and Envoy pass over an issuer that this does not describe, whatever the signature says."""
+    own = extension(issuer, x509.SubjectKeyIdentifier)
+    above = [name.value for name in named.authority_cert_issuer or () if isinstance(name, x509.DirectoryName)]
+    return (
+        (own is None or named.key_identifier in (None, own.key_identifier))
+        and named.authority_cert_serial_number in (None, issuer.serial_number)
+        and (not above or folded(above[0]) == folded(issuer.issuer))
+    )
+
+
+def folded(name: x509.Name) -> tuple[frozenset[tuple[str, str]], ...]:
+    """A name as OpenSSL and Envoy compare it: without regard to string type, ASCII case or spare spaces."""
+
+    def fold(value: str | bytes) -> str:
+        return b" ".join(value.encode().lower().split()).decode() if isinstance(value, str) else value.hex()
+
+    return tuple(frozenset((part.oid.dotted_string, fold(part.value)) for part in rdn) for rdn in name.rdns)
 
 
 def earliest_expiry(certificates: Iterable[x509.Certificate]) -> datetime:

@@ -1,30 +1,83 @@
-"""Revocation lists are supplied by the operator and passed on. Citadel only checks whom they cover."""
+"""Revocation lists are supplied by the operator and passed on. Citadel checks whom they cover, as a proxy would."""
 
 from collections.abc import Iterable
+from datetime import datetime
+from functools import lru_cache
 from itertools import pairwise
 from typing import TypeAlias
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from citadel.pki.keys import check_key
+from citadel.durations import format_time
+from citadel.pki.certificates import UNREADABLE, describes, extension, is_self_signed, name_of
+from citadel.pki.signatures import signature_fault
 
 Crls: TypeAlias = tuple[x509.CertificateRevocationList, ...]
 
+_PARTIAL = {
+    x509.DeltaCRLIndicator.oid: "is a delta CRL",
+    x509.IssuingDistributionPoint.oid: "is limited by an issuing distribution point",
+}
+
 
 def is_from(crl: x509.CertificateRevocationList, issuer: x509.Certificate) -> bool:
-    return crl.issuer == issuer.subject and crl.is_signature_valid(check_key(issuer.public_key()))
+    try:
+        return crl.issuer == issuer.subject and crl.is_signature_valid(issuer.public_key())  # type: ignore[arg-type]
+    except UNREADABLE:
+        return False
+
+
+def crl_name(crl: x509.CertificateRevocationList) -> str:
+    return f"the CRL of {crl.issuer.rfc4514_string()!r}"
+
+
+def form_fault(crl: x509.CertificateRevocationList) -> str | None:
+    """Why Envoy would not use this CRL, whoever signed it."""
+    fault = _form_fault(crl.public_bytes(Encoding.DER))
+    return fault and f"{crl_name(crl)} {fault}"
+
+
+def webpki_fault(crl: x509.CertificateRevocationList) -> str | None:
+    if crl.next_update_utc and len(crl.extensions):
+        return None
+    return (
+        f"{crl_name(crl)} has no extensions or no next update, so ztunnel cannot load it and checks no CRL at all: "
+        "ask for a version 2 CRL with a CRL number and a next update"
+    )
+
+
+def date_fault(crl: x509.CertificateRevocationList, now: datetime) -> str | None:
+    if now < crl.last_update_utc:
+        return f"{crl_name(crl)} is not valid until {format_time(crl.last_update_utc)}: wait, or check the clocks"
+    if crl.next_update_utc and crl.next_update_utc <= now:
+        return f"{crl_name(crl)} expired at {format_time(crl.next_update_utc)}: supply a new one"
+    return None
+
+
+def gaps(
+    crls: Crls, authorities: Iterable[x509.Certificate], anchors: Iterable[x509.Certificate] = ()
+) -> dict[x509.Certificate, str]:
+    """The CAs that these CRLs do not cover, and why. Once Envoy has any CRL, it refuses every peer under one."""
+    found = {ca: gap for ca in dict.fromkeys(authorities) if (gap := _gap(crls, ca))}
+    for anchor in anchors:
+        if not is_self_signed(anchor):
+            found[anchor] = (
+                f"{name_of(anchor)} is trusted as a root but is not self-signed, so Envoy can find no CRL that covers "
+                "it: supply the path up to a self-signed root, with that root's CRL"
+            )
+    return found
 
 
 def uncovered(crls: Crls, authorities: Iterable[x509.Certificate]) -> list[x509.Certificate]:
-    """Once Envoy has any CRL, it refuses every peer whose path holds one of these."""
-    return [ca for ca in dict.fromkeys(authorities) if not any(is_from(crl, ca) for crl in crls)]
+    return list(gaps(crls, authorities))
 
 
 def revoked(crls: Crls, path: tuple[x509.Certificate, ...]) -> list[x509.Certificate]:
+    """Envoy looks the root up in its own CRL too."""
     return [
         certificate
-        for certificate, issuer in pairwise(path)
+        for certificate, issuer in pairwise((*path, *filter(is_self_signed, path[-1:])))
         for crl in crls
         if is_from(crl, issuer) and is_listed(crl, certificate.serial_number)
     ]
@@ -38,3 +91,41 @@ def is_listed(crl: x509.CertificateRevocationList, serial: int) -> bool:
 
 def crls_pem(crls: Iterable[x509.CertificateRevocationList]) -> bytes:
     return b"".join(crl.public_bytes(Encoding.PEM) for crl in crls)
+
+
+def _gap(crls: Crls, ca: x509.Certificate) -> str | None:
+    usage = extension(ca, x509.KeyUsage)
+    if usage and not usage.crl_sign:
+        return f"{name_of(ca)} may not sign CRLs, so Envoy would refuse its peers: have it reissued with cRLSign"
+    faults = []
+    for crl in crls:
+        if is_from(crl, ca):
+            if not (fault := form_fault(crl) or _identifier_fault(crl, ca)):
+                return None
+            faults.append(fault)
+        elif crl.issuer == ca.subject:
+            another = f"{crl_name(crl)} is signed with another key: ask for one from the CA that is in use"
+            faults.append(form_fault(crl) or another)
+    return faults[0] if faults else f"add a CRL signed by {name_of(ca)}"
+
+
+def _identifier_fault(crl: x509.CertificateRevocationList, ca: x509.Certificate) -> str | None:
+    for item in crl.extensions:
+        if isinstance(item.value, x509.AuthorityKeyIdentifier) and not describes(item.value, ca):
+            return f"{crl_name(crl)} has another certificate's authority key identifier: ask for a new CRL"
+    return None
+
+
+@lru_cache(maxsize=32)  # a replica asks on every pass, and a CRL may have thousands of entries
+def _form_fault(der: bytes) -> str | None:
+    crl = x509.load_der_x509_crl(der)
+    try:
+        extensions = [*crl.extensions, *(item for entry in crl for item in entry.extensions)]
+    except UNREADABLE:
+        return "has an entry that cannot be read: ask for a new CRL"
+    for item in extensions:
+        if item.oid in _PARTIAL:
+            return f"{_PARTIAL[item.oid]}, and Envoy needs a whole one: ask for a full CRL without that extension"
+        if item.critical or item.oid == x509.CertificateIssuer.oid:
+            return f"has extension {item.oid.dotted_string}, which proxies refuse: ask for a CRL without it"
+    return signature_fault(crl)

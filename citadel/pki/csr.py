@@ -6,8 +6,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.errors import InvalidRequest
+from citadel.pki.certificates import UNREADABLE
 from citadel.pki.keys import PrivateKey, PublicKey, UnsupportedKey, check_key, signature_hash
-from citadel.pki.pem import UNREADABLE
 
 MAX_CSR_BYTES = 16 * 1024
 

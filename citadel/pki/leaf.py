@@ -1,6 +1,5 @@
 """The one profile of every certificate that is not a CA's."""
 
-import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -12,6 +11,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from citadel.pki.certificates import extension
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import PrivateKey, PublicKey, signature_hash
+from citadel.pki.names import constrains, host_name
 from citadel.pki.spiffe import SpiffeId
 
 MAX_BACKDATING = timedelta(minutes=2)
@@ -56,8 +56,11 @@ class Validity:
 class LeafSigner:
     """Signs leaves under one CA certificate. What they all share is built once."""
 
-    def __init__(self, certificate: x509.Certificate, key: PrivateKey) -> None:
+    def __init__(self, certificate: x509.Certificate, key: PrivateKey, above: Sequence[x509.Certificate] = ()) -> None:
+        """`above` has the other CAs that a verifier may find on a leaf's path."""
         self._key = key
+        # A common name could break a directoryName constraint, which an empty subject never does.
+        self._may_name = not any(constrains(ca, x509.DirectoryName) for ca in (certificate, *above))
         self._hash = signature_hash(key)
         both_roles = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
         self._issuer = certificate.subject
@@ -72,12 +75,12 @@ class LeafSigner:
     def sign_workload(self, identity: SpiffeId, csr: VerifiedCsr, validity: Validity) -> x509.Certificate:
         uri = str(identity)
         subject = _NO_SUBJECT
-        if csr.wants_common_name and len(uri) <= _MAX_COMMON_NAME:
+        if csr.wants_common_name and self._may_name and len(uri) <= _MAX_COMMON_NAME:
             subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, uri)])
         return self._sign(subject, [x509.UniformResourceIdentifier(uri)], csr.public_key, validity)
 
     def sign_server(self, hosts: Sequence[str], key: PublicKey, validity: Validity) -> x509.Certificate:
-        return self._sign(_NO_SUBJECT, [_host_name(host) for host in hosts], key, validity)
+        return self._sign(_NO_SUBJECT, [host_name(host) for host in hosts], key, validity)
 
     def _sign(
         self, subject: x509.Name, names: list[x509.GeneralName], key: PublicKey, validity: Validity
@@ -95,10 +98,3 @@ class LeafSigner:
             .not_valid_after(validity.not_after)
             .sign(self._key, self._hash)
         )
-
-
-def _host_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)

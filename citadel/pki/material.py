@@ -8,11 +8,14 @@ from datetime import datetime
 from cryptography import x509
 
 from citadel.pki.authority import Authority
-from citadel.pki.certificates import certificates_pem, extension, name_of
+from citadel.pki.certificates import certificates_pem, is_self_signed, name_of
 from citadel.pki.crl import Crls, crls_pem, revoked
+from citadel.pki.gaps import explain_gap
 from citadel.pki.keys import UnsupportedKey, check_key, key_pem
-from citadel.pki.paths import Certificates, InvalidPath, check_ca, is_self_signed, signer_path, uri_constraints
+from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_ca, signer_path
 from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
+from citadel.pki.verdict import path_faults
+from citadel.text import decode_text
 
 TOKEN_SCHEME = "pkcs11:"
 ISTIO_GENERATED = "istio-generated"
@@ -48,6 +51,8 @@ class Material:
     damage: tuple[str, ...] = ()
     """Blocks of the root file that could not be read."""
     warnings: tuple[str, ...] = ()
+    sources: Mapping[x509.Certificate, str] = field(default_factory=dict, compare=False)
+    """The file that each certificate came from."""
 
     @property
     def digest(self) -> str:
@@ -58,7 +63,7 @@ class Material:
 def read_material(
     files: Mapping[str, bytes], trust_domain: str, now: datetime, passphrase: bytes | None = None
 ) -> Material:
-    """Checks everything but dates, since an expired root can still be renewed with its key."""
+    """Finds the signer and its path. Dates are not checked, since an expired root can still be renewed with its key."""
     layout = _layout_of(files)
     candidates = _whole(layout.signer, files, passphrase)
     chain = (*candidates, *_whole(layout.chain, files, passphrase))
@@ -68,6 +73,9 @@ def read_material(
     if not roots.certificates:
         read_certificates(layout.roots, files[layout.roots])
     key, signer = _key_and_signer(layout, files, candidates, passphrase)
+    sources = dict.fromkeys(chain, layout.chain) | dict.fromkeys(roots.certificates, layout.roots)
+    sources[signer] = layout.signer
+    involved = ", ".join(name for name in layout.names if name != layout.key)
     try:
         check_ca(signer)
         # The root file may hold intermediates too. They are anchors only if the path reaches no true root.
@@ -78,17 +86,24 @@ def read_material(
             anchors = true_roots if layout is _TLS else listed
         except InvalidPath:
             path, anchors = _path(signer, links, listed, trust_domain, now), listed
-        for certificate in path:
+    except InvalidPath as error:
+        cause = explain_gap(error.highest, list(sources), layout.roots) if isinstance(error, NoPath) else error
+        raise BadFile("; ".join([f"{involved}: {cause}", *roots.damage])) from None
+    for certificate in path:
+        try:
             check_key(certificate.public_key())
-    except (InvalidPath, UnsupportedKey) as error:
-        involved = ", ".join(name for name in layout.names if name != layout.key)
-        raise BadFile("; ".join([f"{involved}: {error}", *roots.damage])) from None
+        except UnsupportedKey as error:
+            raise BadFile(f"{sources[certificate]}: in {name_of(certificate)}, {error}") from None
     crls = read_crls(CRL_FILE, files[CRL_FILE]) if CRL_FILE in files else None
     for certificate in revoked(crls or (), path):
         raise BadFile(
             f"{CRL_FILE} revokes {name_of(certificate)}, which these files sign under: use another intermediate"
         )
-    return Material(Authority(path, anchors), key, crls, roots.damage, _warnings(path, chain, anchors))
+    warnings = (
+        *_warnings(path, chain, anchors),
+        *(fault.text for fault in path_faults(path, trust_domain) if fault.only_webpki),
+    )
+    return Material(Authority(path, anchors), key, crls, roots.damage, warnings, sources)
 
 
 def istio_layout(authority: Authority, bundle: Certificates, key: str, crls: Crls) -> dict[str, bytes]:
@@ -125,7 +140,7 @@ def _whole(name: str, files: Mapping[str, bytes], passphrase: bytes | None) -> C
 def _key_and_signer(
     layout: _Layout, files: Mapping[str, bytes], candidates: Certificates, passphrase: bytes | None
 ) -> tuple[str, x509.Certificate]:
-    text = files[layout.key].decode("utf-8-sig", errors="replace").strip()
+    text = decode_text(files[layout.key]).strip()
     if text.startswith(TOKEN_SCHEME):
         return text, candidates[0]  # whether they match is found when the token first signs
     key = read_key(layout.key, files[layout.key], passphrase)
@@ -153,8 +168,6 @@ def _path(
     try:
         return signer_path(signer, links, roots, trust_domain, now)
     except InvalidPath:
-        if is_self_signed(signer) and not any(root.public_key() == signer.public_key() for root in roots):
-            raise InvalidPath(f"{name_of(signer)} is self-signed but not among the roots: add it to them") from None
         return signer_path(signer, links, roots, trust_domain, None)
 
 
@@ -169,9 +182,9 @@ def _warnings(path: Certificates, chain: Certificates, roots: Certificates) -> t
             check_ca(root)
         except InvalidPath:
             warnings.append(f"{name_of(root)} is among the roots, but cannot be a CA for workloads: remove it")
-    for certificate in path:
-        if any(uri_constraints(certificate)):
-            warnings.append(f"{name_of(certificate)} has URI name constraints, which ztunnel's verifier refuses")
-        elif extension(certificate, x509.NameConstraints):
-            warnings.append(f"{name_of(certificate)} has name constraints: they must allow the CA's own host names")
+    if not is_self_signed(path[-1]):
+        warnings.append(
+            f"{name_of(path[-1])} is trusted as a root but is not self-signed, which OpenSSL accepts only with "
+            "-partial_chain: supply the path up to a self-signed root"
+        )
     return tuple(warnings)

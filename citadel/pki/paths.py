@@ -1,4 +1,4 @@
-"""Certificate path validation, as strict as the strictest verifier in a mesh.
+"""Finds a certificate path, and checks what every path needs. New input must also pass `verdict.py`.
 
 The verifier in `cryptography` refuses URI name constraints, which SPIFFE allows. It also needs a finished leaf and
 answers for one instant, while rotation asks for how long every leaf of a signer will verify.
@@ -11,15 +11,21 @@ from functools import lru_cache, partial
 from typing import TypeAlias
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
 from cryptography.x509.oid import ExtensionOID
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError
-from citadel.pki.certificates import earliest_expiry, extension, name_of, same_authority
-from citadel.pki.pem import UNREADABLE
+from citadel.pki.certificates import (
+    UNREADABLE,
+    earliest_expiry,
+    extension,
+    is_self_signed,
+    is_signed_by,
+    name_of,
+    same_authority,
+)
 
 Certificates: TypeAlias = tuple[x509.Certificate, ...]
 
@@ -28,8 +34,11 @@ _UNDERSTOOD = {
     ExtensionOID.BASIC_CONSTRAINTS,
     ExtensionOID.CERTIFICATE_POLICIES,
     ExtensionOID.EXTENDED_KEY_USAGE,
+    ExtensionOID.INHIBIT_ANY_POLICY,
     ExtensionOID.KEY_USAGE,
     ExtensionOID.NAME_CONSTRAINTS,
+    ExtensionOID.POLICY_CONSTRAINTS,
+    ExtensionOID.POLICY_MAPPINGS,
     ExtensionOID.SUBJECT_ALTERNATIVE_NAME,
 }
 
@@ -40,6 +49,14 @@ warnings.filterwarnings("ignore", "Parsed a serial number which wasn't positive"
 
 class InvalidPath(CitadelError):
     pass
+
+
+class NoPath(InvalidPath):
+    def __init__(self, highest: x509.Certificate) -> None:
+        issuer = highest.issuer.rfc4514_string()
+        super().__init__(f"{name_of(highest)} was issued by {issuer!r}, and no root or link of the chain verifies it")
+        self.highest = highest
+        """The certificate at which the path stops."""
 
 
 def verify_leaf(
@@ -88,16 +105,7 @@ def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
         return False
     if named and named.authority_cert_serial_number not in (None, issuer.serial_number):
         return False
-    try:
-        certificate.verify_directly_issued_by(issuer)
-    except (InvalidSignature, *UNREADABLE):
-        return False
-    return True
-
-
-def is_self_signed(certificate: x509.Certificate) -> bool:
-    """By name alone, as no verifier checks a root's own signature."""
-    return certificate.subject == certificate.issuer
+    return is_signed_by(certificate, issuer)
 
 
 def check_dates(certificates: Sequence[x509.Certificate], now: datetime) -> None:
@@ -121,16 +129,23 @@ def check_constraints(path: Sequence[x509.Certificate], trust_domain: str) -> No
         _check_names(certificate, trust_domain)
     for certificate in path[:-1]:
         _check_hash(certificate)
+        if certificate.version is x509.Version.v1:
+            raise InvalidPath(f"{name_of(certificate)} is of version 1, which only a root may be: have it reissued")
 
 
 def check_ca(certificate: x509.Certificate, cas_below: int = 0) -> None:
     name = name_of(certificate)
     constraints = extension(certificate, x509.BasicConstraints)
     key_usage = extension(certificate, x509.KeyUsage)
-    if not constraints or not constraints.ca or (key_usage and not key_usage.key_cert_sign):
+    # Version 1 has no extensions in which to say that it is a CA. Verifiers take such a root for one.
+    is_ca = constraints.ca if constraints else certificate.version is x509.Version.v1 and is_self_signed(certificate)
+    if not is_ca or (key_usage and not key_usage.key_cert_sign):
         raise InvalidPath(f"{name} may not sign other certificates: use one with CA:TRUE and keyCertSign")
-    if constraints.path_length is not None and constraints.path_length < cas_below:
-        raise InvalidPath(f"{name} has path length {constraints.path_length}, but {cas_below} CAs would be below it")
+    if constraints and constraints.path_length is not None and constraints.path_length < cas_below:
+        raise InvalidPath(
+            f"{name} has path length {constraints.path_length}, but {cas_below} CAs would be below it: "
+            "have it reissued with a greater one, or use a shorter chain"
+        )
     if certificate.serial_number < 0:
         raise InvalidPath(f"{name} has a negative serial number, which Go programs refuse: reissue it")
     usages = extension(certificate, x509.ExtendedKeyUsage)
@@ -141,7 +156,7 @@ def check_ca(certificate: x509.Certificate, cas_below: int = 0) -> None:
             raise InvalidPath(f"{name} has critical extension {item.oid.dotted_string}: reissue it without that")
 
 
-def uri_constraints(certificate: x509.Certificate) -> tuple[list[str], list[str]]:
+def _uri_constraints(certificate: x509.Certificate) -> tuple[list[str], list[str]]:
     """The permitted and the excluded hosts."""
 
     def hosts(subtrees: list[x509.GeneralName] | None) -> list[str]:
@@ -164,7 +179,7 @@ def _check_names(certificate: x509.Certificate, trust_domain: str) -> None:
     def covers(host: str) -> bool:
         return trust_domain.endswith(host.lower()) if host.startswith(".") else trust_domain == host.lower()
 
-    permitted, excluded = uri_constraints(certificate)
+    permitted, excluded = _uri_constraints(certificate)
     if (permitted and not any(map(covers, permitted))) or any(map(covers, excluded)):
         raise InvalidPath(
             f"{name_of(certificate)} has URI name constraints (permitted {permitted}, excluded {excluded}) that do not "
@@ -207,7 +222,4 @@ def _best_path(
         return max(valid, key=earliest_expiry)
     if problems:
         raise problems[0]
-    raise InvalidPath(
-        f"{name_of(highest)} was issued by {highest.issuer.rfc4514_string()!r}, which is not among the roots or in the "
-        "chain: add that certificate"
-    )
+    raise NoPath(highest)

@@ -1,4 +1,7 @@
-"""Reads certificates, keys and CRLs from files: PEM, DER, PKCS#7 or PKCS#12. Errors name the file and the block."""
+"""Reads the files that operators save: PEM, DER, PKCS#7 or PKCS#12. Errors name the file and the block.
+
+What a program wrote, such as a reply or the trust state, is read with `parse_certificates` instead.
+"""
 
 import base64
 import warnings
@@ -7,27 +10,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from cryptography import x509
-from cryptography.exceptions import InternalError, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import pkcs7, pkcs12
 
 from citadel.errors import CitadelError
+from citadel.pki import der
 from citadel.pki.armor import Block, find_blocks
+from citadel.pki.certificates import UNREADABLE as UNREADABLE
+from citadel.pki.certificates import name_of
 from citadel.pki.keys import PrivateKey, UnsupportedKey, check_key
+from citadel.pki.profile import encoding_fault
 
-# Everything that `cryptography` raises for bytes that it cannot read.
-UNREADABLE = (
-    ValueError,
-    TypeError,
-    KeyError,
-    InternalError,
-    UnsupportedAlgorithm,
-    x509.DuplicateExtension,
-    x509.InvalidVersion,
-    x509.UnsupportedGeneralNameType,
-)
 _CERTIFICATE_LABELS = (
     "",
     "CERTIFICATE",
@@ -37,7 +32,8 @@ _CERTIFICATE_LABELS = (
     "PKCS #7 SIGNED DATA",
     "CMS",
 )
-_MAX_TRUST_SETTINGS_BYTES = 512
+# The DER of serverAuth, clientAuth and anyExtendedKeyUsage.
+_TLS_USES = {bytes.fromhex(oid) for oid in ("2b06010505070301", "2b06010505070302", "551d2500")}
 
 
 class BadFile(CitadelError):
@@ -48,6 +44,14 @@ class BadFile(CitadelError):
 class Salvage:
     certificates: tuple[x509.Certificate, ...]
     damage: tuple[str, ...]
+
+
+def parse_certificates(name: str, data: bytes) -> tuple[x509.Certificate, ...]:
+    """The library's strict reader: at least one PEM certificate, in order and without repeats."""
+    try:
+        return tuple(dict.fromkeys(map(_parsed, x509.load_pem_x509_certificates(data))))
+    except UNREADABLE:
+        raise BadFile(f"{name} does not hold well-formed PEM certificates") from None
 
 
 def read_certificates(name: str, data: bytes) -> tuple[x509.Certificate, ...]:
@@ -67,10 +71,15 @@ def salvage_certificates(name: str, data: bytes, passphrase: bytes | None = None
     for block in find_blocks(data):
         if block.label not in _CERTIFICATE_LABELS:
             continue
-        if found := _certificates_in(block, passphrase):
+        if _is_distrusted(block):
+            damage.append(
+                f"{name}, block {block.number}: its trust settings mark it as rejected for TLS; delete the block, or "
+                "export it as a plain certificate if it should be trusted"
+            )
+        elif found := _certificates_in(block, passphrase):
             certificates += found
         else:
-            damage.append(_damaged(name, block, "certificate"))
+            damage.append(_unreadable_certificate(name, block, passphrase))
     return Salvage(tuple(dict.fromkeys(certificates)), tuple(damage))
 
 
@@ -99,42 +108,82 @@ def read_crls(name: str, data: bytes) -> tuple[x509.CertificateRevocationList, .
                 crl = x509.load_der_x509_crl(block.der)
                 _ = crl.issuer, crl.extensions, crl.next_update_utc
             except UNREADABLE:
-                raise BadFile(_damaged(name, block, "CRL")) from None
+                raise BadFile(_damaged(f"{name}, block {block.number}", block, "CRL")) from None
             crls.append(crl)
     if blocks and not crls:
         raise BadFile(f"{name} {_contents(data)}: put PEM CRLs there, or leave it empty")
     return tuple(crls)
 
 
+def _parsed(certificate: x509.Certificate) -> x509.Certificate:
+    """These fields are parsed on first use. This finds any damage while it is known where they came from."""
+    _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()
+    _ = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    return certificate
+
+
 def _certificates_in(block: Block, passphrase: bytes | None) -> list[x509.Certificate]:
-    def archive(der: bytes) -> list[x509.Certificate]:
-        _, first, others = pkcs12.load_key_and_certificates(der, passphrase)
+    def archive(data: bytes, password: bytes | None) -> list[x509.Certificate]:
+        _, first, others = pkcs12.load_key_and_certificates(data, password)
         return [first, *others] if first else others
 
     readers: list[Callable[[bytes], list[x509.Certificate]]] = [
-        lambda der: [x509.load_der_x509_certificate(der)],
+        lambda data: [x509.load_der_x509_certificate(data)],
         pkcs7.load_der_pkcs7_certificates,
-        archive,
+        lambda data: archive(data, passphrase),
+        lambda data: archive(data, None),
     ]
-    if block.label == "TRUSTED CERTIFICATE":
-        readers = [_without_trust_settings]
-    for read in readers:
+    if block.label == "TRUSTED CERTIFICATE":  # OpenSSL appends its trust settings
+        readers = [lambda data: [x509.load_der_x509_certificate(der.elements(data)[0].der)]]
+    for read in readers if block.der else ():
         with _trying():
-            certificates = read(block.der)
-            for certificate in certificates:
-                # These are parsed on first use. Find any damage now, while the file's name is known.
-                _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()
-                _ = certificate.not_valid_before_utc, certificate.not_valid_after_utc
-            return certificates
+            return [_parsed(certificate) for certificate in read(block.der)]
     return []
 
 
-def _without_trust_settings(der: bytes) -> list[x509.Certificate]:
-    """OpenSSL appends its own few bytes to a "trusted" certificate."""
-    for surplus in range(_MAX_TRUST_SETTINGS_BYTES):
+def _is_distrusted(block: Block) -> bool:
+    """OpenSSL's trust settings have a list of the only uses that are trusted, and one of those that are rejected."""
+    if block.label == "TRUSTED CERTIFICATE":
         with suppress(ValueError):
-            return [x509.load_der_x509_certificate(der[: len(der) - surplus])]
-    return []
+            _, settings = der.elements(block.der)
+            for uses in settings.children:
+                if uses.tag in (0x30, 0xA0):
+                    names_tls = any(use.content in _TLS_USES for use in uses.children)
+                    if names_tls == (uses.tag == 0xA0):
+                        return True
+    return False
+
+
+def _unreadable_certificate(name: str, block: Block, passphrase: bytes | None) -> str:
+    where = f"{name}, block {block.number}"
+    if _is_pkcs12(block):
+        return f"{where}: {_locked('the PKCS#12 file', passphrase)}"
+    with suppress(ValueError, IndexError):
+        fields = der.fields_of(block.der)
+        if fault := encoding_fault(fields):
+            values = [rdn.children[0].children[1].content for rdn in reversed(fields.subject.children)]
+            return f"{where}: {b','.join(values).decode(errors='replace')[:200]!r} {fault}"
+    with _trying():
+        certificate = x509.load_der_x509_certificate(block.der)
+        subject = name_of(certificate)
+        try:
+            _parsed(certificate)
+        except UNREADABLE as error:
+            return f"{where}: {subject} has a key or an extension that cannot be read ({error}); have it reissued"
+    return _damaged(where, block, "certificate")
+
+
+def _is_pkcs12(block: Block) -> bool:
+    with suppress(ValueError, IndexError):
+        version, contents, *_ = der.elements(block.der)[0].children
+        return version.der == b"\x02\x01\x03" and contents.tag == 0x30
+    return False
+
+
+def _locked(what: str, passphrase: bytes | None) -> str:
+    if passphrase is None:
+        return f"{what} is encrypted; put its passphrase in a file and pass --passphrase-file"
+    return f"the passphrase does not open {what}; check the contents of --passphrase-file"
 
 
 def _key_in(name: str, block: Block, passphrase: bytes | None) -> PrivateKeyTypes:
@@ -153,12 +202,12 @@ def _key_in(name: str, block: Block, passphrase: bytes | None) -> PrivateKeyType
                 return key
     where = f"{name}, block {block.number}"
     if block.der and (block.cipher or "ENCRYPTED" in block.label):
-        if passphrase is None:
-            raise BadFile(f"{where}: the key is encrypted; put its passphrase in a file and pass --passphrase-file")
-        raise BadFile(f"{where}: the passphrase does not open the key; check the contents of --passphrase-file")
+        raise BadFile(f"{where}: {_locked('the key', passphrase)}")
+    if _is_pkcs12(block) and not _certificates_in(block, passphrase):
+        raise BadFile(f"{where}: {_locked('the PKCS#12 file', passphrase)}")
     if block.der and not block.label:
         raise BadFile(f"{where}: it is not a private key, or is encrypted; if it is, check --passphrase-file")
-    raise BadFile(_damaged(name, block, "private key"))
+    raise BadFile(_damaged(where, block, "private key"))
 
 
 @contextmanager
@@ -168,9 +217,9 @@ def _trying() -> Iterator[None]:
         yield
 
 
-def _damaged(name: str, block: Block, kind: str) -> str:
+def _damaged(where: str, block: Block, kind: str) -> str:
     cause = block.damage or f"it is not a whole {kind}"
-    return f"{name}, block {block.number}: {cause}; copy or export the {kind} again"
+    return f"{where}: {cause}; {block.fix or f'copy or export the {kind} again'}"
 
 
 def _contents(data: bytes) -> str:

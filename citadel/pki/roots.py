@@ -71,6 +71,8 @@ def _draft(issuer: x509.Name, now: datetime, end: datetime) -> x509.CertificateB
 
 def _copy(original: x509.Certificate, draft: x509.CertificateBuilder) -> x509.CertificateBuilder:
     draft = draft.subject_name(original.subject).public_key(check_key(original.public_key()))
+    if original.version is x509.Version.v1:  # the copy is of version 3, and must say that it is a CA
+        return draft.add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
     for item in original.extensions:
         if isinstance(item.value, _OWN_EXTENSIONS):
             draft = draft.add_extension(item.value, item.critical)
