@@ -53,8 +53,10 @@ class InvalidPath(CitadelError):
 
 class NoPath(InvalidPath):
     def __init__(self, highest: x509.Certificate) -> None:
-        issuer = highest.issuer.rfc4514_string()
-        super().__init__(f"{name_of(highest)} was issued by {issuer!r}, and no root or link of the chain verifies it")
+        super().__init__(
+            f"{name_of(highest)} was issued by {highest.issuer.rfc4514_string()!r}, which is not among the roots or in "
+            "the chain, or does not verify it"
+        )
         self.highest = highest
         """The certificate at which the path stops."""
 

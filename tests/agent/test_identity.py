@@ -40,8 +40,8 @@ def test_an_identity_ends_with_the_first_certificate_on_its_only_path():
     [
         (pem(NEW.leaf(generate_key().public_key())), pem(NEW.certificate), "another key"),
         (pem(LEAF), pem(OLD.certificate), "not among the roots"),
-        (pem(LEAF), "", "element 2 is empty"),
-        (pem(LEAF)[:200], pem(NEW.certificate), "element 1, block 1"),
+        (pem(LEAF), "", "element 2 does not hold well-formed PEM"),
+        (pem(LEAF)[:200], pem(NEW.certificate), "element 1 does not hold well-formed PEM"),
         (pem(NEW.leaf(KEY.public_key(), now=NOW - 2 * DAY)), pem(NEW.certificate), "expired"),
         (pem(NEW.leaf(KEY.public_key(), now=NOW + DAY)), pem(NEW.certificate), "check the clocks"),
         (
