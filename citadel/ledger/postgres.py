@@ -1,8 +1,10 @@
 """A ledger in PostgreSQL, which any number of replicas share."""
 
 import os
+import socket
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from citadel.errors import CitadelError
@@ -26,6 +28,9 @@ _DEFAULTS = {
     "tcp_user_timeout": "20000",
 }
 _CONNECT_SECONDS = "5"
+# How long the server may take over a statement, and how much longer we wait for any answer.
+_WRITE_SECONDS, _QUERY_SECONDS = 30, 120
+_ANSWER_SECONDS = 10
 _SCHEMA_LOCK = int.from_bytes(b"citadel")
 _VALUES = ", ".join(
     f"(entry ->> {index})::{'bigint' if kind is int else 'text'}"
@@ -42,7 +47,9 @@ def connection_settings(location: PostgresUrl) -> dict[str, Any]:
         given = conninfo_to_dict(location.url)
     except (psycopg.Error, ValueError):  # libpq's message quotes the URL
         raise CitadelError("--ledger is not a URL that libpq takes: check its parameters, and write % as %25") from None
-    return {**_DEFAULTS, "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", _CONNECT_SECONDS), **given}
+    defaults = {**_DEFAULTS, "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", _CONNECT_SECONDS)}
+    # Left to follow a SQL_ASCII database, psycopg would return bytes for text.
+    return {**defaults, **given, "client_encoding": "utf8"}
 
 
 class Postgres:
@@ -51,14 +58,13 @@ class Postgres:
         with self._translated():
             # No prepared statements, which a connection pooler may not carry from one transaction to the next.
             self._connection = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
-        self._timeout = "30s" if writing else "120s"
+        self._seconds = _WRITE_SECONDS if writing else _QUERY_SECONDS
 
     def __str__(self) -> str:
         return self._name
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
-        with self._translated(), self._connection.transaction():
-            self._connection.execute("SELECT set_config('statement_timeout', %s, true)", [self._timeout])
+        with self._transaction():
             cursor = self._connection.execute(statement.replace("?", "%s"), values)
             return cursor.fetchall() if cursor.description else []
 
@@ -73,12 +79,45 @@ class Postgres:
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        with self._translated(), self._connection.transaction():
+        with self._transaction():
             self.execute("SELECT pg_advisory_xact_lock(?)", [_SCHEMA_LOCK])
             yield
 
     def close(self) -> None:
         self._connection.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._translated(), self._deadline(self._seconds + _ANSWER_SECONDS), ExitStack() as stack:
+            # Beginning takes no work, so a server that is already frozen is found out sooner.
+            with self._deadline(_ANSWER_SECONDS):
+                stack.enter_context(self._connection.transaction())
+                self._connection.execute("SELECT set_config('statement_timeout', %s, true)", [f"{self._seconds}s"])
+            yield
+
+    @contextmanager
+    def _deadline(self, seconds: float) -> Iterator[None]:
+        """Cuts the connection after this long. A frozen server keeps no timeout, and its kernel answers keepalives."""
+        expired = threading.Event()
+
+        def cut() -> None:
+            expired.set()
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+        with socket.socket(fileno=os.dup(self._connection.fileno())) as link:
+            timer = threading.Timer(seconds, cut)
+            timer.daemon = True
+            timer.start()
+            try:
+                yield
+            except psycopg.Error:
+                if expired.is_set():
+                    raise psycopg.OperationalError(f"no answer within {seconds} s") from None
+                raise
+            finally:
+                timer.cancel()
+                timer.join()
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ class Sqlite:
                 path.touch(mode=0o600)
             self._inode = path.stat().st_ino
             address = f"{path.absolute().as_uri()}?mode={'rw' if writing else 'ro'}"
-            self._connection = sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)
+            self._connection = sqlite3.connect(address, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)
         try:
             for setting in _WRITING if writing else ():
                 self.execute(f"PRAGMA {setting}")

@@ -21,6 +21,7 @@ MAX_BACKLOG = 50_000
 _BATCH = 2000
 _PAUSE_SECONDS = 1.0
 _PRUNE_SECONDS = 60.0
+_PING_SECONDS = 10.0
 _CLOSE_SECONDS = 5.0
 _PRUNE = (
     "DELETE FROM citadel_certificates WHERE serial IN "
@@ -43,7 +44,7 @@ class Writer(Collector, Generic[_Record]):
         self._database: Database | None = None
         self._written = self._dropped = self._drops_logged = 0
         self._up: bool | None = None
-        self._prune_at = 0.0
+        self._prune_at = self._ping_at = 0.0
         self._closing = threading.Event()
         # A daemon, so that a database which hangs cannot keep the process from ending.
         self._thread = threading.Thread(target=self._run, name="ledger", daemon=True)
@@ -82,6 +83,7 @@ class Writer(Collector, Generic[_Record]):
             self._database = self._database or self._connect()
             self._prune(self._database)  # first, as it may make the room that writing needs
             self._write(self._database)
+            self._ping(self._database)
         except Exception as error:
             self._disconnect()
             if self._up is not False:
@@ -114,6 +116,12 @@ class Writer(Collector, Generic[_Record]):
         database.execute(_PRUNE, before)
         if database.execute(_PRUNABLE, before):
             self._prune_at = 0.0
+
+    def _ping(self, database: Database) -> None:
+        """An idle replica must notice a database that has gone, too."""
+        if time.monotonic() >= self._ping_at:
+            database.execute("SELECT 1")
+            self._ping_at = time.monotonic() + _PING_SECONDS
 
     def _disconnect(self) -> None:
         if self._database:

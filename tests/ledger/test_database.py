@@ -3,7 +3,7 @@ import shutil
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psycopg
@@ -12,12 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.errors import CitadelError
+from citadel.ledger import postgres as driver
 from citadel.ledger.database import LedgerError, NoLedger
 from citadel.ledger.entry import MAX_TEXT, Entry, stored_text
 from citadel.ledger.location import locate, parse_choice
 from citadel.ledger.queries import Search, find
 from citadel.server.places import SecretName
 from tests.testbed.ledger import connect_to, entry, filled
+from tests.testbed.process import wait_for
 
 HOSTILE = [
     "'); DROP TABLE citadel_certificates; --",
@@ -163,3 +165,28 @@ def test_any_url_is_read_or_refused_and_what_is_shown_of_it_ends_before_the_quer
     with suppress(CitadelError):
         choice = parse_choice(f"{start}{middle}?password=hunter2{rest}")
         assert isinstance(choice, Path) or "hunter2" not in f"{choice} {choice!r}"
+
+
+def test_a_query_gives_up_on_a_server_that_freezes_in_the_middle_of_it(postgres, monkeypatch):
+    monkeypatch.setattr(driver, "_QUERY_SECONDS", 3, raising=False)
+    monkeypatch.setattr(driver, "_ANSWER_SECONDS", 1, raising=False)
+    sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+    with ExitStack() as stack:
+        writing = stack.enter_context(filled(url := postgres.new_database()))
+        reading = stack.enter_context(closing(connect_to(url, writing=False)()))
+        answer = stack.enter_context(ThreadPoolExecutor()).submit(reading.execute, "SELECT pg_sleep(10)")
+        wait_for(lambda: writing.execute(sleeping), "the query to begin")
+        with postgres.frozen(), pytest.raises(LedgerError, match="no answer within 4 s"):
+            answer.result(30)
+
+
+def test_a_database_with_no_encoding_gives_back_text(postgres):
+    with filled(postgres.new_database("SQL_ASCII"), added := entry(1)) as database:
+        assert find(database, Search(), 9) == [added]
+
+
+def test_sqlite_is_opened_in_the_way_that_python_3_15_demands(tmp_path, monkeypatch):
+    connect = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", lambda database, **options: connect(database, **options))
+    with filled(f"sqlite:{tmp_path / 'ledger'}") as database:
+        assert database.execute("PRAGMA busy_timeout") == [(5000,)]

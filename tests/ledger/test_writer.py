@@ -4,6 +4,7 @@ from contextlib import closing, contextmanager
 import pytest
 from structlog.testing import capture_logs
 
+from citadel.ledger import postgres as driver
 from citadel.ledger import writer as writing
 from citadel.ledger.queries import Search, find
 from tests.testbed.ledger import HOUR, connect_to, entry, filled
@@ -109,3 +110,19 @@ def test_a_file_that_is_removed_is_made_again(tmp_path):
         writer.add(1)
         wait_for(lambda: metrics(writer)["written"], "the entry")
     assert serials(url) == [1]
+
+
+@pytest.mark.parametrize("waiting", [[], [1]], ids=["idle", "writing"])
+def test_a_frozen_server_is_logged_and_shown_as_down_until_it_thaws(postgres, monkeypatch, waiting):
+    monkeypatch.setattr(driver, "_ANSWER_SECONDS", 1, raising=False)
+    monkeypatch.setattr(writing, "_PING_SECONDS", 600 if waiting else 0.5, raising=False)
+    url = postgres.new_database()
+    with capture_logs() as lines, running(connect_to(url)) as writer:
+        wait_for(lambda: metrics(writer)["up"], "the first connection")
+        with postgres.frozen():
+            for number in waiting:
+                writer.add(number)
+            wait_for(lambda: not metrics(writer)["up"], "the ledger to be down", 45)
+        wait_for(lambda: metrics(writer)["up"], "the ledger to be up again")
+    assert "no answer within" in lines[0]["problem"]
+    assert serials(url) == waiting

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -45,10 +46,10 @@ class Postgres:
     def url(self, database="postgres", password=PASSWORD):
         return f"postgresql://citadel:{quote(password, safe='')}@127.0.0.1:{self._port}/{database}"
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         self._databases += 1
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE test{self._databases}")
+            connection.execute(f"CREATE DATABASE test{self._databases} ENCODING {encoding} TEMPLATE template0")
         return self.url(f"test{self._databases}")
 
     def start(self):
@@ -62,6 +63,18 @@ class Postgres:
         if self._server:
             self._server.send_signal(how)
             self._server.wait(60)
+
+    @contextmanager
+    def frozen(self):
+        """Its processes stand still, while the kernel goes on accepting connections and bytes for them."""
+        with psycopg.connect(self.url()) as connection:
+            others = connection.execute("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()").fetchall()
+        processes = [self._server.pid, *(pid for (pid,) in others)]
+        _signal_all(processes, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            _signal_all(processes, signal.SIGCONT)
 
     def _accepts(self):
         assert self._server.poll() is None, (self._folder / "log").read_text()
@@ -113,6 +126,12 @@ class Postgres:
             stderr=subprocess.STDOUT,
             **self._as,
         )
+
+
+def _signal_all(processes, how):
+    for pid in processes:
+        with suppress(ProcessLookupError):
+            os.kill(pid, how)
 
 
 def _relocated(program, old, new):
