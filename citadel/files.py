@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from citadel.errors import CitadelError
+from citadel.text import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -40,9 +41,10 @@ def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 def read_secret(path: Path) -> bytes:
     """A passphrase or PIN, less what an editor or `echo` adds. Spaces may be part of it."""
     data = read_file(path)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+    text = decode_text(data)
+    # A passphrase need not be text: OpenSSL encrypts with whatever bytes it is given.
+    secret = data.removeprefix(codecs.BOM_UTF8) if "\N{REPLACEMENT CHARACTER}" in text else text.encode()
+    return secret.rstrip(b"\r\n")
 
 
 def make_folder(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -16,10 +17,10 @@ from citadel.trust.token_uri import TokenUri
 
 # isort: split
 import pkcs11  # after token_session, which says what to install when this is missing
-from pkcs11.util.ec import encode_ec_public_key, encode_ecdsa_signature, encode_named_curve_parameters
+from pkcs11.util.ec import encode_ecdsa_signature, encode_named_curve_parameters
 from pkcs11.util.rsa import encode_rsa_public_key
 
-_CURVES = {"P-256": "secp256r1", "P-384": "secp384r1"}
+_CURVES = {"P-256": ec.SECP256R1(), "P-384": ec.SECP384R1()}
 _SIGN_SECONDS = 3
 _GENERATE_SECONDS = 120
 _UNUSED_SECONDS = 3600
@@ -63,13 +64,32 @@ def _generate(session: Any, uri: TokenUri, key_type: KeyType) -> PublicKey:
         "private_template": {pkcs11.Attribute.SENSITIVE: True, pkcs11.Attribute.EXTRACTABLE: False},
     }
     if key_type in _CURVES:
-        curve = {pkcs11.Attribute.EC_PARAMS: encode_named_curve_parameters(_CURVES[key_type])}
-        public, _ = session.generate_keypair(pkcs11.KeyType.EC, public_template=curve, **common)
-        der = encode_ec_public_key(public)
+        curve = {pkcs11.Attribute.EC_PARAMS: encode_named_curve_parameters(_CURVES[key_type].name)}
+        pair = session.generate_keypair(pkcs11.KeyType.EC, public_template=curve, **common)
     else:
-        public, _ = session.generate_keypair(pkcs11.KeyType.RSA, int(key_type.removeprefix("RSA-")), **common)
-        der = encode_rsa_public_key(public)
-    return check_key(serialization.load_der_public_key(der))
+        pair = session.generate_keypair(pkcs11.KeyType.RSA, int(key_type.removeprefix("RSA-")), **common)
+    try:
+        return _public_key(pair[0], key_type)
+    except Exception:
+        # Nothing refers to this pair, so each further attempt would leave one more in the token.
+        for half in pair:
+            with suppress(pkcs11.PKCS11Error):
+                half.destroy()
+        raise
+
+
+def _public_key(public: Any, key_type: KeyType) -> PublicKey:
+    try:
+        if key_type not in _CURVES:
+            return check_key(serialization.load_der_public_key(encode_rsa_public_key(public)))
+        curve, point = _CURVES[key_type], bytes(public[pkcs11.Attribute.EC_POINT])
+        # The standard wraps the point in a DER OCTET STRING, but a module may not. Both forms start with 04.
+        size = 1 + 2 * (curve.key_size // 8)
+        if len(point) != size:
+            point = point.removeprefix(bytes([4, len(point) - 2]))
+        return check_key(ec.EllipticCurvePublicKey.from_encoded_point(curve, point))
+    except (ValueError, TypeError) as error:
+        raise CitadelError(f"the public half of the {key_type} key that it made is unreadable: {error}") from None
 
 
 def _key(uri: TokenUri, public_key: PublicKey) -> PrivateKey:

@@ -54,7 +54,7 @@ class _Module:
         self._path = path
         self._library: Any = None
         self._sessions: dict[TokenUri, Any] = {}
-        self._wrong_pins: set[tuple[TokenUri, bytes, int]] = set()
+        self._wrong_pins: set[tuple[TokenUri, str, int]] = set()
         self._jobs: queue.SimpleQueue[tuple[Future[Any], TokenUri, Callable[[Any], Any], float]] = queue.SimpleQueue()
         self._due: float | None = None
         """When the call in progress should have ended."""
@@ -97,7 +97,10 @@ class _Module:
 
     def _log_in(self, uri: TokenUri) -> Any:
         pin_file = Path(uri.pin_file)
-        pin = read_secret(pin_file)
+        try:
+            pin = read_secret(pin_file).decode()
+        except UnicodeDecodeError:
+            raise CitadelError(f"{pin_file} is not Unicode text: save it as UTF-8") from None
         attempt = uri, pin, pin_file.stat().st_mtime_ns
         wrong = CitadelError(f"the PIN in {pin_file} is wrong, and is not tried again until that file changes")
         if attempt in self._wrong_pins:  # tokens lock after a few
@@ -112,8 +115,8 @@ class _Module:
             if session.token == token:
                 return session
         try:
-            return token.open(rw=not token.flags & pkcs11.TokenFlag.WRITE_PROTECTED, user_pin=pin.decode())
-        except (PinIncorrect, PinInvalid, PinLenRange, UnicodeDecodeError):
+            return token.open(rw=not token.flags & pkcs11.TokenFlag.WRITE_PROTECTED, user_pin=pin)
+        except (PinIncorrect, PinInvalid, PinLenRange):
             self._wrong_pins.add(attempt)
             self._reset()  # the session that failed to log in is still open
             raise wrong from None
