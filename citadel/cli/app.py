@@ -1,9 +1,12 @@
 """The `citadel` command: finds the subcommand, and turns each expected error into one message."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
 
 import typer
 
@@ -29,12 +32,33 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     return app
 
 
+class _Output(io.FileIO):
+    """Standard output. A failure to write it is an expected error, whichever command or library was printing."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            fix = "check the disk or the program that it goes to"
+            raise CitadelError(f"cannot write the output, so it is incomplete: {error.strerror}; {fix}") from None
+
+
+def _checked_stdout() -> io.TextIOWrapper:
+    if sys.stdout is None:  # It was closed, so every write must fail, as it does on a file that is open for reading.
+        sys.stdout = os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    output = _Output(os.dup(sys.stdout.fileno()), "w")
+    return io.TextIOWrapper(io.BufferedWriter(output), sys.stdout.encoding, sys.stdout.errors, line_buffering=True)
+
+
 def main() -> None:
     # gRPC's C core would otherwise write its own lines, which are not JSON, for each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     chosen = [name for name in COMMANDS if [name] == sys.argv[1:2]]
+    sys.stdout = _checked_stdout()
     try:
-        build_app(chosen or COMMANDS)(prog_name="citadel")
+        # Closing writes the last of the output, while a failure can still change the exit status.
+        with closing(sys.stdout):
+            build_app(chosen or COMMANDS)(prog_name="citadel")
     except CitadelError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
