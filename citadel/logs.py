@@ -1,12 +1,21 @@
 """Log lines go to standard error: JSON, unless a person is watching."""
 
+import atexit
+import io
 import sys
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import FilteringBoundLogger, Processor
+
+from citadel.log_buffer import LogBuffer
+
+_DRAIN_SECONDS = 5
+_buffer: LogBuffer | None = None
 
 
 def configure_logs(level: str = "info") -> None:
+    """From here on, nothing that Python writes to standard error can block or fail."""
+    global _buffer
     processors: list[Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", utc=True),
@@ -17,9 +26,42 @@ def configure_logs(level: str = "info") -> None:
         processors.append(structlog.dev.ConsoleRenderer(repr_native_str=True, exception_formatter=plain))
     else:
         processors += [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    _buffer = LogBuffer(sys.stderr.fileno(), _report_loss)
+    atexit.register(_buffer.drain, _DRAIN_SECONDS)
+    # Libraries' logging, warnings and tracebacks all end here. They get a stream of their own, so that an unfinished
+    # line of theirs cannot run into one of ours.
+    sys.stderr = _lines_to(_buffer)
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(_lines_to(_buffer)),
         cache_logger_on_first_use=True,
     )
+
+
+def audit_logger() -> FilteringBoundLogger:
+    """A logger that no --log-level silences."""
+    logger: FilteringBoundLogger = structlog.wrap_logger(None, wrapper_class=structlog.make_filtering_bound_logger(0))
+    return logger
+
+
+def log_problem() -> str | None:
+    return _buffer.problem() if _buffer else None
+
+
+def log_lines_lost() -> int:
+    return _buffer.lines_lost if _buffer else 0
+
+
+async def log_written() -> None:
+    """Waits, briefly and only while the log keeps up, until the lines so far have left the process."""
+    if _buffer:
+        await _buffer.written()
+
+
+def _lines_to(buffer: LogBuffer) -> io.TextIOWrapper:
+    return io.TextIOWrapper(buffer, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+
+
+def _report_loss(lines: int) -> None:
+    structlog.get_logger().error("log lines were lost while the log was stuck", lines=lines)

@@ -1,9 +1,11 @@
 """`/ready`, `/healthz` and `/metrics`, served from threads so that they answer however busy the event loop is."""
 
+import asyncio
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -12,6 +14,28 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, gener
 
 from citadel.addresses import Address
 from citadel.errors import CitadelError
+
+# A busy loop still comes round many times a second. One that has not for this long has failed every call in progress.
+STUCK_SECONDS = 10
+_BEAT_SECONDS = 1
+
+
+class _Heartbeat:
+    """Shows other threads whether the running event loop still turns."""
+
+    def __init__(self) -> None:
+        self._beat()
+
+    def _beat(self) -> None:
+        self._last = time.monotonic()
+        self._next = asyncio.get_running_loop().call_later(_BEAT_SECONDS, self._beat)
+
+    def stuck(self) -> str | None:
+        silence = time.monotonic() - self._last
+        return f"the event loop has been stuck for {silence:.0f} s" if silence > STUCK_SECONDS else None
+
+    def close(self) -> None:
+        self._next.cancel()
 
 
 @contextmanager
@@ -23,11 +47,11 @@ def serve_monitoring(
     def page(path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":
             return HTTPStatus.OK, generate_latest(registry)
-        if path == "/ready" and (reason := unready()):
+        if path not in ("/ready", "/healthz"):
+            return HTTPStatus.NOT_FOUND, b"try /ready, /healthz or /metrics\n"
+        if reason := heartbeat.stuck() or (path == "/ready" and unready()):
             return HTTPStatus.SERVICE_UNAVAILABLE, f"{reason}\n".encode()
-        if path in ("/ready", "/healthz"):
-            return HTTPStatus.OK, b"ok\n"
-        return HTTPStatus.NOT_FOUND, b"try /ready, /healthz or /metrics\n"
+        return HTTPStatus.OK, b"ok\n"
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 5
@@ -56,7 +80,7 @@ def serve_monitoring(
         server = Server((address.host, address.port), Handler)
     except OSError as error:
         raise CitadelError(f"cannot listen on {address}: {error.strerror}; choose another --monitoring") from error
-    with server:
+    with server, closing(_Heartbeat()) as heartbeat:
         threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
         try:
             yield Address(address.host, server.server_address[1])

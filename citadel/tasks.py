@@ -2,9 +2,18 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator, Coroutine
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
+
+import structlog
+
+log = structlog.get_logger()
+_Result = TypeVar("_Result")
+STOP_SECONDS = 30
+_SLOW_FILE_SECONDS = 10
 
 
 @asynccontextmanager
@@ -20,13 +29,43 @@ async def background(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         raise failures.exceptions[0] from None
 
 
+async def off_loop(file: object, work: Callable[[], _Result]) -> _Result:
+    """Does `work` on a file that may never answer, such as a pipe or one on a hung mount, and logs a long wait.
+
+    Unlike `asyncio.to_thread`, it takes no thread from a shared pool, and the process can end without it.
+    """
+    result: Future[_Result] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="file", daemon=True).start()
+    warning = asyncio.get_running_loop().call_later(
+        _SLOW_FILE_SECONDS, lambda: log.warning("file_not_answering", file=str(file), fix="check its mount or writer")
+    )
+    try:
+        return await asyncio.wrap_future(result)
+    finally:
+        warning.cancel()
+
+
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """SIGTERM or SIGINT cancels `main`, once, so that its clean-up can finish."""
+    """SIGTERM or SIGINT cancels `main`, once, so that its clean-up can finish. If that hangs, SIGALRM ends it."""
+
+    def set_deadline(*_: object) -> None:
+        if not signal.getitimer(signal.ITIMER_REAL)[0]:
+            signal.setitimer(signal.ITIMER_REAL, STOP_SECONDS)
 
     async def supervise() -> None:
         task = asyncio.create_task(main)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+            # This handler runs even while the loop is stuck. The loop still hears of the signal through its own pipe.
+            signal.signal(number, set_deadline)
         with suppress(asyncio.CancelledError):
             await task
 

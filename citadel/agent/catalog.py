@@ -13,6 +13,7 @@ from citadel.agent.watch import Changes, WatchedFiles
 from citadel.durations import utc_now
 from citadel.pki.crl import Crls
 from citadel.pki.pem import read_crls
+from citadel.tasks import off_loop
 
 CERTIFICATE, ROOTS = "default", "ROOTCA"
 # How long a call that must be answered waits for an agent that is still starting.
@@ -57,12 +58,13 @@ class Catalog:
             self._files[name].poll()
         return self._files[name].value
 
-    def poll_files(self, names_in_use: Collection[str]) -> None:
+    async def poll_files(self, names_in_use: Collection[str]) -> None:
         self._files = {name: files for name, files in self._files.items() if name in names_in_use}
-        for files in self._files.values():
-            if files.poll():
+        for files in list(self._files.values()):
+            if await files.refresh():
                 self.changes.announce()
-        if self._poll_crl() and self.identity:
+        crl_changed = await off_loop(self._settings.crl_file, self._poll_crl) if self._settings.crl_file else False
+        if crl_changed and self.identity:
             self.publish(self.identity)
 
     def _poll_crl(self) -> bool:

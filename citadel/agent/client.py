@@ -13,13 +13,14 @@ from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateRespo
 from citadel.addresses import Address
 from citadel.agent.identity import Identity
 from citadel.agent.settings import CaSettings
-from citadel.durations import utc_now
+from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.spiffe import SpiffeId
+from citadel.text import decode_text
 
 METHOD = "/istio.v1.auth.IstioCertificateService/CreateCertificate"
 DEADLINE_SECONDS = 10
@@ -28,11 +29,13 @@ _MAX_REPLY_BYTES = 1 << 20
 
 
 def read_token(path: Path) -> str:
-    token = read_file(path, MAX_TOKEN_BYTES).strip()
-    if not re.fullmatch(rb"[!-~]+", token):
+    token = decode_text(read_file(path)).strip()
+    if len(token) > MAX_TOKEN_BYTES:
+        raise CitadelError(f"{path} is over the {MAX_TOKEN_BYTES // 1024} KiB limit: check that it is the right file")
+    if not re.fullmatch("[!-~]+", token):
         found = "holds more than a token" if token else "is empty"
         raise CitadelError(f"{path} {found}: put one token there, such as the output of `citadel token`")
-    return token.decode()
+    return token
 
 
 async def request_identity(
@@ -107,8 +110,14 @@ def _explain(error: grpc.aio.AioRpcError, address: Address, name: str) -> str:
         return f"the CA at {address} refused this caller ({details!r}): its log has the reason and the fix"
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return f"the CA at {address} did not answer within {DEADLINE_SECONDS} s: check it and the network"
+    if dates := re.search("certificate (has expired|is not yet valid)", details):
+        fix = "correct whichever of this machine's clock and the CA's is wrong"
+        if dates[1] == "has expired":
+            fix += "; if neither is, renew the CA's certificate or its root"
+        clock = f"this machine's clock, which says {format_time(utc_now())}"
+        return f"the certificate of the CA at {address} {dates[1]} by {clock}: {fix}"
     if "CERTIFICATE_VERIFY_FAILED" in details:
-        return f"the certificate of the CA at {address} is out of date or not under our roots: check --ca-root"
+        return f"the certificate of the CA at {address} is not under our roots: check --ca-root"
     if re.search("Hostname Verification|Peer name", details):
         return f"the certificate of the CA at {address} does not name {name}: give its name with --ca-server-name"
     if re.search("Socket closed|Broken pipe|reset by peer|handshake failed|SSL|TSI_", details):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import earliest_expiry, is_self_signed
 from citadel.pki.keys import PrivateKey
@@ -39,6 +40,13 @@ class Identity:
         if len(elements) < 2:
             raise CitadelError(f"it has {len(elements)} elements, but a leaf and a bundle of roots are needed")
         *links, roots = (parse_certificates(f"element {n}", text.encode()) for n, text in enumerate(elements, 1))
+        start, end = links[0][0].not_valid_before_utc, links[0][0].not_valid_after_utc
+        if not start <= now < end:
+            raise CitadelError(
+                f"the new certificate {'is not yet valid' if now < start else 'has expired'} by this machine's clock, "
+                f"which says {format_time(now)}, as it runs from {format_time(start)} to {format_time(end)}: "
+                "check the clocks of this machine and the CA"
+            )
         return cls.checked(key, tuple(certificate for link in links for certificate in link), roots, now)
 
     @property

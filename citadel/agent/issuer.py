@@ -1,6 +1,5 @@
 """Chooses what to show the CA, and which roots to check it against."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -12,9 +11,10 @@ from citadel.agent.identity import Identity
 from citadel.agent.output import read_identity
 from citadel.agent.settings import AgentSettings
 from citadel.agent.watch import WatchedFiles
-from citadel.durations import utc_now
+from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.pki.pem import read_certificates
+from citadel.tasks import off_loop
 
 Roots = frozenset[x509.Certificate]
 
@@ -25,41 +25,46 @@ class Issuer:
         self._root_file = WatchedFiles([settings.ca_root], partial(_read_roots, str(settings.ca_root)))
         self._root_file_is_news = True
 
-    def poll_roots(self) -> Roots | None:
+    async def poll_roots(self) -> Roots | None:
         """The root file's roots, if they have changed."""
-        if not self._root_file.poll():
+        if not await self._root_file.refresh():
             return None
         self._root_file_is_news = True
         return self._root_file.value
 
-    def stored(self) -> Identity | None:
+    async def stored(self) -> Identity | None:
         """What --output-certs holds. Files that cannot be used are an error."""
-        return read_identity(self._settings.output_certs, utc_now()) if self._settings.output_certs else None
+        folder = self._settings.output_certs
+        return await off_loop(folder, partial(read_identity, folder, utc_now())) if folder else None
 
     async def issue(self, current: Identity | None) -> Identity:
         """Tries each certificate that we hold, if the CA takes those, and then the token."""
         problems = []
         if mtls_addr := self._settings.mtls_addr:
-            for held in dict.fromkeys(self._certificates(current)):
+            for held in dict.fromkeys(await self._certificates(current)):
                 try:
                     return await self._ask(mtls_addr, held, held)
                 except CitadelError as error:
                     problems.append(f"by certificate: {error}")
-            problems = problems or ["there is no valid certificate to renew with, so a new token is needed"]
+            clock = f"this machine's clock says {format_time(utc_now())}"
+            problems = problems or [f"there is no valid certificate to renew with ({clock}), so a new token is needed"]
         try:
-            return await self._ask(self._settings.ca_addr, read_token(self._settings.token_file), current)
+            token = await off_loop(self._settings.token_file, partial(read_token, self._settings.token_file))
+            return await self._ask(self._settings.ca_addr, token, current)
         except CitadelError as error:
             if not problems:
                 raise
             raise CitadelError("; ".join([*problems, f"by token: {error}"])) from None
 
-    def _certificates(self, current: Identity | None) -> Iterator[Identity]:
+    async def _certificates(self, current: Identity | None) -> list[Identity]:
+        held = []
         # The files come first, since an operator may have replaced them. Another workload's would renew only its own.
         with suppress(CitadelError):
-            if (stored := self.stored()) and (current is None or stored.workload == current.workload):
-                yield stored
+            if (stored := await self.stored()) and (current is None or stored.workload == current.workload):
+                held.append(stored)
         if current and utc_now() < current.expires:
-            yield current
+            held.append(current)
+        return held
 
     async def _ask(self, address: Address, credential: str | Identity, last: Identity | None) -> Identity:
         identity = await request_identity(self._settings, address, self._trusted(last), credential)

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from citadel.agent.renewal import Renewer
 from citadel.agent.sds import SecretDiscovery
 from citadel.durations import utc_now
+from citadel.logs import log_lines_lost
 
 
 def agent_registry(renewer: Renewer, sds: SecretDiscovery) -> CollectorRegistry:
@@ -25,6 +26,9 @@ def agent_registry(renewer: Renewer, sds: SecretDiscovery) -> CollectorRegistry:
             yield renewals
             yield CounterMetricFamily("citadel_agent_sds_nacks", "Responses that a proxy rejected.", sds.rejections)
             yield GaugeMetricFamily("citadel_agent_sds_streams", "Open SDS streams.", len(sds.subscriptions))
+            yield CounterMetricFamily(
+                "citadel_agent_log_lines_lost", "Lines dropped while the log was stuck.", log_lines_lost()
+            )
 
     registry = CollectorRegistry()
     registry.register(State())

@@ -16,6 +16,7 @@ from citadel.agent.output import is_whole, write_identity
 from citadel.agent.schedule import backoff
 from citadel.agent.watch import Changes
 from citadel.errors import CitadelError
+from citadel.tasks import off_loop
 
 log = structlog.get_logger()
 COMMAND_SECONDS = 30
@@ -34,9 +35,9 @@ class Mirror:
         self._wanted, self._failures = identity, 0
         self._offers.announce()
 
-    def rewrite_if_lost(self) -> None:
+    async def rewrite_if_lost(self) -> None:
         """A VM that reboots without its files needs a new token."""
-        if self.written and not is_whole(self._folder):
+        if self.written and not await off_loop(self._folder, lambda: is_whole(self._folder)):
             self.written = self._finished = None
             self._offers.announce()
 

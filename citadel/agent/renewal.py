@@ -38,12 +38,12 @@ class Renewer:
         # A VM's stored certificate says who it is. Elsewhere the token does, so the files are only a fallback.
         if self._settings.mtls_addr or self.problem:
             await self._resume()
-        if self._roots_are_new() or self.plan.is_due(self._now()):
+        if await self._roots_are_new() or self.plan.is_due(self._now()):
             await self._renew()
         return min(TICK, self.plan.due - self._now())
 
-    def _roots_are_new(self) -> bool:
-        roots = self._issuer.poll_roots()
+    async def _roots_are_new(self) -> bool:
+        roots = await self._issuer.poll_roots()
         known = frozenset(self.current.roots) if self.current and not self.problem else None
         return roots is not None and roots != known
 
@@ -52,7 +52,7 @@ class Renewer:
             return
         self._may_resume = False
         try:
-            stored = self._issuer.stored()
+            stored = await self._issuer.stored()
         except CitadelError as error:
             log.warning("resume_failed", cause=str(error), fix="a new token is needed, unless the present one is valid")
             return

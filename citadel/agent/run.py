@@ -8,6 +8,7 @@ from datetime import timedelta
 import structlog
 
 from citadel.agent.catalog import Catalog
+from citadel.agent.foreign_roots import ForeignRoots
 from citadel.agent.identity import Identity, handover
 from citadel.agent.issuer import Issuer
 from citadel.agent.listener import Listener
@@ -35,6 +36,7 @@ class Agent:
         self.renewer = Renewer(settings, Issuer(settings), self._deliver)
         folder = settings.output_certs
         self._mirror = Mirror(folder, settings.key_mode, settings.on_change) if folder else None
+        self._foreign_roots = ForeignRoots() if settings.spiffe_validator else None
 
     def steps(self) -> list[Step]:
         """Each runs in its own task, so that a CA or a command that hangs holds up nothing else."""
@@ -62,12 +64,14 @@ class Agent:
         self.catalog.publish(last)
         if self._mirror:
             self._mirror.offer(last)
+        if self._foreign_roots:
+            self._foreign_roots.check(last)
         release_unused()
 
     async def _look_around(self) -> timedelta:
-        self.catalog.poll_files(self.sds.names_in_use())
+        await self.catalog.poll_files(self.sds.names_in_use())
         if self._mirror:
-            self._mirror.rewrite_if_lost()
+            await self._mirror.rewrite_if_lost()
         await self.listener.reopen_if_lost()
         return TICK
 

@@ -11,6 +11,7 @@ import structlog
 
 from citadel.errors import CitadelError
 from citadel.files import read_file
+from citadel.tasks import off_loop
 
 log = structlog.get_logger()
 _Value = TypeVar("_Value")
@@ -26,6 +27,10 @@ class WatchedFiles(Generic[_Value]):
         self._contents: list[bytes] | None = None
         self.value: _Value | None = None
         self.problem = ""
+
+    async def refresh(self) -> bool:
+        """Polls without holding up the event loop."""
+        return await off_loop(", ".join(map(str, self._paths)), self.poll)
 
     def poll(self) -> bool:
         """Whether the value changed. A problem is logged once, and changes nothing."""

@@ -1,6 +1,7 @@
 """`citadel dev`."""
 
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -57,6 +58,7 @@ def dev(
 ) -> None:
     """Run a CA and one agent, with no cluster."""
     import asyncio
+    import os
     import shlex
     import shutil
     import sys
@@ -64,6 +66,7 @@ def dev(
     from citadel.agent.run import running_agent
     from citadel.agent.settings import AgentSettings
     from citadel.files import make_folder
+    from citadel.log_buffer import LogBuffer
     from citadel.logs import configure_logs
     from citadel.memory import share_one_heap
     from citadel.server.run import running_ca
@@ -97,16 +100,11 @@ def dev(
             )
             async with running_agent(settings) as agent:
                 facts = {"identity": await agent.first_identity(), "address": ca.address, "monitoring": ca.monitoring}
-                print(
-                    _WELCOME.format(
-                        socket=socket,
-                        folder=shlex.quote(str(folder)),
-                        activate=activate,
-                        ttl=format_duration(ttl),
-                        **facts,
-                    ),
-                    flush=True,
+                welcome = _WELCOME.format(
+                    socket=socket, folder=shlex.quote(str(folder)), activate=activate, ttl=format_duration(ttl), **facts
                 )
+                # Standard output is often the log's own pipe, and may be as stuck.
+                LogBuffer(sys.stdout.fileno()).write(os.fsencode(f"{welcome}\n"))
                 await asyncio.Event().wait()
 
     make_folder(folder)
@@ -120,11 +118,13 @@ async def _keep_token(replica: "Replica", path: Path) -> None:
     import asyncio
 
     from citadel.auth.join import mint_join_token
+    from citadel.tasks import off_loop
 
     key, minted = b"", utc_now()
     while True:
         now, snapshot = utc_now(), replica.snapshot
         if snapshot and (snapshot.state.join_key != key or abs(now - minted) > _TOKEN_LIFETIME / 2):
             key, minted = snapshot.state.join_key, now
-            write_file(path, mint_join_token(key, _IDENTITY, _TOKEN_LIFETIME, now).encode())
+            token = mint_join_token(key, _IDENTITY, _TOKEN_LIFETIME, now)
+            await off_loop(path, partial(write_file, path, token.encode()))
         await asyncio.sleep(1)

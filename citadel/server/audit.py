@@ -1,17 +1,23 @@
 """One log line for each decision. No token or key is ever passed in here."""
 
-import structlog
-
 from citadel.auth.caller import Grant
 from citadel.durations import format_time
-from citadel.errors import Refusal
+from citadel.errors import Refusal, Unavailable
+from citadel.logs import audit_logger, log_problem
 from citadel.server.issuance import Issued
 
-log = structlog.get_logger()
+log = audit_logger()
 _MAX_TEXT = 1000
 
 
+def check_audit_log() -> None:
+    if problem := log_problem():
+        raise Unavailable("audit_unavailable", problem, "check what reads the CA's standard error, and its disk")
+
+
 def audit_issued(request_id: str, issued: Issued) -> None:
+    """Raises `Unavailable` if the log cannot take the line. The certificate must then be thrown away."""
+    check_audit_log()
     fields = _about(issued.grant)
     if issued.csr.uris not in ((), (fields["identity"],)):
         fields["csr_named"] = " ".join(issued.csr.uris)[:_MAX_TEXT]

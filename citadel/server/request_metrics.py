@@ -8,10 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from citadel.errors import CannotSign, InvalidRequest, Refusal, Unauthenticated
+from citadel.logs import log_lines_lost
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _SIGNING_ERRORS = ("CA_NOT_READY", "CSR_ERROR", "TTL_ERROR", "CERT_GEN_ERROR")
 _NOT_READY = {
+    "audit_unavailable",
     "state_missing",
     "state_stale",
     "clock_skew",
@@ -73,6 +75,7 @@ class RequestMetrics(Collector):
             refusals.add_metric([reason], count)
         yield refusals
         yield GaugeMetricFamily("citadel_calls_in_progress", "Signing requests in progress.", self.in_progress)
+        yield CounterMetricFamily("citadel_log_lines_lost", "Lines dropped while the log was stuck.", log_lines_lost())
 
 
 def _signing_error(refusal: Refusal) -> str | None:

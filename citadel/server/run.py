@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
 from citadel.durations import utc_now
+from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
 from citadel.server.authentication import open_gatekeeper
 from citadel.server.issuance import Issuance
@@ -60,7 +61,7 @@ async def running_ca(
     """Yields once it is listening. Until there is a state to sign from, only the monitoring port answers, with why."""
     registry, unready = CollectorRegistry(), _Readiness()
     replica, own = _replica(settings, api), OwnCertificate(settings.hostnames)
-    unready.checks += [replica.unready, lambda: own.unready(utc_now())]
+    unready.checks += [replica.unready, lambda: own.unready(utc_now()), log_problem]
     ProcessCollector(registry=registry)
     registry.register(TrustMetrics(replica, own, unready))
     metrics, checks = RequestMetrics(registry), health.aio.HealthServicer()

@@ -16,7 +16,8 @@ from google.protobuf.message import DecodeError
 from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
 from citadel.auth.caller import Credentials, Grant
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
-from citadel.server.audit import audit_issued, audit_refused
+from citadel.logs import log_written
+from citadel.server.audit import audit_issued, audit_refused, check_audit_log
 from citadel.server.batches import Batches, next_step
 from citadel.server.issuance import Issuance, Issued
 from citadel.server.request_metrics import RequestMetrics
@@ -46,7 +47,9 @@ class CertificateService:
 
     def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
         async def create_certificate(message: bytes, context: _Context) -> bytes:
-            return await self._call(message, context, client_certificates)
+            reply = await self._call(message, context, client_certificates)
+            await log_written()  # While the log keeps up, not even a crash can part a reply from its audit line.
+            return reply
 
         # Bytes in, so that a message which does not parse is refused and audited like any other mistake.
         return {"CreateCertificate": grpc.unary_unary_rpc_method_handler(create_certificate)}
@@ -60,12 +63,14 @@ class CertificateService:
             if self._metrics.in_progress > self._max_calls:
                 detail = f"the limit of {self._max_calls} calls in progress is reached"
                 raise Overloaded("too_many_calls", detail, "try again; add replicas, or raise --max-calls")
+            check_audit_log()
             async with asyncio.timeout(_time_allowed(context)):
                 await self._batches.turn()
                 request = _parse(message)
                 grant = await self._issuance.authenticate(_credentials(request, context, peer, client_certificates))
                 issued = await self._issuance.issue(grant, request.csr, request.validity_duration, peer)
                 await next_step()
+            audit_issued(request_id, issued)
         except asyncio.CancelledError:
             self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), grant, started)
             raise
@@ -77,7 +82,6 @@ class CertificateService:
             context.set_details(f"{text.format(refusal=refusal)} (request {request_id})")
             return b""
         self._metrics.issued(time.perf_counter() - started)
-        audit_issued(request_id, issued)
         self._record(issued)
         chain = (issued.leaf.public_bytes(Encoding.PEM).decode(), *issued.reply_tail)
         return IstioCertificateResponse(cert_chain=chain).SerializeToString()

@@ -69,10 +69,10 @@ class ScriptedCa:
         self.spoil = lambda elements, key: elements
         self._server = None
 
-    def start(self, name="localhost", tls_root=None):
+    def start(self, name="localhost", tls_root=None, clock_ahead=timedelta(0)):
         """Or starts again, with a new certificate of its own."""
         self.stop()
-        key, now = generate_key(), utc_now()
+        key, now = generate_key(), utc_now() + clock_ahead
         own = (tls_root or self.root).signer.sign_server([name], key.public_key(), Validity.between(now, now + DAY))
         pair = [(key_pem(key), pem(own).encode())]
         method = grpc.unary_unary_rpc_method_handler(self._sign, IstioCertificateRequest.FromString)

@@ -238,3 +238,22 @@ async def test_another_workloads_files_do_not_stop_a_vm_from_renewing(ca, start,
 async def test_a_token_sent_to_the_port_for_certificates_is_told_of_that_mistake(ca, settings):
     with pytest.raises(CitadelError, match="--mtls-listen"):
         await client.request_identity(settings, ca.mtls_address, [ca.root.certificate], "shop/web")
+
+
+@pytest.mark.parametrize("newline", ["", "\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_token_is_read_however_it_was_saved(tmp_path, encoding, newline):
+    token = "a.b-c_" * 2700
+    (tmp_path / "token").write_bytes((token + newline).encode(encoding))
+    assert client.read_token(tmp_path / "token") == token
+
+
+@pytest.mark.parametrize(("days", "verdict"), [(2, "is not yet valid"), (-2, "has expired")])
+@pytest.mark.parametrize("seen_in", ["the handshake", "the reply"])
+async def test_a_clock_that_is_two_days_from_the_cas_is_named_as_the_cause(ca, settings, seen_in, days, verdict):
+    if seen_in == "the handshake":
+        ca.start(clock_ahead=days * DAY)
+    ca.spoil = lambda elements, key: [pem(ca.root.leaf(key, now=utc_now() + days * DAY)), elements[-1]]
+    with pytest.raises(CitadelError, match=f"{verdict} by this machine's clock, which says 2") as failure:
+        await client.request_identity(settings, ca.address, [ca.root.certificate], "shop/web")
+    assert "--ca-root" not in str(failure.value)

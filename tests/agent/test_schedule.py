@@ -37,10 +37,10 @@ class World:
         self.catalog = Catalog(settings, lambda: self.now)
         self.renewer = Renewer(settings, self, self._deliver, lambda: self.now, random.Random(seed).random)
 
-    def poll_roots(self):
+    async def poll_roots(self):
         return None
 
-    def stored(self):
+    async def stored(self):
         return None
 
     async def issue(self, current):

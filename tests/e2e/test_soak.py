@@ -15,6 +15,7 @@ from citadel.durations import utc_now
 from tests.testbed.agent import Agent
 from tests.testbed.authorities import make_ca
 from tests.testbed.balancer import Balancer
+from tests.testbed.ca import refusal_of
 from tests.testbed.envoy import MutualTls, Traffic
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import Cluster
@@ -47,6 +48,16 @@ class Soak:
     def hang_the_api_server(self):
         with self.site.cluster.hung():
             time.sleep(OUTAGE)
+
+    def stick_the_logs(self):
+        """Those of one replica, until it refuses, and of both agents."""
+        victim = self.random.choice(self.replicas)
+        with ExitStack() as stack:
+            for process in (victim.process, *self.agents):
+                stack.enter_context(process.pipe.unread())
+            refusal_of(lambda: victim.sign(roots=victim.bundle()))  # So that there is a line to write.
+            wait_for(lambda: "the log is not being read" in victim.get("/ready")[1], "the replica to be unready")
+            assert victim.get("/healthz")[0] == 200
 
     def refuse_state_writes(self):
         self._while_writing(self.proxy.fail(500, method="PATCH", path="/secrets/"))
@@ -101,7 +112,7 @@ def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(t
         cluster = stack.enter_context(Cluster(tmp_path / "cluster"))
         proxy = stack.enter_context(FaultProxy(cluster))
         site = Site(cluster, cluster.create_namespace(), tmp_path)
-        replicas = [stack.enter_context(site.replica(proxy=proxy, env=SETTINGS)) for _ in range(2)]
+        replicas = [stack.enter_context(site.replica(proxy=proxy, env=SETTINGS, piped=True)) for _ in range(2)]
         service = stack.enter_context(Balancer([replica.address for replica in replicas]))
         roots = stack.enter_context(site.mounted_roots())
         agents = [
@@ -115,6 +126,7 @@ def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(t
                     f"{LIFETIME}s",
                     "--grace-ratio",
                     ratio,
+                    piped=True,
                 )
             ).ready()
             for name, ratio in (("client", "0.8"), ("server", "0.7"))
@@ -126,6 +138,7 @@ def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(t
             soak.kill_a_replica,
             soak.stop_the_api_server,
             soak.hang_the_api_server,
+            soak.stick_the_logs,
             soak.refuse_state_writes,
             soak.cut_state_writes_short,
         ]

@@ -20,7 +20,7 @@ class Agent(Process):
         agent.ready()
     """
 
-    def __init__(self, folder, ca_addr, ca_root, token, *flags, env=None, socket=None):
+    def __init__(self, folder, ca_addr, ca_root, token, *flags, env=None, socket=None, piped=False):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.token_file = self.folder / "token"
@@ -33,7 +33,7 @@ class Agent(Process):
         self.url = f"http://{monitoring}"
         command = [*CITADEL, "agent", "--ca-addr", ca_addr, "--ca-root", ca_root, "--token-file", self.token_file]
         command += ["--socket", self.socket, "--monitoring", monitoring, *flags]
-        super().__init__(command, self.folder / "agent.log", env)
+        super().__init__(command, self.folder / "agent.log", env, piped=piped)
 
     @classmethod
     def of(cls, ca, account, *flags, token=None, **options):

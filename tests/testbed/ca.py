@@ -18,14 +18,14 @@ METHOD = "/istio.v1.auth.IstioCertificateService/CreateCertificate"
 class Ca:
     """One replica. Its state is `folder/state` unless another is given. Entering it waits until it is ready."""
 
-    def __init__(self, folder, *flags, state=None, kubeconfig=None, env=None, wait=True):
+    def __init__(self, folder, *flags, state=None, kubeconfig=None, env=None, wait=True, piped=False):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.state = state or self.folder / "state"
         self.address = f"127.0.0.1:{free_port()}"
         self.monitoring = f"127.0.0.1:{free_port()}"
         self.where = ["--state", self.state, *(["--kubeconfig", kubeconfig] if kubeconfig else [])]
-        self.flags, self.env, self._wait = list(flags), env, wait
+        self.flags, self.env, self._wait, self._piped = list(flags), env, wait, piped
         self.process = None
 
     def __enter__(self):
@@ -41,7 +41,8 @@ class Ca:
 
     def start(self, wait=True):
         command = [*CITADEL, "serve", *self.where, "--listen", self.address, "--monitoring", self.monitoring]
-        self.process = Process([*command, *self.flags], self.folder / f"ca-{self.address[-5:]}.log", self.env)
+        log = self.folder / f"ca-{self.address[-5:]}.log"
+        self.process = Process([*command, *self.flags], log, self.env, piped=self._piped)
         if wait:
             self.wait_ready()
         return self

@@ -8,10 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -103,12 +104,75 @@ def citadel(*args, check=True, env=None, stdin="", timeout=120):
     return result
 
 
-class Process:
-    """A program in the background, with its output in a file. As a context manager, it is stopped on exit."""
+class LogPipe:
+    """A pipe to a log file, like a container runtime's, that can be left unread or closed for a while."""
 
-    def __init__(self, command, log, env=None, cwd=None):
+    def __init__(self, log):
+        self._log, self._fifo = log, log.with_suffix(".pipe")
+        self._copying, self._ended = threading.Lock(), threading.Event()
+        self._fifo.unlink(missing_ok=True)
+        os.mkfifo(self._fifo)
+        log.touch()
+        self._open()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def writing_end(self):
+        return self._fifo.open("wb")
+
+    @contextmanager
+    def unread(self):
+        """It starts full, so the very next line is held up."""
+        with self._copying:
+            filler = os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK)
+            with suppress(BlockingIOError):
+                while True:
+                    os.write(filler, b"\n")
+            os.close(filler)
+            yield
+
+    @contextmanager
+    def closed(self):
+        with self._copying:
+            self._copy()
+            os.close(self._reader)
+            try:
+                yield
+            finally:
+                self._open()
+
+    def end(self):
+        """For when the program has ended. All that it wrote is then in the file."""
+        self._ended.set()
+        self._thread.join(10)
+
+    def _open(self):
+        self._reader = os.open(self._fifo, os.O_RDONLY | os.O_NONBLOCK)
+
+    def _run(self):
+        while not self._ended.wait(0.01):
+            with self._copying:
+                self._copy()
+        with self._copying:
+            self._copy()
+            os.close(self._reader)
+
+    def _copy(self):
+        with self._log.open("ab") as file, suppress(BlockingIOError):
+            while data := os.read(self._reader, 1 << 16):
+                file.write(data)
+
+
+class Process:
+    """A program in the background, with its output in a file. As a context manager, it is stopped on exit.
+
+    If `piped`, the output gets there through `pipe`.
+    """
+
+    def __init__(self, command, log, env=None, cwd=None, piped=False):
         self.log = Path(log)
-        with self.log.open("ab") as output:
+        self.pipe = LogPipe(self.log) if piped else None
+        with self.pipe.writing_end() if piped else self.log.open("ab") as output:
             self.popen = subprocess.Popen(
                 [str(part) for part in command],
                 stdin=subprocess.DEVNULL,
@@ -142,13 +206,19 @@ class Process:
     def stop(self, how=signal.SIGTERM, timeout=20):
         self.popen.send_signal(how)
         try:
-            return self.popen.wait(timeout)
+            return self._wait(timeout)
         except subprocess.TimeoutExpired:
             return self.kill()
 
     def kill(self):
         self.popen.kill()
-        return self.popen.wait()
+        return self._wait()
+
+    def _wait(self, timeout=None):
+        status = self.popen.wait(timeout)
+        if self.pipe:
+            self.pipe.end()
+        return status
 
     def __enter__(self):
         return self

@@ -97,10 +97,12 @@ spec:
             periodSeconds: 1
             failureThreshold: 120
           # Never /ready: a restart would throw away the caches with which a replica rides out an API server outage.
+          # /healthz fails only when the event loop stands still. The slack is for a replica that is short of CPU.
           livenessProbe:
             httpGet: {path: /healthz, port: http-monitoring}
-            timeoutSeconds: 5
-            failureThreshold: 6
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 7
           readinessProbe:
             httpGet: {path: /ready, port: http-monitoring}
             periodSeconds: 3
