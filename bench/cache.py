@@ -25,7 +25,8 @@ from bench.usage import heap_mib
 from citadel.auth.caller import Credentials
 from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
-from citadel.kube.client import Reply
+from citadel.kube.client import Page, Reply
+from citadel.kube.decoding import decode_list
 from citadel.server.authentication import open_gatekeeper
 
 SMALL = 1_000
@@ -94,13 +95,14 @@ class StandInApi:
             ],
         }
 
-    async def request(self, method, path, *, params=None, **_):
+    async def request(self, method, path, **_):
         if path == "/.well-known/openid-configuration":
             return Reply({"issuer": ISSUER}, None)
-        if path == "/openid/v1/jwks":
-            jwk = jwt.algorithms.RSAAlgorithm.to_jwk(KEY.public_key(), as_dict=True)
-            return Reply({"keys": [jwk | {"kid": "key"}]}, None)
-        # Any other path, such as a TokenReview, means that the cache did not answer.
+        assert path == "/openid/v1/jwks", "the cache did not answer"
+        jwk = jwt.algorithms.RSAAlgorithm.to_jwk(KEY.public_key(), as_dict=True)
+        return Reply({"keys": [jwk | {"kid": "key"}]}, None)
+
+    async def page(self, path, params, keep, **_):
         make, total = {"/api/v1/pods": (self.pod, self.pods), "/api/v1/serviceaccounts": (self.account, self.accounts)}[
             path
         ]
@@ -109,8 +111,13 @@ class StandInApi:
         metadata = {"resourceVersion": "1", "continue": str(end) if end < total else ""}
         text = json.dumps({"metadata": metadata, "items": [make(n) for n in range(start, end)]})
         text = text.replace('"containers": null', f'"containers": {CONTAINERS}')
-        await asyncio.sleep(0.001)
-        return Reply(json.loads(text), None)
+
+        async def chunks():
+            await asyncio.sleep(0.001)
+            yield text.encode()
+
+        found = await decode_list(chunks(), len(text), keep)
+        return Page(found["items"], metadata["resourceVersion"], metadata["continue"])
 
     async def stream(self, path, *, params, limit):
         await asyncio.sleep(int(params["timeoutSeconds"]))

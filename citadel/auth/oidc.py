@@ -1,7 +1,8 @@
 """Tokens from the OpenID Connect issuer that JWT_RULE names."""
 
 import json
-from datetime import datetime
+import time
+from datetime import datetime, timedelta
 from typing import Any
 
 import aiohttp
@@ -21,6 +22,7 @@ from citadel.auth.tokens import (
 )
 from citadel.errors import CitadelError, Unauthenticated, Unavailable
 from citadel.pki.spiffe import SpiffeId
+from citadel.proxies import in_no_proxy_network
 from citadel.replies import read_body
 
 _MAX_DOCUMENT_BYTES = 1024 * 1024
@@ -39,7 +41,9 @@ class OidcIssuer:
     async def authenticate(self, token: Token, peer: str, now: datetime) -> SpiffeId:
         check_algorithm(token)
         if not self._key_for(token):
+            started = time.monotonic()
             await self._refetches.run(None, peer, self.keyring.refetched)
+            now += timedelta(seconds=time.monotonic() - started)
         key = self._key_for(token)
         if key is None and self.keyring.problem:
             raise Unavailable("auth_unavailable", self.keyring.problem, "check the issuer, and JWT_RULE")
@@ -60,19 +64,21 @@ class OidcIssuer:
 
     async def _fetch_keys(self) -> KeySet:
         issuer = self.rule.issuer
-        async with aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=True) as session:
-            if not (url := self.rule.jwks_uri):
-                discovery = await _fetch(session, f"{issuer.rstrip('/')}/.well-known/openid-configuration")
-                if discovery.get("issuer") != issuer:
-                    raise CitadelError(f"{issuer} calls itself {discovery.get('issuer')!r:.200}")
-                url = check_key_url(discovery.get("jwks_uri"))
-            return KeySet.parse(issuer, await _fetch(session, url))
+        if not (url := self.rule.jwks_uri):
+            discovery = await _fetch(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+            if discovery.get("issuer") != issuer:
+                raise CitadelError(f"{issuer} calls itself {discovery.get('issuer')!r:.200}")
+            url = check_key_url(discovery.get("jwks_uri"))
+        return KeySet.parse(issuer, await _fetch(url))
 
 
-async def _fetch(session: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+async def _fetch(url: str) -> dict[str, Any]:
     try:
         # A redirect could lead from HTTPS to plain HTTP.
-        async with session.get(url, allow_redirects=False) as response:
+        async with (
+            aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=not in_no_proxy_network(url)) as session,
+            session.get(url, allow_redirects=False) as response,
+        ):
             if response.status != 200:
                 raise ValueError(f"the status is {response.status}")
             data = await read_body(response, _MAX_DOCUMENT_BYTES)

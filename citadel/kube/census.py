@@ -12,6 +12,9 @@ from citadel.kube.publish.istiod import ISTIOD_TLS
 from citadel.kube.publish.objects import Family, blocks_of
 from citadel.kube.workloads import containers_of, find, projected_tokens, read_pod
 
+# No real setting is longer, and a pod's author must not decide how much the census holds or prints.
+_LONGEST_SETTING = 300
+
 
 @dataclass(frozen=True, slots=True)
 class Istiod:
@@ -47,21 +50,20 @@ class Census:
 
 async def take_census(api: Api, istio_namespace: str, roots: Family) -> Census:
     census = Census()
-    async for page in pages(api, "/api/v1/pods", {}):
-        for pod in page["items"] or ():
-            _count(census, pod, istio_namespace)
-    async for page in pages(api, f"/api/v1/namespaces/{istio_namespace}/configmaps", {}):
-        for item in page["items"] or ():
-            name = item["metadata"]["name"]
-            if (name == "istio" or name.startswith("istio-")) and (domain := _trust_domain(item)):
-                census.trust_domains[name] = domain
+    async for pods in pages(api, "/api/v1/pods", {}, lambda pod: (key_of(pod), _programs_in(pod, istio_namespace))):
+        for key, programs in pods.items:
+            _count(census, key, programs)
+    async for domains in pages(api, f"/api/v1/namespaces/{istio_namespace}/configmaps", {}, _trust_domain):
+        census.trust_domains.update(filter(None, domains.items))
     if roots.kind == "ClusterTrustBundle":
         # Read by name, which is all that a CA that does not publish may do.
         if reply := await api.get_if_present(f"{roots.collection()}/{roots.name}"):
             census.roots[key_of(reply.body)] = _roots_in(reply.body, roots)
     else:
-        async for page in pages(api, roots.collection(), roots.selectors):
-            census.roots |= {key_of(item): _roots_in(item, roots) for item in page["items"] or ()}
+        async for page in pages(
+            api, roots.collection(), roots.selectors, lambda item: (key_of(item), _roots_in(item, roots))
+        ):
+            census.roots.update(page.items)
     if secret := await find(api, ISTIOD_TLS.collection(istio_namespace), ISTIOD_TLS.name):
         census.istiod_tls = ISTIOD_TLS.files(secret)
     return census
@@ -71,36 +73,47 @@ def _roots_in(item: Json, family: Family) -> frozenset[str]:
     return frozenset(blocks_of(family.files(item).get(family.keys[0], "")))
 
 
-def _count(census: Census, item: Json, istio_namespace: str) -> None:
+def _count(census: Census, key: str, programs: list[Istiod | Proxy]) -> None:
+    for program in programs:
+        if isinstance(program, Istiod):
+            census.istiods.add(program)
+        else:
+            census.proxies[program] += 1
+            census.examples.setdefault(program, key)
+            census.proxy_namespaces.add(key.partition("/")[0])
+
+
+def _programs_in(item: Json, istio_namespace: str) -> list[Istiod | Proxy]:
     pod, app = read_pod(item), item["metadata"].get("labels", {}).get("app")
-    if pod.finished or pod.deleted_at:
-        return
-    for container in containers_of(item):
-        env = {variable["name"]: variable.get("value", "") for variable in container.get("env", ())}
+    found: list[Istiod | Proxy] = []
+    for container in () if pod.finished or pod.deleted_at else containers_of(item):
+        env = {each["name"]: each.get("value", "")[:_LONGEST_SETTING] for each in container.get("env", ())}
         if container["name"] == "discovery" and app == "istiod" and pod.namespace == istio_namespace:
             signs = env.get("ENABLE_CA_SERVER", "").lower() not in ("false", "f", "0")
-            census.istiods.add(Istiod(env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes", signs))
+            found.append(Istiod(env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes", signs))
         elif container["name"] == "istio-proxy":
             proxy = Proxy(
                 cluster_id=env.get("ISTIO_META_CLUSTER_ID", ""),
                 trust_domain=env.get("TRUST_DOMAIN", ""),
-                audience=_audience(item),
+                audience=_audience(item)[:_LONGEST_SETTING],
                 ca_address=env.get("CA_ADDR") or env.get("CA_ADDRESS", ""),
                 node_account=f"{pod.namespace}/{pod.account}" if app == "ztunnel" else "",
             )
-            census.proxies[proxy] += 1
-            census.examples.setdefault(proxy, key_of(item))
-            census.proxy_namespaces.add(pod.namespace)
+            found.append(proxy)
+    return found
 
 
 def _audience(pod: Json) -> str:
     return next((audience for volume, audience in projected_tokens(pod) if volume == "istio-token" and audience), "")
 
 
-def _trust_domain(config_map: Json) -> str | None:
-    """None unless it holds a mesh configuration."""
+def _trust_domain(config_map: Json) -> tuple[str, str] | None:
+    """Its name and its trust domain, or None unless it holds a mesh configuration."""
+    name = config_map["metadata"]["name"]
+    if name != "istio" and not name.startswith("istio-"):
+        return None
     try:
         mesh = yaml.safe_load(config_map.get("data", {}).get("mesh", ""))
     except (yaml.YAMLError, ValueError, RecursionError):
         return None
-    return str(mesh.get("trustDomain") or "cluster.local") if isinstance(mesh, dict) else None
+    return (name, str(mesh.get("trustDomain") or "cluster.local")) if isinstance(mesh, dict) else None

@@ -1,42 +1,50 @@
 """Raw JSON requests to one Kubernetes API server.
 
-This is the only module that touches the `kubernetes` library. It uses the configuration loaders
-and the REST client, but not the models, which cost six times the CPU of plain JSON.
+Of the `kubernetes` library it uses the configuration loaders and the REST client, but not the
+models, which cost six times the CPU of plain JSON.
 """
 
 import asyncio
-import json
+import ssl
 import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
 import aiohttp
 import structlog
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
-from kubernetes.aio.config import incluster_config, kube_config
+from kubernetes.aio.config import incluster_config
 from kubernetes.aio.config.config_exception import ConfigException
 
 from citadel.errors import CitadelError
+from citadel.kube.decoding import Json as Json
+from citadel.kube.decoding import decode_lines, decode_list, decode_object
+from citadel.kube.exec_plugin import PluginFailed, load_kubeconfig
+from citadel.proxies import in_no_proxy_network
 from citadel.replies import read_body
 
-Json = dict[str, Any]
+T = TypeVar("T")
 
 TIMEOUT = timedelta(seconds=5)
-# It only ends a reply that has no end, as it must leave room for a page of 100 objects the size of a full Secret.
-MAX_REPLY_BYTES = 160 * 2**20
+PAGE_TIMEOUT = timedelta(seconds=30)
+# For one object, alone or in a list or a watch. The API server takes at most 3 MiB in a write, and JSON can
+# spend six bytes on each of them.
+MAX_REPLY_BYTES = 64 * 2**20
+_LONGEST_RETRY_AFTER_SECONDS = 30
+_BUNDLES_V1 = "/apis/certificates.k8s.io/v1/clustertrustbundles"
+_BUNDLES_V1BETA1 = "/apis/certificates.k8s.io/v1beta1/clustertrustbundles"
 _RELOAD_SECONDS = 60.0
 _RELOAD_AFTER_401_SECONDS = 1.0
-# RecursionError is JSON nested too deeply.
-_NO_ANSWER = (OSError, ValueError, RecursionError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
+_NO_ANSWER = (OSError, ValueError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 log = structlog.get_logger()
 
@@ -44,9 +52,25 @@ log = structlog.get_logger()
 class ApiError(CitadelError):
     """A request failed. `status` is the HTTP status, or 0 when there was no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, *, retry_after: float = 0, names_object: bool = False) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
+        """The seconds for which the server asks to be left alone."""
+        self.names_object = names_object
+        """It tells a 404 for a missing object from one for a path that is not served."""
+
+
+class PageCutShort(ApiError):
+    """A page of a list began to arrive, but did not end. A smaller one might."""
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: list[T]
+    version: str
+    more: str
+    """The token for the next page. It is empty on the last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +88,7 @@ class _Access:
     transport: RESTClientObject
     # Everything that the transport was built from: while it is the same, connections are kept.
     fingerprint: tuple[object, ...]
+    has_credentials: bool
 
 
 class Api:
@@ -91,7 +116,19 @@ class Api:
         with self._translating(method, path):
             async with asyncio.timeout(timeout.total_seconds()):
                 async with await self._send(method, path, params, body, timeout) as response:
-                    return Reply(_object(await read_body(response, MAX_REPLY_BYTES)), _date(response))
+                    return Reply(await decode_object(await read_body(response, MAX_REPLY_BYTES)), _date(response))
+
+    async def page(
+        self, path: str, params: Mapping[str, str], keep: Callable[[Json], T], *, timeout: timedelta = PAGE_TIMEOUT
+    ) -> Page[T]:
+        """One page of a list, of which only `keep(item)` is held. `timeout` is for the reply to begin."""
+        with self._translating("GET", path):
+            async with asyncio.timeout(timeout.total_seconds()):
+                response = await self._send("GET", path, params, None, PAGE_TIMEOUT)
+        with self._translating("GET", path, PageCutShort):
+            async with response:
+                found = await decode_list(response.content.iter_any(), MAX_REPLY_BYTES, keep)
+        return Page(found["items"] or [], found["metadata"]["resourceVersion"], found["metadata"].get("continue", ""))
 
     async def get_if_present(self, path: str) -> Reply | None:
         try:
@@ -105,8 +142,8 @@ class Api:
         """Yield the objects of a watch. It must end by itself, cleanly, within `limit`."""
         with self._translating("GET", path):
             async with await self._send("GET", path, params, None, limit) as response:
-                async for line in response.content:
-                    yield _object(line)
+                async for event in decode_lines(response.content.iter_any(), MAX_REPLY_BYTES):
+                    yield event
 
     async def close(self) -> None:
         await self._access.transport.close()
@@ -118,6 +155,17 @@ class Api:
         params: Mapping[str, str] | None,
         body: object,
         limit: timedelta,
+    ) -> aiohttp.ClientResponse:
+        try:
+            return await self._send_once(method, path, params, body, limit)
+        except ApiError as error:
+            if error.status != 404 or error.names_object or not path.startswith(_BUNDLES_V1):
+                raise
+        # Older API servers have only the beta. Asking each time follows a cluster through its upgrade.
+        return await self._send_once(method, path.replace(_BUNDLES_V1, _BUNDLES_V1BETA1), params, body, limit)
+
+    async def _send_once(
+        self, method: str, path: str, params: Mapping[str, str] | None, body: object, limit: timedelta
     ) -> aiohttp.ClientResponse:
         target = f"{path}?{urlencode(params)}" if params else path
         await self._reload(_RELOAD_SECONDS)
@@ -132,7 +180,7 @@ class Api:
             return response
         async with response:
             data = await read_body(response, MAX_REPLY_BYTES)
-        raise ApiError(response.status, _describe(method, path, response, data))
+        raise await _refusal(method, path, response, data)
 
     async def _reload(self, older_than: float) -> None:
         if time.monotonic() - self._loaded_at < older_than:
@@ -141,24 +189,26 @@ class Api:
         self._loaded_at = time.monotonic()
         try:
             new = await self._load()
+            if self._access.has_credentials and not new.has_credentials:
+                raise ApiError(0, "the kubeconfig or its token file holds none now")
         except ApiError as error:
             log.warning("keeping the previous Kubernetes credentials", error=str(error))
             return
         old = self._access
         if new.fingerprint == old.fingerprint:
-            self._access = _Access(new.host, new.authorization, old.transport, old.fingerprint)
+            self._access = replace(new, transport=old.transport)
         else:
             self._access = new
             await old.transport.close()
 
     @contextmanager
-    def _translating(self, method: str, path: str) -> Iterator[None]:
+    def _translating(self, method: str, path: str, kind: type[ApiError] = ApiError) -> Iterator[None]:
         try:
             yield
         except _NO_ANSWER as error:
             # A response error prints the request's headers in its repr, so only str() is safe.
             cause = "timed out" if isinstance(error, TimeoutError) else str(error)
-            raise ApiError(
+            raise kind(
                 0,
                 f"no answer from the Kubernetes API server at {self.host} "
                 f"to {method} {path}: {cause or type(error).__name__}",
@@ -202,9 +252,12 @@ async def _load_own(kubeconfig: Path | None) -> _Access:
         if kubeconfig is None:
             incluster_config.load_incluster_config(settings, try_refresh_token=False)  # type: ignore[no-untyped-call]
         else:
-            _require_file(kubeconfig)
-            await kube_config.load_kube_config(str(kubeconfig), client_configuration=settings, persist_config=False)  # type: ignore[no-untyped-call]
+            await load_kubeconfig(kubeconfig, settings)
         return _access(settings)
+    except PluginFailed as error:
+        raise ApiError(0, f"cannot use {source}: {error}; run it by hand to see why") from None
+    except UnicodeDecodeError:
+        raise ApiError(0, f"cannot use {source}: it or its token file is not UTF-8; save it as UTF-8") from None
     except Exception as error:  # The loaders raise whatever a malformed file leads them into.
         # Their messages can quote the file, credentials and all.
         quotable = isinstance(error, OSError) or (not kubeconfig and type(error) is ConfigException)
@@ -234,11 +287,6 @@ async def _load_endpoint(endpoint: Endpoint) -> _Access:
         raise ApiError(0, f"cannot load the certificates for {endpoint.server}: {error}") from None
 
 
-def _require_file(path: Path) -> None:
-    """The library takes a missing file for an empty one."""
-    path.open("rb").close()
-
-
 def _access(settings: Configuration) -> _Access:
     if not settings.host.startswith("https://"):
         raise OSError("its server is not an https:// address")
@@ -252,8 +300,15 @@ def _access(settings: Configuration) -> _Access:
     )
     # Python 3.13 turned strict checks on, which the certificates of older clusters fail.
     settings.disable_strict_ssl_verification = True
-    authorization = settings.api_key.get("BearerToken", "").strip() or None
-    return _Access(settings.host, authorization, RESTClientObject(settings), fingerprint)
+    settings.client_session_kwargs = {"trust_env": not in_no_proxy_network(settings.host)}
+    transport = RESTClientObject(settings)
+    # As for kubectl, any certificate in the CA file is an anchor, even an intermediate.
+    transport.ssl_context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    # The library has read the token file, and kept any byte-order mark.
+    scheme, _, token = settings.api_key.get("BearerToken", "").partition(" ")
+    token = token.removeprefix("\ufeff").strip()
+    authorization = f"{scheme} {token}" if token else None
+    return _Access(settings.host, authorization, transport, fingerprint, bool(token or settings.cert_file))
 
 
 async def _exchange(
@@ -280,13 +335,6 @@ async def _exchange(
     return response
 
 
-def _object(data: bytes) -> Json:
-    parsed = json.loads(data)
-    if not isinstance(parsed, dict):
-        raise ValueError("the reply is not a JSON object")
-    return parsed
-
-
 def _date(response: aiohttp.ClientResponse) -> datetime | None:
     try:
         date = parsedate_to_datetime(response.headers.get("Date", ""))
@@ -295,14 +343,18 @@ def _date(response: aiohttp.ClientResponse) -> datetime | None:
     return date if date.tzinfo else None
 
 
-def _describe(method: str, path: str, response: aiohttp.ClientResponse, data: bytes) -> str:
+async def _refusal(method: str, path: str, response: aiohttp.ClientResponse, data: bytes) -> ApiError:
     try:
-        # For a 403 this names the account, the verb and the resource.
-        cause = str(_object(data)["message"])[:500]
-    except (ValueError, KeyError):
-        cause = response.reason or "no reason given"
-    fix = {401: "; renew Citadel's credentials", 403: "; grant that permission"}
-    return (
-        f"the Kubernetes API server answered {response.status} to {method} {path}: "
-        f"{cause}{fix.get(response.status, '')}"
+        status = await decode_object(data)
+    except ValueError:
+        status = {}
+    # For a 403 this names the account, the verb and the resource.
+    cause = str(status.get("message") or response.reason or "no reason given")[:500]
+    fix = {401: "; renew Citadel's credentials", 403: "; grant that permission"}.get(response.status, "")
+    wait, details = response.headers.get("Retry-After", ""), status.get("details")
+    return ApiError(
+        response.status,
+        f"the Kubernetes API server answered {response.status} to {method} {path}: {cause}{fix}",
+        retry_after=min(float(wait), _LONGEST_RETRY_AFTER_SECONDS) if wait.isdecimal() else 0,
+        names_object=isinstance(details, dict) and "name" in details,
     )

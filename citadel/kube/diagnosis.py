@@ -120,14 +120,19 @@ async def _check_impersonation(report: Diagnosis, api: Api, bearer: Bearer, sett
 
 async def _node_proxy(api: Api, node: str, settings: AuthSettings) -> Json | None:
     """A trusted account's pod if there is one, else one that is labelled as ztunnel's chart does it."""
-    pods = await select(api, "/api/v1/pods", {"spec.nodeName": node}) if node else []
-    candidates = []
-    for item in pods:
+
+    def rank(item: Json) -> tuple[bool, bool, str, str] | None:
         pod = read_pod(item)
         trusted = f"{pod.namespace}/{pod.account}" in settings.trusted_node_accounts
         if not pod.finished and (trusted or item["metadata"].get("labels", {}).get("app") == "ztunnel"):
-            candidates.append((trusted, pod.deleted_at is None, key_of(item), item))
-    return max(candidates)[-1] if candidates else None
+            return trusted, pod.deleted_at is None, pod.namespace, item["metadata"]["name"]
+        return None
+
+    ranks = await select(api, "/api/v1/pods", {"spec.nodeName": node}, rank) if node else []
+    if not (best := max(filter(None, ranks), default=None)):
+        return None
+    *_, namespace, name = best
+    return await find(api, f"/api/v1/namespaces/{namespace}/pods", name)
 
 
 def _bearer(item: Json, settings: AuthSettings) -> Bearer:

@@ -62,4 +62,4 @@ def _only(section: Any, allowed: tuple[str, ...]) -> dict[str, str]:
 
 
 def _decoded(section: dict[str, str], name: str) -> str | None:
-    return base64.b64decode(section[name]).decode("ascii") if name in section else None
+    return base64.b64decode(section[name]).decode("utf-8-sig") if name in section else None

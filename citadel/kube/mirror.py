@@ -11,18 +11,21 @@ from typing import Generic, NoReturn, TypeVar
 
 import structlog
 
-from citadel.kube.client import TIMEOUT, Api, ApiError, Json
+from citadel.kube.client import PAGE_TIMEOUT, TIMEOUT, Api, ApiError, Json, Page, PageCutShort
 
 T = TypeVar("T")
 
 WATCH_PERIOD = timedelta(seconds=30)
 # What reading JSON of the wrong shape raises.
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
-# Parsing a page holds the event loop, so pages are small.
+# The API server holds a whole page in memory, so pages are small.
 _PAGE_SIZE = 100
-_PAGE_TIMEOUT = timedelta(seconds=30)
+_LARGEST_PAGE_SIZE = 1_000_000
+_PAGE_ATTEMPTS = 10
 _FIRST_RETRY_SECONDS = 0.25
 _GONE = 410
+_TOO_MANY_REQUESTS = 429
+_GATEWAY_TIMEOUT = 504
 
 log = structlog.get_logger()
 
@@ -34,15 +37,36 @@ def key_of(item: Json) -> str:
     return f"{metadata['namespace']}/{name}" if "namespace" in metadata else name
 
 
-async def pages(api: Api, path: str, selectors: Mapping[str, str]) -> AsyncIterator[Json]:
-    """List a collection consistently, a page at a time."""
-    params = {**selectors, "limit": str(_PAGE_SIZE)}
+async def pages(
+    api: Api, path: str, selectors: Mapping[str, str], keep: Callable[[Json], T], size: int | None = None
+) -> AsyncIterator[Page[T]]:
+    """List a collection consistently, a page at a time, holding only `keep(item)`.
+
+    A page that the server sheds, or that is too heavy to arrive in time, is asked for again on its own.
+    """
+    params, failures = dict(selectors), 0
+    limit = size = size or _PAGE_SIZE
     while True:
-        page = (await api.request("GET", path, params=params, timeout=_PAGE_TIMEOUT)).body
+        started = time.monotonic()
+        try:
+            page = await api.page(path, params | {"limit": str(limit)}, keep)
+        except ApiError as error:
+            failures += 1
+            if failures == _PAGE_ATTEMPTS:
+                raise
+            if error.status == _TOO_MANY_REQUESTS:
+                await asyncio.sleep(error.retry_after or _FIRST_RETRY_SECONDS)
+            elif limit > 1 and (isinstance(error, PageCutShort) or error.status == _GATEWAY_TIMEOUT):
+                limit = max(1, limit // 10)
+            else:
+                raise
+            continue
+        if time.monotonic() - started < PAGE_TIMEOUT.total_seconds() / 4:
+            limit = min(size, 2 * limit)
         yield page
-        if not (more := page["metadata"].get("continue")):
+        if not page.more:
             return
-        params["continue"] = more
+        params["continue"], failures = page.more, 0
 
 
 class Mirror(Generic[T]):
@@ -50,6 +74,7 @@ class Mirror(Generic[T]):
 
     `on_change(key, old, new)` is called after each change to `items`, with None for absent.
     `synced` is set once `items` has been complete, and `problem` is the current failure, if any.
+    Where watches prove nothing, it lists again in time to keep its age below `fresh_for`.
     """
 
     def __init__(
@@ -61,6 +86,7 @@ class Mirror(Generic[T]):
         selectors: Mapping[str, str] | None = None,
         on_change: Callable[[str, T | None, T | None], None] | None = None,
         period: timedelta = WATCH_PERIOD,
+        fresh_for: timedelta | None = None,
     ) -> None:
         self.items: dict[str, T] = {}
         self.synced = asyncio.Event()
@@ -71,6 +97,10 @@ class Mirror(Generic[T]):
         self._selectors = dict(selectors or {})
         self._on_change = on_change
         self._period = max(1, int(period.total_seconds()))
+        self._list_again_after = (fresh_for or 6 * period) / 2
+        self._page_size = _PAGE_SIZE
+        self._expired = False
+        """The server has answered 410 since the copy was last proven current."""
         self._version: str | None = None
         self._current_at = -math.inf
 
@@ -83,13 +113,15 @@ class Mirror(Generic[T]):
     async def run(self) -> NoReturn:
         delay = _FIRST_RETRY_SECONDS
         while True:
+            asked_to_wait = 0.0
             try:
                 if self._version is None:
                     await self._list()
                 await self._watch()
             except ApiError as error:
+                asked_to_wait = error.retry_after
                 if error.status == _GONE:
-                    self._version = None
+                    self._start_over(error)
                 else:
                     self._report(str(error))
             except MALFORMED as error:
@@ -98,58 +130,74 @@ class Mirror(Generic[T]):
             else:
                 delay = _FIRST_RETRY_SECONDS
                 continue
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            await asyncio.sleep(max(asked_to_wait, delay * random.uniform(0.5, 1)))
             delay = min(delay * 2, self._period)
+
+    def _start_over(self, error: ApiError) -> None:
+        """One 410 is routine. But a list must end before etcd is next compacted, and fewer pages end sooner."""
+        if self._version is None:
+            self._page_size = min(10 * self._page_size, _LARGEST_PAGE_SIZE)
+        if self._expired:
+            self._report(f"the list of {self._path} keeps expiring before it ends: {error}")
+        self._version, self._expired = None, True
 
     async def _list(self) -> None:
         # Updating in place keeps requests served, and memory flat, during a long list.
         started = time.monotonic()
         unseen = set(self.items)
-        async for page in pages(self._api, self._path, self._selectors):
-            for item in page["items"] or ():
-                key = key_of(item)
+        async for page in pages(self._api, self._path, self._selectors, self._entry, self._page_size):
+            for key, kept in page.items:
                 unseen.discard(key)
-                self._set(key, self._keep(item))
-            version = page["metadata"]["resourceVersion"]
+                self._set(key, kept)
         for key in unseen:
             self._set(key, None)
-        self._version = version
+        self._version = page.version
         self._confirm(started)
+
+    def _entry(self, item: Json) -> tuple[str, T]:
+        return key_of(item), self._keep(item)
 
     async def _watch(self) -> None:
         """Follow changes for one period, and prove that none up to its start is missing.
 
-        A quiet watch looks like a dead one, so each begins with a consistent read. The copy is
-        as new as that read once the watch reaches its version, or falls quiet and is then ended
-        by the server on time.
+        A quiet watch looks like a dead one, so each begins with a consistent read. The copy is as new as that
+        read once an event or a bookmark has reached its version. That the watch ends on time proves nothing:
+        the server ends it by a timer, however stuck its own cache is.
         """
         started = time.monotonic()
-        probe = await self._api.request("GET", self._path, params={**self._selectors, "limit": "1"})
-        target = int(probe.body["metadata"]["resourceVersion"])
-        if target < int(self._version or 0):
+        probe = await self._api.page(self._path, self._selectors | {"limit": "1"}, key_of, timeout=TIMEOUT)
+        target, resumed_from = int(probe.version), self._version or ""
+        if target < int(resumed_from):
             raise ApiError(_GONE, "the cluster was restored from a backup")
         params = {
             **self._selectors,
             "watch": "true",
             "allowWatchBookmarks": "true",
-            "resourceVersion": self._version or "",
+            "resourceVersion": resumed_from,
             "timeoutSeconds": str(self._period),
         }
         limit = timedelta(seconds=self._period) + TIMEOUT
-        opened = heard = time.monotonic()
-        async with aclosing(self._api.stream(self._path, params=params, limit=limit)) as events:
-            async for event in events:
-                if int(self._apply(event)) >= target:
-                    self._confirm(started)
-                if event["type"] != "BOOKMARK":
-                    heard = time.monotonic()
-                # A backlog of events arrives without a pause; let requests in between them.
-                await asyncio.sleep(0)
-        ended = time.monotonic()
-        if ended - heard >= self._period / 2:
-            self._confirm(started)
-        elif ended - opened < self._period / 2:
+        opened = time.monotonic()
+        try:
+            async with aclosing(self._api.stream(self._path, params=params, limit=limit)) as events:
+                async for event in events:
+                    if int(self._apply(event)) >= target:
+                        self._confirm(started)
+                    # A backlog of events arrives without a pause; let requests in between them.
+                    await asyncio.sleep(0)
+        except ApiError as error:
+            if error.status != _GONE and self._version != resumed_from:
+                self._list_again_if_old()  # The backlog may be growing faster than it is read.
+            raise
+        if time.monotonic() - opened < self._period / 2:
             raise ApiError(0, f"the Kubernetes API server ended the watch of {self._path} early")
+        if int(resumed_from) == target:
+            self._confirm(started)
+        self._list_again_if_old()
+
+    def _list_again_if_old(self) -> None:
+        if self.age() > self._list_again_after:
+            self._version = None
 
     def _apply(self, event: Json) -> str:
         kind, item = event["type"], event["object"]
@@ -173,7 +221,7 @@ class Mirror(Generic[T]):
             self._on_change(key, old, new)
 
     def _confirm(self, moment: float) -> None:
-        self._current_at = moment
+        self._current_at, self._expired = moment, False
         self.synced.set()
         if self.problem:
             log.info("watch recovered", server=self._api.host, path=self._path)

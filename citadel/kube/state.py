@@ -4,7 +4,7 @@ import base64
 from collections.abc import Mapping
 
 from citadel.errors import CitadelError
-from citadel.kube.client import Api, ApiError, Json, Reply
+from citadel.kube.client import TIMEOUT, Api, ApiError, Json, Reply
 from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
 from citadel.trust.document import DamagedState, decode, encode
 from citadel.trust.folder import ROOTS_FILE, STATE_FILE
@@ -80,14 +80,18 @@ class SecretFiles(_Secret):
 async def published_roots(api: Api, istio_namespace: str, config_map: str, trust_bundle: str) -> dict[str, bytes]:
     """istiod's own namespace speaks for the mesh. Others are asked only without it: nobody deletes a stale copy."""
     found = {}
-    if bundle := await api.get_if_present(f"/apis/certificates.k8s.io/v1beta1/clustertrustbundles/{trust_bundle}"):
+    if bundle := await api.get_if_present(f"/apis/certificates.k8s.io/v1/clustertrustbundles/{trust_bundle}"):
         found[f"ClusterTrustBundle {trust_bundle}"] = bundle.body["spec"]["trustBundle"].encode()
     params = {"fieldSelector": f"metadata.name={config_map}", "limit": "10"}
     for path in (f"/api/v1/namespaces/{istio_namespace}/configmaps", "/api/v1/configmaps"):
-        for item in () if found else (await api.request("GET", path, params=params)).body["items"]:
-            if roots := item.get("data", {}).get(ROOTS_FILE, "").strip():
-                found[f"ConfigMap {item['metadata']['namespace']}/{config_map}"] = roots.encode()
+        for namespace, roots in () if found else (await api.page(path, params, _roots_in, timeout=TIMEOUT)).items:
+            if roots:
+                found[f"ConfigMap {namespace}/{config_map}"] = roots
     return found
+
+
+def _roots_in(config_map: Json) -> tuple[str, bytes]:
+    return config_map["metadata"]["namespace"], config_map.get("data", {}).get(ROOTS_FILE, "").strip().encode()
 
 
 def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -1,14 +1,17 @@
 """Pods, accounts and namespaces, cut down to the fields that Citadel reads."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from sys import intern
+from typing import TypeVar
 
 from citadel.auth.cluster import Account, Bearer, Placement, Pod
 from citadel.auth.impersonation import DATAPLANE_MODE
 from citadel.kube.client import Api, Json
 from citadel.kube.mirror import pages
 from citadel.pki.spiffe import SpiffeId
+
+T = TypeVar("T")
 
 
 def read_pod(item: Json) -> Pod:
@@ -47,14 +50,14 @@ def projected_tokens(item: Json) -> list[tuple[str, str]]:
     ]
 
 
-async def select(api: Api, path: str, fields: Mapping[str, str]) -> list[Json]:
+async def select(api: Api, path: str, fields: Mapping[str, str], keep: Callable[[Json], T]) -> list[T]:
     """A consistent read. It is a list even for one object, so it needs no permission beyond a mirror's."""
     selector = ",".join(f"{name}={value}" for name, value in fields.items())
-    return [item async for page in pages(api, path, {"fieldSelector": selector}) for item in page["items"] or ()]
+    return [item async for page in pages(api, path, {"fieldSelector": selector}, keep) for item in page.items]
 
 
 async def find(api: Api, path: str, name: str) -> Json | None:
-    return next(iter(await select(api, path, {"metadata.name": name})), None)
+    return next(iter(await select(api, path, {"metadata.name": name}, dict)), None)
 
 
 async def look_up_placement(api: Api, bearer: Bearer, target: SpiffeId, *, with_mode: bool) -> Placement:
@@ -63,7 +66,7 @@ async def look_up_placement(api: Api, bearer: Bearer, target: SpiffeId, *, with_
     if caller is None or not caller.node:
         return Placement(caller)
     fields = {"spec.nodeName": caller.node, "spec.serviceAccountName": target.account}
-    targets = [read_pod(item) for item in await select(api, f"/api/v1/namespaces/{target.namespace}/pods", fields)]
+    targets = await select(api, f"/api/v1/namespaces/{target.namespace}/pods", fields, read_pod)
     namespace = await find(api, "/api/v1/namespaces", target.namespace) if with_mode and targets else None
     return Placement(caller, targets, read_dataplane_mode(namespace) if namespace else "")
 

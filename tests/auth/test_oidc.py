@@ -8,8 +8,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from citadel.auth.settings import JwtRule
+from citadel.durations import utc_now
 from tests.testbed.gate import least_kubeconfig, open_gate, spiffe
 from tests.testbed.kube import ec_key
+from tests.testbed.process import free_port, until
 
 
 class Issuer:
@@ -124,3 +126,20 @@ async def test_a_rule_that_matches_the_clusters_tokens_does_not_break_node_proxi
     async with open_gate(least_kubeconfig(cluster), jwt_rule=rule, trusted_node_accounts=trusted) as gate:
         assert await gate.verdict(ztunnel) == "oidc"
         assert await gate.verdict(ztunnel, impersonate=spiffe(namespace, "app")) == "token"
+
+
+@pytest.mark.parametrize(("no_proxy", "verdict"), [("127.0.0.0/8", "oidc"), ("10.0.0.0/8", "auth_unavailable")])
+async def test_only_an_issuer_inside_a_cidr_of_no_proxy_is_reached_directly(issuer, monkeypatch, no_proxy, verdict):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    async with open_gate(jwt_rule=issuer.rule()) as gate:
+        assert await gate.verdict(issuer.token()) == verdict
+
+
+async def test_a_token_that_expires_while_its_key_is_fetched_is_refused(issuer, monkeypatch):
+    monkeypatch.setattr("citadel.auth.keyring._PAUSE_SECONDS", 1)
+    async with open_gate(jwt_rule=issuer.rule()) as gate:
+        await until(lambda: issuer.fetches)
+        issuer.keys = {"second": ec_key()}
+        now = utc_now()
+        assert await gate.verdict(issuer.token("second", exp=now.timestamp() - 59.9999), now=now) == "token_expired"

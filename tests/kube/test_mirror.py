@@ -1,9 +1,13 @@
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
+import pytest
+
 from citadel.kube.client import connect
 from citadel.kube.mirror import Mirror
+from tests.testbed.faults import FaultProxy
 from tests.testbed.process import until
 
 SECOND = timedelta(seconds=1)
@@ -16,7 +20,7 @@ async def mirrored(cluster, namespace, proxy, **options):
         mirror = Mirror(api, path, lambda item: item["metadata"]["name"], period=SECOND, **options)
         task = asyncio.create_task(mirror.run())
         try:
-            await until(mirror.synced.is_set)
+            await until(mirror.synced.is_set, timeout=20)
             yield mirror
         finally:
             task.cancel()
@@ -40,10 +44,70 @@ async def test_it_lists_in_pages_and_then_follows_changes(cluster, namespace, pr
     assert changes[5:] == [(f"{namespace}/a", "a", None), (f"{namespace}/f", None, "f")]
 
 
-async def test_a_quiet_collection_stays_fresh_without_listing_again(cluster, namespace, proxy):
+def bookmark(version):
+    return {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(version)}}}
+
+
+def stand_still(proxy, *, listed, probed, bookmarked):
+    """The test server has no watch cache, and so sends no bookmarks. This plays one that does."""
+    proxy.answer({"metadata": {"resourceVersion": str(listed)}, "items": []}, path="limit=100")
+    proxy.answer({"metadata": {"resourceVersion": str(probed)}, "items": []}, path="limit=1$")
+    proxy.answer(bookmark(bookmarked), path="watch=true", after=0.6)
+
+
+@pytest.mark.parametrize("probed", [5, 9], ids=["nothing was written", "a bookmark reaches the probe"])
+async def test_a_quiet_collection_stays_fresh_without_listing_again(cluster, namespace, proxy, probed):
+    stand_still(proxy, listed=5, probed=probed, bookmarked=probed)
     async with mirrored(cluster, namespace, proxy) as mirror:
-        await until(lambda: proxy.count("GET", "watch=true") >= 4 and mirror.age() < 2 * SECOND)
+        await until(lambda: proxy.count("GET", "watch=true") >= 7 and mirror.age() < 2 * SECOND)
     assert proxy.count("GET", "limit=100") == 1
+
+
+async def test_a_watch_that_ends_on_time_but_behind_proves_nothing_and_a_new_list_does(cluster, namespace, proxy):
+    stand_still(proxy, listed=5, probed=9, bookmarked=6)
+    async with mirrored(cluster, namespace, proxy) as mirror:
+        await until(lambda: mirror.age() > 2.5 * SECOND, timeout=10)
+        await until(lambda: proxy.count("GET", "limit=100") == 2 and mirror.age() < 2 * SECOND, timeout=10)
+
+
+@pytest.fixture
+def five_accounts(cluster, namespace, monkeypatch):
+    monkeypatch.setattr("citadel.kube.mirror._PAGE_SIZE", 2)
+    for name in "abcde":
+        cluster.create_account(namespace, name)
+
+
+@pytest.mark.usefixtures("five_accounts")
+async def test_a_page_that_is_shed_is_asked_for_again_after_the_wait_that_the_server_names(cluster, namespace, proxy):
+    proxy.fail(429, path="continue=", times=2, retry_after=1)
+    started = time.monotonic()
+    async with mirrored(cluster, namespace, proxy) as mirror:
+        assert time.monotonic() - started >= 2
+        assert sorted(mirror.items.values()) == list("abcde")
+    assert proxy.count("GET", r"\?limit=2$") == 1
+
+
+@pytest.mark.usefixtures("five_accounts")
+@pytest.mark.parametrize("fault", [FaultProxy.truncate, lambda proxy, **where: proxy.fail(504, **where)])
+async def test_pages_that_are_too_heavy_to_arrive_are_made_smaller(cluster, namespace, proxy, fault):
+    fault(proxy, path="limit=2")
+    async with mirrored(cluster, namespace, proxy) as mirror:
+        assert sorted(mirror.items.values()) == list("abcde")
+
+
+@pytest.mark.usefixtures("five_accounts")
+async def test_a_list_that_expires_between_pages_takes_larger_ones(cluster, namespace, proxy):
+    proxy.fail(410, path="continue=")
+    async with mirrored(cluster, namespace, proxy) as mirror:
+        assert (sorted(mirror.items.values()), mirror.problem) == (list("abcde"), None)
+
+
+async def test_a_list_that_keeps_expiring_is_reported(cluster, namespace, proxy):
+    async with mirrored(cluster, namespace, proxy) as mirror:
+        proxy.fail(410, path="serviceaccounts")
+        assert "keeps expiring" in await until(lambda: mirror.problem, timeout=10)
+        proxy.heal()
+        await until(lambda: not mirror.problem)
 
 
 async def test_a_silent_watch_ages_and_is_replaced(cluster, namespace, proxy, monkeypatch):

@@ -29,6 +29,10 @@ class Fault:
     times: int | None = None
     skip: int = 0
     hits: int = 0
+    body: dict | None = None
+    retry_after: int | None = None
+    after: float = 0
+    replies: int = 0
 
     def covers(self, method, path):
         return self.method in (None, method) and re.search(self.path, path) is not None
@@ -37,7 +41,7 @@ class Fault:
 class FaultProxy:
     """`requests` lists each (method, path) received, and `connections` counts those accepted."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, certificate_and_key=None):
         self.cluster = cluster
         self.port = free_port()
         self.requests = []
@@ -47,7 +51,8 @@ class FaultProxy:
         self._server = None
         self._changed = threading.Condition()
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.load_cert_chain(cluster.certificate_file, cluster.key_file)
+        files = [certificate_and_key] if certificate_and_key else [cluster.certificate_file, cluster.key_file]
+        self._tls.load_cert_chain(*files)
 
     def __enter__(self):
         self.start()
@@ -81,6 +86,18 @@ class FaultProxy:
     def hang(self, **where):
         """Hold requests, and the output of watches that are already open, until `heal`."""
         return self._add(Fault("hang", **where))
+
+    def hold_reply(self, **where):
+        """Let the API server answer, count that in `replies`, and hold the answer until `heal`."""
+        return self._add(Fault("hold reply", **where))
+
+    def truncate(self, **where):
+        """Close the connection in the middle of the reply's body."""
+        return self._add(Fault("truncate", **where))
+
+    def answer(self, body, status=200, **where):
+        """Answer with this JSON, `after` some seconds if given; the API server never sees the request."""
+        return self._add(Fault("fail", status, body=body, **where))
 
     def delay(self, seconds, **where):
         return self._add(Fault("delay", seconds, **where))
@@ -169,7 +186,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = proxy._take(self.command, self.path)
         proxy._hold(self.command, self.path, fault)
         if fault.kind == "fail":
-            self.refuse(int(fault.value))
+            time.sleep(fault.after)
+            self.refuse(fault)
             return
         if fault.kind == "delay":
             time.sleep(fault.value)
@@ -180,12 +198,20 @@ class _Handler(BaseHTTPRequestHandler):
         if fault.kind.startswith("cut"):
             self.close_connection = True
             return
+        if fault.kind == "hold reply":
+            with proxy._changed:
+                fault.replies += 1
+                proxy._changed.wait_for(lambda: all(each is not fault for each in proxy._faults))
         self.send_response_only(response.status)
         for name, value in response.getheaders():
             if name.lower() not in HOP_HEADERS:
                 self.send_header(name, value)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+        if fault.kind == "truncate":
+            self.wfile.write(b"1\r\n%s\r\n" % response.read(1))
+            self.close_connection = True
+            return
         while True:
             chunk = response.read1(65536)
             proxy._hold(self.command, self.path, fault)
@@ -194,9 +220,12 @@ class _Handler(BaseHTTPRequestHandler):
                 response.close()
                 return
 
-    def refuse(self, status):
-        body = json.dumps({"kind": "Status", "code": status, "message": "injected fault"}).encode()
+    def refuse(self, fault):
+        status = int(fault.value)
+        body = json.dumps(fault.body or {"kind": "Status", "code": status, "message": "injected fault"}).encode()
         self.send_response(status)
+        if fault.retry_after:
+            self.send_header("Retry-After", str(fault.retry_after))
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

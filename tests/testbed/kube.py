@@ -190,12 +190,13 @@ class Cluster:
             "Authorization": f"Bearer {token or self.admin_token}",
             "Content-Type": f"application/{kind}",
         }
+        data = body if isinstance(body, bytes) else body and json.dumps(body).encode()
         # The server drops idle connections.
         if time.monotonic() - getattr(self._local, "used", 0) > 30:
             connection.close()
         self._local.used = time.monotonic()
         try:
-            connection.request(method, path, body and json.dumps(body).encode(), headers)
+            connection.request(method, path, data, headers)
             response = connection.getresponse()
             text = response.read().decode()
         except BaseException:

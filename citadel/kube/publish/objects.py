@@ -43,7 +43,7 @@ class Family:
 
     def collection(self, namespace: str = "") -> str:
         if self.kind == "ClusterTrustBundle":
-            return "/apis/certificates.k8s.io/v1beta1/clustertrustbundles"
+            return "/apis/certificates.k8s.io/v1/clustertrustbundles"
         return f"/api/v1{f'/namespaces/{namespace}' if namespace else ''}/{self.kind.lower()}s"
 
     def key_in(self, namespace: str) -> str:
