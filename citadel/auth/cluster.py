@@ -49,6 +49,10 @@ class Placement:
     """The data-plane mode of their namespace."""
 
 
+class Forbidden(Exception):
+    """The API server works, but does not let Citadel ask."""
+
+
 class Cluster(Protocol):
     """Plain methods read caches. Coroutines ask the API server, and raise `Unavailable` if it does not answer."""
 
@@ -62,6 +66,12 @@ class Cluster(Protocol):
     def was_deleted(self, uid: str) -> bool:
         """True of a pod or account that was seen to go lately."""
 
+    def has_ended(self, uid: str) -> bool:
+        """True of a pod that was seen to finish or go lately."""
+
+    def check_in_use(self) -> None:
+        """Raises `Unavailable` once the cluster has been removed, or given another kubeconfig."""
+
     def token_age(self) -> timedelta:
         """Of the oldest of the keys, the pods and the accounts."""
 
@@ -70,6 +80,12 @@ class Cluster(Protocol):
     def placement_age(self) -> timedelta: ...
 
     async def look_up_placement(self, bearer: Bearer, target: SpiffeId) -> Placement: ...
+
+    async def look_up_account(self, namespace: str, name: str) -> Account | None:
+        """Raises `Forbidden` if Citadel may not list accounts."""
+
+    async def look_up_pod(self, namespace: str, name: str) -> Pod | None:
+        """Raises `Forbidden` if Citadel may not list pods."""
 
     async def review(self, token: str) -> Mapping[str, Any]:
         """The status of a TokenReview for the configured audiences."""

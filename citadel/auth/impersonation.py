@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 
 from citadel.auth.cluster import Bearer, Cluster, Placement, Pod
 from citadel.auth.lanes import Lane
@@ -15,7 +16,7 @@ DATAPLANE_MODE = "istio.io/dataplane-mode"
 class Impersonation:
     def __init__(self, settings: AuthSettings) -> None:
         self._settings = settings
-        self._look_ups: dict[str, Lane[None]] = defaultdict(lambda: Lane("a pod look-up", running=8, places=64))
+        self._look_ups: dict[str, Lane[Placement]] = defaultdict(lambda: Lane("a pod look-up", running=8, places=64))
 
     async def authorise(self, bearer: Bearer, requested: str, cluster: Cluster) -> SpiffeId:
         settings = self._settings
@@ -31,18 +32,34 @@ class Impersonation:
                 return True
             return False
 
-        async def look_up() -> None:
-            check_placement(bearer, target, await cluster.look_up_placement(bearer, target), settings)
+        async def look_up() -> Placement:
+            placement = await cluster.look_up_placement(bearer, target)
+            check_placement(bearer, target, placement, settings)  # Here, so that the lane counts a refusal.
+            return placement
 
         if cluster.placement_age() <= settings.fresh_for and cache_allows():
             return target
         # ztunnel can hear of a pod before the cache does, so only the API server may say no.
         try:
-            await self._look_ups[cluster.name].run((cluster, bearer, target), bearer.pod_uid, look_up)
+            found = await self._look_ups[cluster.name].run_afresh((cluster, bearer, target), bearer.pod_uid, look_up)
         except Unavailable:
+            cluster.check_in_use()
             if cluster.placement_age() > settings.max_staleness or not cache_allows():
                 raise
+        else:
+            cluster.check_in_use()
+            check_placement(bearer, target, _without_ended(found, cluster), settings)
         return target
+
+
+def _without_ended(placement: Placement, cluster: Cluster) -> Placement:
+    """The watch may have seen a pod end while the look-up's answer was on its way."""
+    caller = placement.caller
+    return replace(
+        placement,
+        caller=None if caller and cluster.has_ended(caller.uid) else caller,
+        targets=[pod for pod in placement.targets if not cluster.has_ended(pod.uid)],
+    )
 
 
 def check_enabled(settings: AuthSettings) -> None:

@@ -6,10 +6,11 @@ Callers that are trusted differently wait in different lanes, so that one kind c
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from citadel.errors import Overloaded, Refusal, Unavailable
+from citadel.errors import Overloaded, Refusal, Unauthenticated, Unavailable
 
 _Result = TypeVar("_Result")
 
@@ -42,8 +43,9 @@ class Budget:
 
 @dataclass(slots=True)
 class _Flight(Generic[_Result]):
-    task: asyncio.Task[_Result]
+    task: asyncio.Task[_Result] = field(init=False)
     waiters: int = 0
+    begun: bool = False
 
 
 class Lane(Generic[_Result]):
@@ -66,7 +68,8 @@ class Lane(Generic[_Result]):
         flight = self._flights.get(key)
         if flight is None or flight.task.done():
             self._charge(sender)
-            flight = self._flights[key] = _Flight(asyncio.create_task(self._call(sender, call)))
+            flight = self._flights[key] = _Flight()
+            flight.task = asyncio.create_task(self._call(flight, sender, call))
             # The last waiter may leave just as the call fails.
             flight.task.add_done_callback(lambda task: task.cancelled() or task.exception())
         self._waiting += 1
@@ -81,6 +84,14 @@ class Lane(Generic[_Result]):
                 if self._flights.get(key) is flight:
                     del self._flights[key]
 
+    async def run_afresh(self, key: object, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Like `run`, but the answer comes from a call that begins after this request did."""
+        if (flight := self._flights.get(key)) and flight.begun and not flight.task.done():
+            # Waiting it out lets all the latecomers share the next call.
+            with suppress(Unauthenticated):
+                await self.run(key, sender, call)
+        return await self.run(key, sender, call)
+
     def _charge(self, sender: Hashable) -> None:
         if not self._each_sender.allows(sender) or (self._all_senders and not self._all_senders.allows()):
             raise self._turned_away(f"too many requests have just failed {self._what}")
@@ -94,9 +105,12 @@ class Lane(Generic[_Result]):
             return Unavailable("auth_unavailable", f"{limit}, and the last got no answer ({self._outage})", "retry")
         return Overloaded("auth_overloaded", limit, "retry")
 
-    async def _call(self, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
+    async def _call(
+        self, flight: _Flight[_Result], sender: Hashable, call: Callable[[], Awaitable[_Result]]
+    ) -> _Result:
         try:
             async with asyncio.timeout(DEADLINE_SECONDS), self._running:
+                flight.begun = True
                 result = await call()
         except (TimeoutError, Unavailable) as error:
             self._each_sender.refund(sender)  # An outage is not the sender's fault.

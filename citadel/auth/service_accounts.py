@@ -1,12 +1,14 @@
 """Service-account tokens: the API server's own checks made from caches, and TokenReview for the rest."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
-from citadel.auth.cluster import Account, Bearer, Cluster, Pod
+from citadel.auth.cluster import Account, Bearer, Cluster, Forbidden, Pod
 from citadel.auth.lanes import Budget, Lane
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import (
@@ -21,10 +23,23 @@ from citadel.auth.tokens import (
 )
 from citadel.durations import format_time
 from citadel.errors import Unauthenticated, Unavailable
+from citadel.pki.spiffe import SpiffeId
 
 _EXTRA = "authentication.kubernetes.io/"
 # Any other member may be a binding, to a Secret for instance, that only the API server can check.
 _KNOWN_CLAIMS = frozenset({"namespace", "serviceaccount", "pod", "node", "warnafter"})
+
+
+@dataclass(frozen=True, slots=True)
+class _Binding:
+    """The objects that a signed token was made for."""
+
+    identity: SpiffeId
+    account_uid: str
+    pod: str = ""
+    pod_uid: str = ""
+    complete: bool = True
+    """False if it is bound to something else as well, which only the API server can check."""
 
 
 class TokenChecker:
@@ -39,19 +54,37 @@ class TokenChecker:
 
     async def authenticate(self, token: Token, cluster: Cluster, peer: str, now: datetime) -> tuple[Bearer, str]:
         """The bearer, and the method that decided."""
-        settings = self._settings
+        started = time.monotonic()
         signed = self._is_signed(token, cluster)
-        known = None
-        if signed and settings.token_check is TokenCheck.LOCAL:
-            known = check_locally(token, cluster, settings, now)
-        if known and cluster.token_age() <= settings.fresh_for:
+        known = self._known(token, cluster, signed, now)
+        if known and cluster.token_age() <= self._settings.fresh_for:
             return known, "token"
+
+        def judge_again() -> Bearer | None:
+            """Whatever has been learnt during the review counts, and so does the time that it took."""
+            cluster.check_in_use()
+            later = now + timedelta(seconds=time.monotonic() - started)
+            _check_not_expired(token, later)
+            signed_now = self._is_signed(token, cluster)
+            if signed and not signed_now:
+                detail = "the key that signed the token has just been withdrawn"
+                raise Unauthenticated("token_signature", detail, "if the caller is known, give it a new token")
+            return self._known(token, cluster, signed_now, later)
+
         try:
-            return await self._review(token, cluster, peer, signed), "token-review"
+            bearer = await self._review(token, cluster, peer, signed, now)
         except Unavailable:
-            if known and cluster.token_age() <= settings.max_staleness:
+            if known and (known := judge_again()) and cluster.token_age() <= self._settings.max_staleness:
                 return known, "token"
             raise
+        judge_again()
+        if self._settings.token_check is TokenCheck.LOCAL and cluster.was_deleted(bearer.pod_uid):
+            raise _revoked(f"the pod {bearer.identity.namespace}/{bearer.pod} has been deleted")
+        return bearer, "token-review"
+
+    def _known(self, token: Token, cluster: Cluster, signed: bool, now: datetime) -> Bearer | None:
+        local = signed and self._settings.token_check is TokenCheck.LOCAL
+        return check_locally(token, cluster, self._settings, now) if local else None
 
     def _is_signed(self, token: Token, cluster: Cluster) -> bool:
         check_algorithm(token)
@@ -67,11 +100,13 @@ class TokenChecker:
             return True
         return False
 
-    async def _review(self, token: Token, cluster: Cluster, peer: str, signed: bool) -> Bearer:
+    async def _review(self, token: Token, cluster: Cluster, peer: str, signed: bool, now: datetime) -> Bearer:
         async def review() -> Bearer:
             result = "failed"
             try:
                 status = await cluster.review(token.text)
+                if signed and status.get("error"):
+                    await _check_storage_answers(token, cluster, self._settings, now)
                 result = "refused"
                 bearer = read_review(status, self._settings)
                 result = "accepted"
@@ -92,6 +127,22 @@ def check_locally(token: Token, cluster: Cluster, settings: AuthSettings, now: d
 
     No refusal here can be undone by news, so each holds however old the caches are.
     """
+    if not (bound := _binding_of(token, cluster, settings, now)):
+        return None
+    namespace, name = bound.identity.namespace, bound.identity.account
+    account = cluster.account(namespace, name)
+    account_stands = _stands(f"account {namespace}/{name}", account, bound.account_uid, cluster, now)
+    if not bound.pod:
+        return Bearer(bound.identity) if account_stands and bound.complete else None
+    pod = cluster.pod(namespace, bound.pod)
+    pod_stands = _stands(f"pod {namespace}/{bound.pod}", pod, bound.pod_uid, cluster, now)
+    if pod and pod_stands and account_stands and bound.complete:
+        return Bearer(bound.identity, bound.pod, bound.pod_uid, pod.node)
+    return None
+
+
+def _binding_of(token: Token, cluster: Cluster, settings: AuthSettings, now: datetime) -> _Binding | None:
+    """Makes the checks that need only the token. None means that it is not of a form that Citadel knows."""
     if token.issuer != cluster.keyring.current.issuer:
         return None
     check_dates(token, now)
@@ -102,18 +153,40 @@ def check_locally(token: Token, cluster: Cluster, settings: AuthSettings, now: d
             username = f"system:serviceaccount:{namespace}:{name}"
         case _:
             return None
-    if token.claims.get("sub") != username or not _KNOWN_CLAIMS.issuperset(claims):
+    if token.claims.get("sub") != username:
         return None
-    identity = identity_of(username, settings.trust_domain)
-    account_stands = _stands(f"account {namespace}/{name}", cluster.account(namespace, name), uid, cluster, now)
+    identity, complete = identity_of(username, settings.trust_domain), _KNOWN_CLAIMS.issuperset(claims)
     match claims:
-        case {"pod": {"name": str(pod_name), "uid": str(pod_uid)}}:
-            pod = cluster.pod(namespace, pod_name)
-            if _stands(f"pod {namespace}/{pod_name}", pod, pod_uid, cluster, now) and pod and account_stands:
-                return Bearer(identity, pod_name, pod_uid, pod.node)
-        case _ if account_stands and "pod" not in claims and "node" not in claims:
-            return Bearer(identity)
-    return None
+        case {"pod": {"name": str(pod), "uid": str(pod_uid)}} if pod:
+            return _Binding(identity, uid, pod, pod_uid, complete)
+    return _Binding(identity, uid, complete=complete and "pod" not in claims and "node" not in claims)
+
+
+async def _check_storage_answers(token: Token, cluster: Cluster, settings: AuthSettings, now: datetime) -> None:
+    """Raises `Unavailable` if a review's error may mean only that the API server cannot read its own storage.
+
+    TokenReview words a failed read of a pod just as it does a deleted pod, so the objects are read directly.
+    """
+    try:
+        bound = _binding_of(token, cluster, settings, now)
+    except Unauthenticated:
+        return
+    if bound is None:
+        return
+    with suppress(Forbidden):
+        account = await cluster.look_up_account(bound.identity.namespace, bound.identity.account)
+        if account is None or account.uid != bound.account_uid:
+            return
+    if bound.pod:
+        with suppress(Forbidden):
+            await cluster.look_up_pod(bound.identity.namespace, bound.pod)
+
+
+def _check_not_expired(token: Token, now: datetime) -> None:
+    """TokenReview also vouches for tokens that have no expiry."""
+    expiry = token.claims.get("exp")
+    if isinstance(expiry, int | float) and (now - LEEWAY).timestamp() > expiry:
+        check_dates(token, now)
 
 
 def check_not_deleted(what: str, found: Account | Pod, now: datetime) -> None:

@@ -38,6 +38,11 @@ class _Remote:
     cluster: WatchedCluster | None = None
     problem: str | None = None
 
+    def use(self, cluster: WatchedCluster | None, problem: str | None = None) -> None:
+        if self.cluster:
+            self.cluster.retire()
+        self.cluster, self.problem = cluster, problem
+
 
 class Fleet:
     def __init__(self, api: Api, settings: AuthSettings) -> None:
@@ -53,6 +58,7 @@ class Fleet:
             selectors={"labelSelector": "istio/multiCluster=true"},
             on_change=lambda *_: self._changed.set(),
             period=settings.watch_period,
+            fresh_for=settings.fresh_for,
         )
 
     async def run(self) -> None:
@@ -112,8 +118,10 @@ class Fleet:
                     wanted[name] = kubeconfig
         for name in self._remotes.keys() - wanted.keys():
             log.info("remote cluster removed", cluster=name)
-            for task in self._remotes.pop(name).tasks:
-                task.cancel()
+            removed = self._remotes.pop(name)
+            removed.use(None)
+            while removed.tasks:
+                removed.tasks.pop().cancel()
         for name, kubeconfig in wanted.items():
             remote = self._remotes.setdefault(name, _Remote(kubeconfig))
             if remote.kubeconfig != kubeconfig or not remote.tasks:
@@ -124,7 +132,7 @@ class Fleet:
         def take_over(cluster: WatchedCluster | None, problem: str | None) -> None:
             own = asyncio.current_task()
             if own in remote.tasks:
-                remote.cluster, remote.problem = cluster, problem
+                remote.use(cluster, problem)
                 while remote.tasks[0] is not own:
                     remote.tasks.pop(0).cancel()
 
@@ -146,5 +154,5 @@ class Fleet:
 
 
 def _read_secret(item: Json) -> _Secret:
-    kubeconfigs = {name: base64.b64decode(value) for name, value in item.get("data", {}).items()}
+    kubeconfigs = {name: base64.b64decode(value or "") for name, value in item.get("data", {}).items()}
     return _Secret(item["metadata"]["creationTimestamp"], item["metadata"]["name"], kubeconfigs)

@@ -1,5 +1,7 @@
+import asyncio
 import base64
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -119,3 +121,19 @@ async def test_a_cluster_is_not_called_unknown_before_the_secrets_have_loaded(me
     proxy.hang(path="secrets")
     async with mesh.open(proxy, ready=False) as gate:
         assert await gate.verdict(mesh.remote.pod_token(mesh.namespace, "p"), cluster_id="east") == "auth_unavailable"
+
+
+@pytest.mark.parametrize(("stale", "call"), [("token_age", "tokenreviews"), ("placement_age", "spec.nodeName")])
+async def test_a_cluster_that_is_removed_during_a_call_to_it_vouches_for_nobody(mesh, stale, call):
+    token = mesh.remote.pod_token(mesh.namespace, "ztunnel", account="ztunnel", node="n")
+    request = {"cluster_id": "east", "impersonate": spiffe(mesh.namespace, "ztunnel")}
+    with FaultProxy(mesh.remote) as proxy:
+        mesh.register("east", east=mesh.kubeconfig(proxy=proxy))
+        async with mesh.open(trusted_node_accounts=(f"{mesh.namespace}/ztunnel",)) as gate:
+            await gate.until("token", token, **request)
+            setattr(gate.keeper.kubernetes.find_cluster("east"), stale, lambda: timedelta(minutes=5))
+            held = proxy.hang(path=call)
+            asking = asyncio.create_task(gate.verdict(token, **request))
+            await until(lambda: held.hits)
+            mesh.local.request("DELETE", f"{mesh.secrets}/east")
+            assert await asking == "auth_unavailable"
