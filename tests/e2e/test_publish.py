@@ -169,6 +169,41 @@ def test_r14_a_renewed_root_reaches_the_bundle_and_the_tls_port_without_a_restar
         wait_for(lambda: certificates(mesh.istiod_tls()["ca.crt"]) == [renewed], "istiod's roots")
 
 
+def test_istiod_gets_a_new_certificate_whenever_its_roots_change(mesh, tmp_path):
+    """istiod watches only tls.crt and tls.key."""
+    extra, partners = tmp_path / "extra.pem", [make_ca(name).certificate for name in ("One", "Two")]
+    extra.write_bytes(pem(*partners))
+    with mesh.ca("--extra-roots", extra):
+        before = wait_for(lambda: len(certificates((files := mesh.istiod_tls())["ca.crt"])) == 3 and files, "all roots")
+        extra.write_bytes(pem(partners[0]))
+        after = wait_for(lambda: len(certificates((files := mesh.istiod_tls())["ca.crt"])) == 2 and files, "one to go")
+    assert after["tls.crt"] != before["tls.crt"]
+
+
+def test_after_an_emergency_no_write_begins_with_the_dropped_root(mesh, proxy):
+    namespaces = [mesh.add_namespace() for _ in range(8)]
+    held = proxy.hang(method="POST", path="configmaps")
+    with mesh.ca(kubeconfig=mesh.cluster.kubeconfig(proxy=proxy), wait=False) as ca:
+        wait_for(lambda: held.hits, "the first writes")
+        (dropped,) = certificates(ca.bundle())
+        ca.run("root", "rotate", "--emergency", "--yes")
+        generation = ca.status()["generation"]
+        wait_for(lambda: ca.metric("citadel_state_generation") >= generation, "the replica to hear of it")
+        proxy.heal()
+        ca.wait_ready()
+        assert dropped not in certificates(mesh.istiod_tls()["ca.crt"])
+        wait_for(lambda: all(mesh.roots(each) not in (None, [dropped]) for each in namespaces), "the new root")
+    # Only a write that had already left can need mending.
+    assert proxy.count("PATCH", "istiod-tls") == 0
+    assert proxy.count("PATCH", mesh.roots_name) <= held.hits
+
+
+def test_a_crl_config_map_that_proxies_do_not_mount_is_warned_of(steady):
+    mesh, ca, _ = steady
+    (warning,) = (line for line in ca.events() if line.get("crl_configmap") == mesh.crl_name)
+    assert (warning["level"], "mount only the ConfigMap istio-ca-crl" in warning["event"]) == ("warning", True)
+
+
 def test_a_rising_horizon_and_a_change_of_leader_rewrite_nothing(mesh):
     def versions():
         paths = (mesh.path(mesh.system), mesh.istiod_tls_path)

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from cryptography import x509
 
 from citadel.errors import CitadelError
-from citadel.kube.publish.objects import Family
+from citadel.kube.publish.objects import Family, blocks_of
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.paths import issued_by
 from citadel.pki.pem import read_certificates, read_key
@@ -29,7 +29,9 @@ def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, st
     """Keeps the first of `known` that is still right. The signer may be in a token: call this off the event loop."""
     roots = {"ca.crt": certificates_pem(state.newest.answer.bundle).decode()}
     for files in known:
-        if _still_right(files, state, hosts, now):
+        # istiod before 1.31 reads ca.crt again only when tls.crt or tls.key changes.
+        same_roots = set(blocks_of(files.get("ca.crt", ""))) == set(blocks_of(roots["ca.crt"]))
+        if same_roots and _still_right(files, state, hosts, now):
             return {**files, **roots}
     issued = issue_server_certificate(state, hosts, _LIFETIME, now)
     return {"tls.crt": issued.chain_pem.decode(), "tls.key": issued.key_pem.decode(), **roots}

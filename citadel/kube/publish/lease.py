@@ -17,6 +17,7 @@ from citadel.kube.client import Api, ApiError, Json
 
 log = structlog.get_logger()
 
+PUBLISHER_LEASE = "citadel-publisher"
 _DURATION_SECONDS = 15
 _HOLD_SECONDS = 10
 _ROUND_SECONDS = 2
@@ -24,11 +25,15 @@ _ASIDE_SECONDS = 0.25
 _RELEASE_TIMEOUT = timedelta(seconds=2)
 
 
+def leases_in(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
 class Lease:
     def __init__(self, api: Api, namespace: str, name: str) -> None:
         self.problem = ""
         self._api, self._name = api, name
-        self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._collection = leases_in(namespace)
         self._path = f"{self._collection}/{name}"
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._version = ""

@@ -17,7 +17,8 @@ from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
 from citadel.kube.mirror import Mirror
 from citadel.kube.publish.istiod import ISTIOD_TLS, chain_in
-from citadel.kube.publish.lease import Lease
+from citadel.kube.publish.lease import PUBLISHER_LEASE, Lease
+from citadel.kube.publish.settings import MOUNTED_CRL_CONFIG_MAP
 from citadel.kube.publish.term import IstiodSecret, Scope, Term
 from citadel.tasks import background
 from citadel.trust.replica import Replica
@@ -35,7 +36,7 @@ class Publisher(Collector):
 
     def __init__(self, api: Api, scope: Scope, replica: Replica) -> None:
         self._api, self._scope, self._replica = api, scope, replica
-        self._lease = Lease(api, scope.istio_namespace, "citadel-publisher")
+        self._lease = Lease(api, scope.istio_namespace, PUBLISHER_LEASE)
         self._secret = Mirror(
             api,
             ISTIOD_TLS.collection(scope.istio_namespace),
@@ -51,6 +52,11 @@ class Publisher(Collector):
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Publisher"]:
+        if (name := self._scope.settings.crl_config_map) not in (None, MOUNTED_CRL_CONFIG_MAP):
+            log.warning(
+                f"Istio's proxies mount only the ConfigMap {MOUNTED_CRL_CONFIG_MAP}, and will not see these CRLs",
+                crl_configmap=name,
+            )
         try:
             async with background(self._lease.run(self._able), self._secret.run(), self._stand()):
                 yield self

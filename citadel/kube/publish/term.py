@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 import structlog
 
 from citadel.durations import utc_now
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
 from citadel.kube.mirror import Mirror
 from citadel.kube.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
@@ -27,7 +27,7 @@ from citadel.trust.state import State
 
 log = structlog.get_logger()
 
-# Between batches the state is read again, so an emergency never waits behind thousands of writes.
+# Between batches the objects are surveyed again, so a new namespace never waits behind thousands of writes.
 _BATCH = 200
 _PENDING_SECONDS = 1.0
 _IDLE_SECONDS = 5.0
@@ -85,8 +85,7 @@ class Term:
 
     async def step(self) -> bool:
         """Writes one batch, and says whether there is more to write at once."""
-        now = utc_now()
-        state = self._replica.current(now).state
+        state = self._replica.current(utc_now()).state
         basis = (state.generation, dict(self._secret.items))
         due = time.monotonic() - self._stepped_at >= (_PENDING_SECONDS if self.pending else _IDLE_SECONDS)
         if not due and not self._changed and basis == self._basis:
@@ -102,7 +101,9 @@ class Term:
 
         surveys = [await self._publish(family, state) for family in self._objects]
         # Last, because replicas turn ready when they see it.
-        surveys.append(await self._publish_istiod_tls(state, now))
+        surveys.append(await self._publish_istiod_tls(state))
+        if not self._still_wanted(state):
+            return True
         self.pending = sum(survey.pending for survey in surveys)
         self.conflicts = sum(len(survey.conflicts) for survey in surveys)
         problems += [problem for survey in surveys for problem in (*survey.conflicts, *survey.failures)]
@@ -119,34 +120,48 @@ class Term:
         edition = Edition(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
         chosen = (name for name, active in self._namespaces.items.items() if active)
         namespaces = list(dict.fromkeys((self._scope.istio_namespace, *chosen))) if family.kind == "ConfigMap" else [""]
-        return await self._write(edition, namespaces, self._objects[family].items)
+        return await self._write(state, edition, namespaces, self._objects[family].items)
 
-    async def _publish_istiod_tls(self, state: State, now: datetime) -> Survey:
+    async def _publish_istiod_tls(self, state: State) -> Survey:
+        if not self._still_wanted(state):
+            return Survey(pending=1)  # A key that an emergency has dropped must not sign again.
         namespace = self._scope.istio_namespace
         hosts = istiod_hosts(namespace, self._services.items.values(), self._scope.settings.istiod_hosts)
         secrets = dict(self._secret.items)
         known = [*(secret.files for secret in secrets.values()), self._issued]
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                self._issued = await asyncio.to_thread(istiod_files, state, hosts, known, now)
+                self._issued = await asyncio.to_thread(istiod_files, state, hosts, known, utc_now())
         except (CitadelError, TimeoutError) as error:
             self.hindered = True
             return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
         self.hindered = False
         edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
-        return await self._write(edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
+        return await self._write(state, edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
 
-    async def _write(self, edition: Edition, namespaces: list[str], objects: Mapping[str, Seen]) -> Survey:
+    async def _write(
+        self, state: State, edition: Edition, namespaces: list[str], objects: Mapping[str, Seen]
+    ) -> Survey:
         writer = self._writers[edition.family]
         survey = writer.survey(edition, namespaces, objects)
         # A pod cannot start without its roots, so a new namespace goes before a rotation's backlog.
         survey.due.sort(key=lambda namespace: edition.family.key_in(namespace) in objects)
-        await writer.write(edition, survey.due[:_BATCH], objects)
+        await writer.write(edition, survey.due[:_BATCH], objects, lambda: self._still_wanted(state))
         return survey
 
+    def _still_wanted(self, state: State) -> bool:
+        """Whether the replica may still act, and would publish now what `state` does."""
+        try:
+            return _publish_alike(state, self._replica.current(utc_now()).state)
+        except Unavailable:
+            return False
+
     async def _confirm(self, state: State) -> None:
+        def confirmed(latest: State) -> State:
+            return mark_published(latest, state.newest.number, utc_now()) if _publish_alike(state, latest) else latest
+
         if state.publication_problem or any(epoch.published for epoch in state.epochs):
-            await self._replica.update(lambda latest: mark_published(latest, state.newest.number, utc_now()))
+            await self._replica.update(confirmed)
 
     async def _report(self, state: State, problems: list[str]) -> None:
         """Progress is no problem, and stays out of the state."""
@@ -159,3 +174,10 @@ class Term:
 
     def _on_change(self, *_: object) -> None:
         self._changed = True
+
+
+def _publish_alike(one: State, other: State) -> bool:
+    def sources(state: State) -> tuple[object, ...]:
+        return state.id, state.newest.number, state.newest.answer, state.bridges, state.crls
+
+    return one is other or sources(one) == sources(other)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import structlog
@@ -79,11 +79,16 @@ class Writer:
         self._failures = failures
         return found
 
-    async def write(self, edition: Edition, namespaces: Iterable[str], objects: Mapping[str, Seen]) -> None:
+    async def write(
+        self, edition: Edition, namespaces: Iterable[str], objects: Mapping[str, Seen], wanted: Callable[[], bool]
+    ) -> None:
+        """`wanted` is asked before each write, as the edition can be superseded while others are on their way."""
         queue = iter(namespaces)
 
         async def work() -> None:
             for namespace in queue:
+                if not wanted():
+                    return
                 await self._write(edition, namespace, objects.get(edition.family.key_in(namespace)))
 
         await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))
