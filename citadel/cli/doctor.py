@@ -35,6 +35,7 @@ def doctor(
     from citadel.durations import utc_now
     from citadel.kube.census import take_census
     from citadel.kube.checkup import Checkup
+    from citadel.kube.heartbeat import check_replicas
     from citadel.kube.publish.objects import root_config_maps, trust_bundle
     from citadel.trust.store import load
 
@@ -46,7 +47,9 @@ def doctor(
             if api is None:
                 raise CitadelError("the mesh is in a cluster: pass --kubeconfig FILE or --in-cluster")
             census = await take_census(api, settings.istio_namespace, roots)
-            return Checkup(census, await load(store), settings, hostnames, roots, utc_now()).findings()
+            state = await load(store)
+            findings = Checkup(census, state, settings, hostnames, roots, utc_now()).findings()
+            return [*findings, await check_replicas(api, settings.istio_namespace, state)]
 
     findings = asyncio.run(examine())
     passed = all(finding.verdict != "failed" for finding in findings)

@@ -99,6 +99,10 @@ async def running_ca(
         if settings.mtls_listen:
             await enter(listening(settings.mtls_listen, service, checks, own, client_certificates=True))
         unready.not_listening = None
+        if api:
+            from citadel.kube.heartbeat import keep_heartbeat
+
+            await enter(background(keep_heartbeat(api, settings.auth.istio_namespace, replica, unready)))
         log.info("serving", address=str(address), monitoring=str(monitoring), state=str(settings.state))
         try:
             yield RunningCa(address, monitoring, replica)

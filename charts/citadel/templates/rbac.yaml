@@ -108,6 +108,14 @@ rules:
     resources: [secrets]
     resourceNames: [istiod-tls]
     verbs: [list{{ if $publish.enabled }}, watch, patch{{ end }}]
+  # The heartbeat by which `citadel doctor` knows that a replica runs.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [citadel-heartbeat]
+    verbs: [get, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
   {{- if $publish.enabled }}
   - apiGroups: [""]
     resources: [secrets]
@@ -119,9 +127,6 @@ rules:
     resources: [leases]
     resourceNames: [citadel-publisher]
     verbs: [get, patch]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [create]
   {{- end }}
   {{- if $auth.remoteClusters }}
   - apiGroups: [""]
