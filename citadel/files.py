@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -39,12 +40,14 @@ def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def read_secret(path: Path) -> bytes:
-    """A passphrase or PIN, less what an editor or `echo` adds. Spaces may be part of it."""
+    """A passphrase or PIN, less the line ends and blank lines after it. Spaces may be part of it."""
     data = read_file(path)
     text = decode_text(data)
-    # A passphrase need not be text: OpenSSL encrypts with whatever bytes it is given.
-    secret = data.removeprefix(codecs.BOM_UTF8) if "\N{REPLACEMENT CHARACTER}" in text else text.encode()
-    return secret.rstrip(b"\r\n")
+    if "\N{REPLACEMENT CHARACTER}" in text:  # A passphrase need not be text: OpenSSL encrypts with any bytes.
+        return data.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+    body = text.rstrip()
+    final_spaces = re.split("[\r\n]", text.removeprefix(body), maxsplit=1)[0]
+    return (body + final_spaces).encode()
 
 
 def make_folder(path: Path) -> None:

@@ -3,7 +3,7 @@ import pytest
 from citadel.files import read_secret
 
 
-@pytest.mark.parametrize("newline", ["", "\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["", "\n", "\r\n", "\n  \n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_passphrase_or_pin_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "secret").write_bytes(f" s3cret pïn {newline}".encode(encoding))

@@ -102,7 +102,8 @@ class _Module:
         except UnicodeDecodeError:
             raise CitadelError(f"{pin_file} is not Unicode text: save it as UTF-8") from None
         attempt = uri, pin, pin_file.stat().st_mtime_ns
-        wrong = CitadelError(f"the PIN in {pin_file} is wrong, and is not tried again until that file changes")
+        spaces = ", perhaps by the spaces around it" if pin != pin.strip() else ""
+        wrong = CitadelError(f"the PIN in {pin_file} is wrong{spaces}, and is not tried again until that file changes")
         if attempt in self._wrong_pins:  # tokens lock after a few
             raise wrong
         self._library = pkcs11.lib(self._path)

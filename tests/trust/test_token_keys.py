@@ -64,7 +64,12 @@ def test_a_key_whose_point_cannot_be_read_is_not_left_in_the_token(tmp_path):
     assert hsm.private_keys() == {}
 
 
-def test_a_pin_file_that_is_not_unicode_is_told_so(tmp_path):
+@pytest.mark.parametrize(
+    ("pin", "cause"),
+    [(SoftHsm.PIN.encode("cp1252"), "save it as UTF-8"), (f"{SoftHsm.PIN} \n".encode(), "the spaces around it")],
+    ids=["legacy encoding", "stray space"],
+)
+def test_a_pin_file_that_was_saved_wrongly_is_told_the_cause(tmp_path, pin, cause):
     hsm = SoftHsm(tmp_path)
-    hsm.pin_file.write_text(hsm.PIN, encoding="cp1252")
-    assert "save it as UTF-8" in generate(hsm, "P-256", 0)
+    hsm.pin_file.write_bytes(pin)
+    assert cause in generate(hsm, "P-256", 0)
