@@ -1,6 +1,10 @@
 import pytest
 
+from citadel.errors import CitadelError
 from citadel.files import read_secret
+from citadel.pki.keys import generate_key
+from citadel.pki.pem import read_key
+from tests.testbed.authorities import private_pem
 
 
 @pytest.mark.parametrize("newline", ["", "\n", "\r\n", "\n  \n"])
@@ -14,3 +18,9 @@ def test_a_passphrase_or_pin_is_the_same_however_it_was_saved(tmp_path, encoding
 def test_a_passphrase_that_is_not_unicode_keeps_its_bytes(tmp_path, secret):
     (tmp_path / "secret").write_bytes(secret + b"\n")
     assert read_secret(tmp_path / "secret") == secret
+
+
+def test_a_stray_space_after_a_passphrase_is_named_as_the_likely_cause(tmp_path):
+    (tmp_path / "secret").write_text("s3cret \n")
+    with pytest.raises(CitadelError, match="the spaces around it count"):
+        read_key("key", private_pem(generate_key(), password=b"s3cret"), read_secret(tmp_path / "secret"))

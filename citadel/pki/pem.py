@@ -183,7 +183,8 @@ def _is_pkcs12(block: Block) -> bool:
 def _locked(what: str, passphrase: bytes | None) -> str:
     if passphrase is None:
         return f"{what} is encrypted; put its passphrase in a file and pass --passphrase-file"
-    return f"the passphrase does not open {what}; check the contents of --passphrase-file"
+    spaces = ", where the spaces around it count" if passphrase != passphrase.strip() else ""
+    return f"the passphrase does not open {what}; check the contents of --passphrase-file{spaces}"
 
 
 def _key_in(name: str, block: Block, passphrase: bytes | None) -> PrivateKeyTypes:
