@@ -28,6 +28,8 @@ from citadel.durations import utc_now
 from citadel.kube.client import Page, Reply
 from citadel.kube.decoding import decode_list
 from citadel.server.authentication import open_gatekeeper
+from citadel.trust.adoption import generated_state
+from citadel.trust.state import Policy
 
 SMALL = 1_000
 ACCOUNTS_PER_NAMESPACE = 20
@@ -127,7 +129,7 @@ class StandInApi:
 async def load(stack, api):
     """The gatekeeper once its caches are full, and the CPU time of each turn of the event loop until then."""
     settings = AuthSettings(trusted_node_accounts=("namespace-0/service-0",))
-    opening = open_gatekeeper(settings, api=api, registry=CollectorRegistry(), join_key=bytes, crls=tuple)
+    opening = open_gatekeeper(settings, api=api, registry=CollectorRegistry())
     keeper, turns = await stack.enter_async_context(opening), []
     while keeper.unready():
         started = time.process_time()
@@ -138,9 +140,10 @@ async def load(stack, api):
 
 
 async def cost(keeper, requests):
-    now, started = utc_now(), time.process_time()
+    state = generated_state(Policy(), (), {}, now := utc_now())
+    started = time.process_time()
     for credentials in requests:
-        await keeper.admit(credentials, now)
+        await keeper.admit(credentials, state, now)
     return (time.process_time() - started) / len(requests)
 
 

@@ -16,8 +16,6 @@ class Credentials:
     """The caller's IP address."""
     certificate: x509.Certificate | None = None
     impersonate: str = ""
-    chain: tuple[x509.Certificate, ...] = ()
-    """What the caller sent with `certificate`."""
 
     def values(self, header: str) -> list[str]:
         return [value for name, value in self.headers if name == header and isinstance(value, str)]

@@ -12,27 +12,31 @@ from citadel.auth.impersonation import check_in_mesh
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.certificates import name_of
-from citadel.pki.crl import Crls, is_listed
-from citadel.pki.paths import check_dates
-from citadel.pki.pem import read_certificates
+from citadel.pki.crl import is_listed
+from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
+from citadel.pki.pem import UNREADABLE
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+from citadel.trust.state import State
 
 # KEY=VALUE or KEY="VALUE". A comma outside quotes would begin another hop, and does not match.
 _FIELD = re.compile(r'([A-Za-z]+)=(?:"((?:[^"\\]|\\.)*+)"|([^",;]*+))(?:;|\Z)')
 _JOIN_AGAIN = "get a new certificate with a token"
 
 
-def check_client_certificate(
-    chain: Sequence[x509.Certificate], crls: Crls, settings: AuthSettings, now: datetime
-) -> SpiffeId:
-    """`chain` starts with the leaf. TLS has verified it, but a connection can outlast a certificate."""
+def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
+    """TLS checked it once, against roots that others may sign under too. A connection can outlast both facts."""
+    paths = {epoch.answer.authority.signer: epoch.answer.authority.path for epoch in state.live(now)}
     try:
-        check_dates(chain[:1], now)
-        identity = SpiffeId.of(chain[0])
-    except CitadelError as error:
-        raise Unauthenticated("certificate_invalid", f"the client certificate is unusable: {error}") from None
-    for certificate in chain:
-        for crl in crls:
+        path = paths[verify_leaf(leaf, (), list(paths), state.policy.trust_domain, now)[0]]
+    except InvalidPath:
+        detail = f"{name_of(leaf)} has expired, or was not issued by a signer that is still in use"
+        raise Unauthenticated("certificate_not_current", detail, "join again with a token") from None
+    try:
+        identity = SpiffeId.of(leaf)
+    except InvalidIdentity as error:
+        raise _unusable(error) from None
+    for certificate in (leaf, *path):
+        for crl in state.crls:
             serial = certificate.serial_number
             if crl.issuer == certificate.issuer and is_listed(crl, serial):
                 detail = f"{name_of(certificate)}, serial {serial:x}, in the chain of {identity} is revoked"
@@ -40,7 +44,7 @@ def check_client_certificate(
     return check_in_mesh(identity, settings)
 
 
-def check_forwarded(values: Sequence[str], peer: str, crls: Crls, settings: AuthSettings, now: datetime) -> SpiffeId:
+def check_forwarded(values: Sequence[str], peer: str, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
     """`values` are those of the x-forwarded-client-cert header."""
     if not _is_gateway(peer, settings):
         detail = f"a certificate was forwarded by {peer!r}, which is not a trusted gateway"
@@ -55,14 +59,12 @@ def check_forwarded(values: Sequence[str], peer: str, crls: Crls, settings: Auth
     except InvalidIdentity:
         raise _bad_header(f"names {uris[0]!r:.300}, which is not a workload's SPIFFE ID") from None
     if encoded := fields.get("chain") or fields.get("cert"):
-        try:
-            chain = read_certificates("the header", unquote_to_bytes(encoded[0]))
-        except CitadelError:
-            raise _bad_header("holds a damaged certificate") from None
-        if check_client_certificate(chain, crls, settings, now) != identity:
+        if check_client_certificate(_forwarded_leaf(encoded[0], now), state, settings, now) != identity:
             raise _bad_header("holds the certificate of another identity")
-    elif any(len(crl) for crl in crls):
+    elif any(len(crl) for crl in state.crls):
         raise _bad_header("holds no certificate to check against the CRL")
+    elif state.split_until and now < state.split_until:
+        raise _bad_header("holds no certificate, and the gateway may still trust the root that an emergency dropped")
     return identity
 
 
@@ -76,6 +78,22 @@ def parse_forwarded(text: str) -> dict[str, list[str]]:
         fields.setdefault(found[1].lower(), []).append(found[2] or found[3] or "")
         position = found.end()
     return fields
+
+
+def _forwarded_leaf(encoded: str, now: datetime) -> x509.Certificate:
+    try:
+        leaf = x509.load_pem_x509_certificates(unquote_to_bytes(encoded))[0]
+        _ = leaf.subject, leaf.issuer, leaf.extensions  # these are parsed on first use
+        check_dates([leaf], now)
+    except UNREADABLE:
+        raise _bad_header("holds a damaged certificate") from None
+    except InvalidPath as error:
+        raise _unusable(error) from None
+    return leaf
+
+
+def _unusable(error: CitadelError) -> Unauthenticated:
+    return Unauthenticated("certificate_invalid", f"the client certificate is unusable: {error}")
 
 
 def _is_gateway(peer: str, settings: AuthSettings) -> bool:

@@ -37,6 +37,14 @@ class Token:
     def issuer(self) -> object:
         return self.claims.get("iss")
 
+    def bound_to(self, kind: str) -> str:
+        """The name of the pod or the node that Kubernetes bound the token to, if any."""
+        claims = self.claims.get("kubernetes.io")
+        match claims.get(kind) if isinstance(claims, dict) else None:
+            case {"name": str(name)}:
+                return name
+        return ""
+
 
 @dataclass(frozen=True, slots=True)
 class KeySet:

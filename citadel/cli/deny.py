@@ -16,7 +16,7 @@ from citadel.errors import CitadelError
 from citadel.pki.spiffe import SpiffeId
 
 if TYPE_CHECKING:
-    from citadel.auth.deny import Target
+    from citadel.trust.denials import Target
     from citadel.trust.state import State
 
 MAX_REASON = 200
@@ -90,8 +90,8 @@ def add(
     """Stop new certificates. Those already issued stay valid, and this says until when."""
     import asyncio
 
-    from citadel.auth.deny import find_denial, target_of, with_denial
     from citadel.cli.terminal import confirm, say, when
+    from citadel.trust.denials import find_denial, target_of, with_denial
     from citadel.trust.state import Denial
 
     kind, value = subject.chosen()
@@ -118,8 +118,8 @@ def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> Non
     """Lift a denial."""
     import asyncio
 
-    from citadel.auth.deny import target_of, without_denial
     from citadel.cli.terminal import confirm, say
+    from citadel.trust.denials import target_of, without_denial
 
     kind, value = subject.chosen()
     target = target_of(kind, value)
@@ -136,8 +136,8 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
     """Show the denials in force."""
     import asyncio
 
-    from citadel.auth.deny import in_force
     from citadel.cli.terminal import console, plain, print_json, say, table, when
+    from citadel.trust.denials import in_force
 
     state, now = asyncio.run(where.load()), utc_now()
     denials = in_force(state.denials, now)

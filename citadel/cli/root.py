@@ -1,6 +1,7 @@
 """`citadel root`: the group, and the commands that only look."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -41,16 +42,22 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
 
 @root.command()
 @with_option_groups
-def bundle(where: StateOptions) -> None:
+def bundle(
+    where: StateOptions,
+    own: Annotated[
+        bool, typer.Option("--own", envvar="CITADEL_OWN", help="Leave out the extra roots, as for another cluster.")
+    ] = False,
+) -> None:
     """Print the trusted roots as PEM."""
     import asyncio
 
     from citadel.pki.certificates import certificates_pem
 
-    sys.stdout.buffer.write(certificates_pem(asyncio.run(where.load()).newest.answer.bundle))
+    answer = asyncio.run(where.load()).newest.answer
+    sys.stdout.buffer.write(certificates_pem(answer.own_roots if own else answer.bundle))
 
 
-for command in (root_change.rotate, root_change.abort, root_change.release):
+for command in (root_change.rotate, root_change.abort, root_change.release, root_change.confirm_clock):
     root.command()(command)
 for command in (root_backup.export, root_backup.backup, root_backup.restore):
     root.command()(command)

@@ -84,7 +84,7 @@ class Target:
         if key_store and trial:
             check_key_store(key_store)
         policy = replace(policy, key_type=self.key_type or policy.key_type, key_store="" if trial else key_store)
-        return (*wishes.generate_wish(policy, now), None)
+        return (*wishes.generate_wish(policy, now, state.surely_past(now)), None)
 
 
 @with_option_groups
@@ -104,7 +104,7 @@ def rotate(where: StateOptions, target: Target, procedure: Procedure) -> None:
         async with where.open() as (store, api):
             state = await load(store)
             chosen = await target.wish(state, api, trial=True)
-            preface = _EMERGENCY if target.emergency else ""
+            preface = _departure(state, chosen[0]) + (_EMERGENCY if target.emergency else "")
             if not procedure.agreed(state, change(state, utc_now(), *chosen), preface):
                 return
             if not (target.to or target.same_key) and (target.key_store or wishes.successor_policy(state).key_store):
@@ -112,6 +112,18 @@ def rotate(where: StateOptions, target: Target, procedure: Procedure) -> None:
             await procedure.carry_out(store, state, lambda latest, now: change(latest, now, *chosen))
 
     asyncio.run(main())
+
+
+def _departure(state: "State", wish: "Wish") -> str:
+    from citadel.pki.certificates import name_of
+
+    if state.wanted.generated or not wish.generated:
+        return ""
+    return (
+        f"This leaves the root {name_of(state.wanted.authority.root)} for a new self-signed one.\n"
+        "Whatever trusts only that root, such as other clusters or the company's systems, will refuse this mesh.\n"
+        "To stay under it, get new CA files from its owner and run `citadel root rotate --to FILES`.\n\n"
+    )
 
 
 @with_option_groups
@@ -139,3 +151,18 @@ def release(where: StateOptions, procedure: Procedure) -> None:
         )
 
     procedure.run(where, holds.release, preface)
+
+
+@with_option_groups
+def confirm_clock(where: StateOptions, procedure: Procedure) -> None:
+    """Declare that this machine's clock is right, so that replicas which doubt theirs go on."""
+    from citadel.durations import format_time
+    from citadel.trust import clock
+
+    def preface(state: "State") -> str:
+        return (
+            f"This machine's clock says {format_time(utc_now())}. Go on only if that is right.\n"
+            "Replicas whose clocks agree will then drop every key and root whose leaves have ended by that time.\n"
+        )
+
+    procedure.run(where, clock.confirm_clock, preface)

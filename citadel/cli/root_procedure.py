@@ -94,7 +94,7 @@ async def _follow(store: "Store", state: "State") -> None:
             if blocker.obstacle == "signer":
                 raise CitadelError(blocker.text)
             waiting = f"Waiting: {blocker.text}" + (f" ({blocker.command})" if blocker.command else "")
-            if waiting != reported and blocker.obstacle != "replica":
+            if waiting != reported and (blocker.obstacle != "replica" or state.planning_problem):
                 say(waiting + (f", until {format_time(blocker.until)}" if blocker.until else ""))
                 reported, began = waiting, now
             description = plain(f"next step {when(blocker.until, now)}" if blocker.until else waiting).plain

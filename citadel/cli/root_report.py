@@ -106,8 +106,9 @@ def print_plan(before: State, after: State, now: datetime) -> None:
     for event in after.history:
         if event not in before.history:
             _print_step("now ", format_time(now), event.text)
-    if after.wanted == before.wanted and after.keys != before.keys:
-        _print_step("now ", format_time(now), "The signing key is read from its new place")
+    if after.moved_keys != before.moved_keys:
+        step = "The signing key is read from its new place, once a replica has signed from there"
+        _print_step("now ", format_time(now), step if after.moved_keys else "The signing key stays where it is")
     if after.crls != before.crls:
         _print_step("now ", format_time(now), "The CRLs are replaced" if after.crls else "The CRLs are withdrawn")
     _print_forecast(after, now)

@@ -113,6 +113,7 @@ def serve(
         max_lifetime=trust.max_ttl,
         policy=Policy(
             trust_domain=auth_settings.trust_domain,
+            aliases=auth_settings.trust_domain_aliases,
             lifetime=trust.default_ttl,
             margin=trust.rotation_margin,
             # istiod must be restarted before a VM shows it a chain under a new root.

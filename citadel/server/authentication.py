@@ -15,7 +15,6 @@ from citadel.auth.gatekeeper import Gatekeeper, Kubernetes
 from citadel.auth.impersonation import Impersonation
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
-from citadel.pki.crl import Crls
 from citadel.tasks import background
 
 if TYPE_CHECKING:
@@ -27,14 +26,9 @@ log = structlog.get_logger()
 
 @asynccontextmanager
 async def open_gatekeeper(
-    settings: AuthSettings,
-    *,
-    api: "Api | None",
-    registry: CollectorRegistry,
-    join_key: Callable[[], bytes],
-    crls: Callable[[], Crls],
+    settings: AuthSettings, *, api: "Api | None", registry: CollectorRegistry
 ) -> AsyncIterator[Gatekeeper]:
-    """Returns at once, whether or not the cluster answers. The callables read the current trust state."""
+    """Returns at once, whether or not the cluster answers."""
     # The HTTP client is slow and large to import, so a CA that calls nobody goes without.
     loops: list[Coroutine[None, None, None]] = []
     kubernetes = oidc = None
@@ -58,7 +52,7 @@ async def open_gatekeeper(
         )
 
     async with background(*loops):
-        yield Gatekeeper(settings, join_key, crls, kubernetes, oidc)
+        yield Gatekeeper(settings, kubernetes, oidc)
 
 
 def _review_counter(registry: CollectorRegistry) -> Callable[[str, str], None]:

@@ -1,9 +1,12 @@
 """One request's way from credentials to certificate: authenticate, authorise, check the CSR, sign."""
 
 import asyncio
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
 from cryptography import x509
 
@@ -11,14 +14,13 @@ from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
 from citadel.auth.gatekeeper import Gatekeeper
 from citadel.durations import format_duration, utc_now
-from citadel.errors import InvalidRequest, Unauthenticated, Unavailable
-from citadel.pki.certificates import name_of
+from citadel.errors import InvalidRequest, Unavailable
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.leaf import Validity
-from citadel.pki.paths import Certificates, InvalidPath, verify_leaf
 from citadel.server.batches import next_step
-from citadel.trust.issuer import Issuer
+from citadel.trust.keyring import in_token
 from citadel.trust.replica import Replica
+from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State
 
 _TOKEN_SECONDS = 5
@@ -35,34 +37,64 @@ class Issued:
     peer: str
 
 
+@dataclass(slots=True)
+class Request:
+    credentials: Credentials
+    csr: str
+    seconds: int
+    grant: Grant | None = None
+    """Set once the caller is known, for the audit line of a refusal."""
+
+
 class Issuance:
     def __init__(
-        self, replica: Replica, gatekeeper: Gatekeeper, default_lifetime: timedelta, max_lifetime: timedelta
+        self,
+        replica: Replica,
+        gatekeeper: Gatekeeper,
+        default_lifetime: timedelta,
+        max_lifetime: timedelta,
+        clock: Callable[[], datetime] = utc_now,
     ) -> None:
-        self._replica, self._gatekeeper = replica, gatekeeper
+        self._replica, self._gatekeeper, self._clock = replica, gatekeeper, clock
         self._default_lifetime, self._max_lifetime = default_lifetime, max_lifetime
         # Its own thread, so that a token that hangs holds up nothing else.
         self._token_thread = ThreadPoolExecutor(1, "token")
+        self._token_turn = asyncio.Lock()
 
-    async def authenticate(self, credentials: Credentials) -> Grant:
-        now = utc_now()
-        state = self._replica.current(now).state
-        if credentials.certificate:
-            credentials = replace(credentials, chain=_issuing_path(credentials.certificate, state, now))
-        return await self._gatekeeper.admit(credentials, now)
+    async def issue(self, request: Request) -> Issued:
+        """The state that judges a request signs it. If another arrives on the way, the request starts again."""
+        may_wait = True
+        while True:
+            now = self._clock()
+            state = self._replica.current(now).state
+            request.grant = grant = await self._gatekeeper.admit(request.credentials, state, now)
+            check_not_denied(state.denials, grant, now)
+            await next_step()
+            csr, lifetime = verify_csr(request.csr), self._lifetime(request.seconds)
+            await next_step()
+            if may_wait and await self._replica.make_room(lifetime):
+                # Tokens expire and pods go in that time too. A wait that changed nothing is not repeated.
+                may_wait = self._replica.current(self._clock()).state != state
+            elif issued := await self._sign(state, grant, csr, lifetime, request.credentials.peer):
+                return issued
+            else:
+                may_wait = True
 
-    async def issue(self, grant: Grant, csr_pem: str, seconds: int, peer: str) -> Issued:
-        await next_step()
-        now = utc_now()
-        check_not_denied(self._replica.current(now).state.denials, grant, now)
-        csr = verify_csr(csr_pem)
-        await next_step()
-        state, issuer, now, end = await self._replica.issuer_for(self._lifetime(seconds))
-        validity = Validity.between(now, end)
-        if issuer.in_token:
-            leaf = await self._sign_in_token(issuer, grant, csr, validity)
-        else:
-            leaf = issuer.signer.sign_workload(grant.identity, csr, validity)
+    async def _sign(
+        self, state: State, grant: Grant, csr: VerifiedCsr, lifetime: timedelta, peer: str
+    ) -> Issued | None:
+        """None if `state` is no longer the replica's."""
+        in_hsm = in_token(state.keys[state.newest.answer.authority.key_id])
+        # A request waits for the HSM before it looks at the state, so that none is signed by a state that has gone.
+        async with self._turn_at_token() if in_hsm else nullcontext():
+            now = self._clock()
+            snapshot = self._replica.current(now)
+            if snapshot.state != state or snapshot.issuer is None:
+                return None
+            validity = Validity.between(now, leaf_end(state, lifetime, now))
+            issuer = snapshot.usable_issuer()
+            sign = partial(issuer.signer.sign_workload, grant.identity, csr, validity)
+            leaf = await asyncio.wrap_future(self._token_thread.submit(sign)) if in_hsm else sign()
         return Issued(now, grant, csr, leaf, state.newest, issuer.reply_tail, peer)
 
     def _lifetime(self, seconds: int) -> timedelta:
@@ -71,24 +103,11 @@ class Issuance:
             raise InvalidRequest("ttl_too_long", detail, "lower SECRET_TTL, or raise MAX_WORKLOAD_CERT_TTL")
         return timedelta(seconds=seconds) if seconds > 0 else self._default_lifetime
 
-    async def _sign_in_token(
-        self, issuer: Issuer, grant: Grant, csr: VerifiedCsr, validity: Validity
-    ) -> x509.Certificate:
-        signing = self._token_thread.submit(issuer.signer.sign_workload, grant.identity, csr, validity)
+    @asynccontextmanager
+    async def _turn_at_token(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(_TOKEN_SECONDS):
-                return await asyncio.wrap_future(signing)
+            async with asyncio.timeout(_TOKEN_SECONDS), self._token_turn:
+                yield
         except TimeoutError:
             detail = f"the token did not sign within {_TOKEN_SECONDS} s"
             raise Unavailable("token_unavailable", detail, "check the token") from None
-
-
-def _issuing_path(certificate: x509.Certificate, state: State, now: datetime) -> Certificates:
-    """TLS checked it once, against roots that others may sign under too. A connection can outlast both facts."""
-    authorities = [epoch.answer.authority for epoch in state.live(now)]
-    paths = {authority.signer: authority.path for authority in authorities}
-    try:
-        return paths[verify_leaf(certificate, (), list(paths), state.policy.trust_domain, now)[0]]
-    except InvalidPath:
-        detail = f"{name_of(certificate)} has expired, or was not issued by a signer that is still in use"
-        raise Unauthenticated("certificate_not_current", detail, "join again with a token") from None

@@ -29,7 +29,6 @@ from citadel.server.trust_metrics import TrustMetrics
 from citadel.tasks import background
 from citadel.trust.origin import Origin
 from citadel.trust.replica import Replica
-from citadel.trust.state import State
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -66,21 +65,10 @@ async def running_ca(
     registry.register(TrustMetrics(replica, own, unready))
     metrics, checks = RequestMetrics(registry), health.aio.HealthServicer()
 
-    def state() -> State:
-        return replica.current(utc_now()).state
-
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         monitoring = stack.enter_context(serve_monitoring(settings.monitoring, registry, unready))
-        gatekeeper = await enter(
-            open_gatekeeper(
-                settings.auth,
-                api=api,
-                registry=registry,
-                join_key=lambda: state().join_key,
-                crls=lambda: state().crls,
-            )
-        )
+        gatekeeper = await enter(open_gatekeeper(settings.auth, api=api, registry=registry))
         record = await enter(open_recorder(settings.ledger, settings.state, registry))
         unready.checks.append(gatekeeper.unready)
         if settings.publish:
@@ -89,7 +77,7 @@ async def running_ca(
 
         await replica.sync()
         if not wait_for_state:
-            state()
+            replica.current(utc_now())
         await enter(background(replica.run(), _keep_up(replica, own, checks, unready)))
         await own.first()
 

@@ -14,12 +14,12 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from google.protobuf.message import DecodeError
 
 from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
-from citadel.auth.caller import Credentials, Grant
+from citadel.auth.caller import Credentials
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import log_written
 from citadel.server.audit import audit_issued, audit_refused, check_audit_log
 from citadel.server.batches import Batches, next_step
-from citadel.server.issuance import Issuance, Issued
+from citadel.server.issuance import Issuance, Issued, Request
 from citadel.server.request_metrics import RequestMetrics
 
 SERVICE = "istio.v1.auth.IstioCertificateService"
@@ -56,7 +56,7 @@ class CertificateService:
 
     async def _call(self, message: bytes, context: _Context, client_certificates: bool) -> bytes:
         started, request_id, peer = time.perf_counter(), os.urandom(8).hex(), _peer_address(context.peer())
-        grant: Grant | None = None
+        request: Request | None = None
         self._metrics.started()
         self._batches.count_arrival()
         try:
@@ -66,17 +66,17 @@ class CertificateService:
             check_audit_log()
             async with asyncio.timeout(_time_allowed(context)):
                 await self._batches.turn()
-                request = _parse(message)
-                grant = await self._issuance.authenticate(_credentials(request, context, peer, client_certificates))
-                issued = await self._issuance.issue(grant, request.csr, request.validity_duration, peer)
+                asked = _parse(message)
+                credentials = _credentials(asked, context, peer, client_certificates)
+                issued = await self._issuance.issue(request := Request(credentials, asked.csr, asked.validity_duration))
                 await next_step()
             audit_issued(request_id, issued)
         except asyncio.CancelledError:
-            self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), grant, started)
+            self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), request, started)
             raise
         except Exception as error:
             refusal = _as_refusal(error, request_id)
-            self._refused(request_id, peer, refusal, grant, started)
+            self._refused(request_id, peer, refusal, request, started)
             code, text = next(_STATUS[kind] for kind in type(refusal).__mro__ if kind in _STATUS)
             context.set_code(code)
             context.set_details(f"{text.format(refusal=refusal)} (request {request_id})")
@@ -86,9 +86,9 @@ class CertificateService:
         chain = (issued.leaf.public_bytes(Encoding.PEM).decode(), *issued.reply_tail)
         return IstioCertificateResponse(cert_chain=chain).SerializeToString()
 
-    def _refused(self, request_id: str, peer: str, refusal: Refusal, grant: Grant | None, started: float) -> None:
+    def _refused(self, request_id: str, peer: str, refusal: Refusal, request: Request | None, started: float) -> None:
         self._metrics.refused(refusal, time.perf_counter() - started)
-        audit_refused(request_id, peer, refusal, grant)
+        audit_refused(request_id, peer, refusal, request.grant if request else None)
 
 
 def _as_refusal(error: Exception, request_id: str) -> Refusal:

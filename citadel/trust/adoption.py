@@ -91,5 +91,6 @@ def _first_state(policy: Policy, wish: Wish, key: str, extra_roots: Certificates
         keys={wish.authority.key_id: key},
         join_key=secrets.token_bytes(32),
         extra_roots=extra_roots,
+        written=now,
     )
     return state.noting(now, f"{'Generated' if wish.generated else 'Adopted'}: {describe(state.newest)}")

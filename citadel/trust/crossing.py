@@ -7,7 +7,7 @@ from datetime import datetime
 from cryptography import x509
 
 from citadel.durations import format_time
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Refusal
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import extension, name_of, same_authority
 from citadel.pki.paths import Certificates, InvalidPath, check_constraints, check_dates, issued_by, signer_path
@@ -17,6 +17,7 @@ from citadel.trust.rules import acceptance_lapses
 from citadel.trust.state import Answer, Epoch, State
 
 MAX_BRIDGES = 4
+ONLY_AN_EMERGENCY = "if it is lost for good, only `citadel root rotate --emergency` is left, with --to or --key-store"
 
 
 class NoCrossing(Exception):
@@ -50,6 +51,10 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
                 return _sign(state, authority, issuer, now, now + max(3 * policy.lifetime, 2 * policy.reach))
             except InvalidPath as error:
                 obstacle = f"a cross-certificate would not verify ({error})"
+            except Refusal as refusal:
+                obstacle = f"the key of {name_of(issuer.root)} cannot cross-sign ({refusal.detail})"
+                if issuer.key_id == current.authority.key_id:
+                    obstacle += f", and the slow path needs it too; {ONLY_AN_EMERGENCY}"
     raise NoCrossing(obstacle)
 
 
@@ -124,7 +129,7 @@ def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, 
         if named and named.authority_cert_serial_number is not None:
             raise InvalidPath(f"{name_of(below)} names its root by serial number")
     key = open_key(state.keys[issuer.key_id], issuer.root)
-    cross = cross_sign(authority.root, issuer.root, key, now, end)
+    cross = cross_sign(authority.root, issuer.root, key, state.surely_past(now), end)
     if not issued_by(cross, issuer.root):
         raise InvalidPath(f"the stored key is not that of {name_of(issuer.root)}")
     return cross

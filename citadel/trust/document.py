@@ -50,6 +50,7 @@ def encode(state: State) -> bytes:
             "root_lifetime_seconds": policy.root_lifetime.total_seconds(),
             "key_type": policy.key_type,
             "key_store": policy.key_store,
+            **_if_set(aliases=policy.aliases),
         },
         "wanted": _encode_wish(state.wanted),
         "previous": _maybe(_encode_wish, state.previous),
@@ -66,6 +67,13 @@ def encode(state: State) -> bytes:
         "publication_problem": state.publication_problem,
         "denials": [asdict(denial) for denial in state.denials],
         "history": [asdict(event) for event in state.history],
+        **_if_set(
+            written=state.written,
+            moved_keys=dict(state.moved_keys),
+            retired=state.retired,
+            extra_roots_empty=state.extra_roots_empty,
+            planning_problem=state.planning_problem,
+        ),
     }
     return json.dumps(document, indent=1, default=datetime.isoformat).encode() + b"\n"
 
@@ -97,6 +105,11 @@ def check_room(state: State) -> State:
     return state
 
 
+def _if_set(**fields: object) -> dict[str, object]:
+    """Optional fields. The first release drops them when it writes, so only those whose loss does no harm may be."""
+    return {name: value for name, value in fields.items() if value}
+
+
 class _Inconsistent(ValueError):
     pass
 
@@ -122,6 +135,7 @@ def _decode_state(document: Any) -> State:
         generation=_typed(int, document["generation"]),
         policy=Policy(
             trust_domain=check_trust_domain(policy["trust_domain"]),
+            aliases=_each(check_trust_domain, policy.get("aliases", [])),
             lifetime=timedelta(seconds=policy["lifetime_seconds"]),
             margin=timedelta(seconds=policy["margin_seconds"]),
             hold=_typed(bool, policy["hold"]),
@@ -145,6 +159,11 @@ def _decode_state(document: Any) -> State:
         publication_problem=_text(document["publication_problem"]),
         denials=_each(_decode_denial, document["denials"]),
         history=_each(lambda event: Event(_time(event["at"]), _text(event["text"])), document["history"]),
+        written=_maybe(_time, document.get("written")),
+        moved_keys={name: _text(key) for name, key in document.get("moved_keys", {}).items()},
+        retired=_each(_text, document.get("retired", [])),
+        extra_roots_empty=_typed(bool, document.get("extra_roots_empty", False)),
+        planning_problem=_text(document.get("planning_problem", "")),
     )
 
 

@@ -17,7 +17,8 @@ def release(state: State, now: datetime) -> State:
     epoch = oldest_held(state, now)
     if epoch is None:
         raise CitadelError("no epoch is held, so there is nothing to release")
-    released = replace(epoch, held=False, horizon=max(epoch.horizon, now + state.policy.lifetime))
+    latest = max(now, state.written or now)  # a clock that is behind must not shorten the wait
+    released = replace(epoch, held=False, horizon=max(epoch.horizon, latest + state.policy.lifetime))
     return state.with_epoch(released).noting(now, f"Epoch {epoch.number} is released")
 
 
@@ -42,6 +43,15 @@ def mark_published(state: State, epoch_number: int, now: datetime) -> State:
         for epoch in state.epochs
     )
     return replace(state, epochs=epochs, publication_problem="")
+
+
+def check_same_mesh(stored: Policy, own: Policy) -> None:
+    """A change of trust domain is planned only if one side lists the other as an alias."""
+    if stored.trust_domain not in (own.trust_domain, *own.aliases) and own.trust_domain not in stored.aliases:
+        raise CitadelError(
+            f"this trust state serves {stored.trust_domain}, and TRUST_DOMAIN is {own.trust_domain}: correct it, or to "
+            f"change the mesh's domain also give --trust-domain-aliases {stored.trust_domain}"
+        )
 
 
 def with_policy(state: State, policy: Policy, now: datetime) -> State:

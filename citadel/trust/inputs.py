@@ -17,12 +17,12 @@ from citadel.files import read_file, read_secret
 from citadel.pki.material import Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.pem import BadFile, read_certificates
+from citadel.trust.extra_roots import with_extra_roots, without_barred
 from citadel.trust.issuer import prepare_issuer
 from citadel.trust.keyring import in_token
 from citadel.trust.offers import with_offer
 from citadel.trust.state import Answer, Offer, State, Wish
 from citadel.trust.store import Files
-from citadel.trust.wishes import with_extra_roots, without_barred
 
 log = structlog.get_logger()
 _Raw = TypeVar("_Raw")
@@ -55,6 +55,7 @@ class Inputs:
                 lambda raw, now: _parse_ca_files(cacerts, raw, trust_domain, now),
             )
         self._watched = [watched for watched in (self._extra_roots, self._cacerts) if watched]
+        self._has_extra_roots = extra_roots is not None
         self._first = True
         self._refused_under: Wish | None = None
 
@@ -80,6 +81,7 @@ class Inputs:
         if roots.value is not None and (roots.is_news or insist):
             try:
                 state = with_extra_roots(state, roots.value, now)
+                state = replace(state, extra_roots_empty=self._has_extra_roots and not roots.value)
             except CitadelError as error:
                 roots.reject(error)
         if cacerts is None:

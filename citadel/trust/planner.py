@@ -4,16 +4,36 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from citadel.errors import Refusal
 from citadel.pki.certificates import label_of
+from citadel.pki.keys import key_id
+from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
 from citadel.trust.revocation import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
 from citadel.trust.state import Answer, Epoch, State
 from citadel.trust.wishes import generate_wish, renewal_time, renewed_wish, successor_policy, unfit_to_sign, with_wish
 
+_MAX_RETIRED = 64
+
 
 def plan(state: State, now: datetime) -> State:
-    return _retire(advance(_renew_when_due(state, now), now), now)
+    return _retire(advance(_renew_when_due(_replaced_by(state, now), now), now), now)
+
+
+def plan_in_doubt(state: State, now: datetime) -> State:
+    """Only the steps that do no harm if `now` turns out to be far ahead. None of them counts on a leaf having ended."""
+    if state.live(now) != state.epochs:
+        return state
+    if now < state.newest.answer.authority.expiry:
+        return advance(state, now)
+    if state.rotating or not state.wanted.authority.is_root:
+        return state
+    # The renewed root is valid at either time, so it can take the place of its old copy.
+    state = with_wish(state, *renewed_wish(state, now), now, "The root has expired")
+    return state.with_epoch(
+        replace(state.newest, answer=replace(state.newest.answer, authority=state.wanted.authority))
+    )
 
 
 def advance(state: State, now: datetime) -> State:
@@ -44,7 +64,20 @@ def describe(epoch: Epoch) -> str:
 def without_unused_keys(state: State) -> State:
     needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in state.epochs)}
     previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
-    return replace(state, keys={name: key for name, key in state.keys.items() if name in needed}, previous=previous)
+    return replace(
+        state,
+        keys={name: key for name, key in state.keys.items() if name in needed},
+        moved_keys={name: key for name, key in state.moved_keys.items() if name in needed},
+        previous=previous,
+    )
+
+
+def _replaced_by(state: State, now: datetime) -> State:
+    """An epoch that was replaced while the clock was ahead must not hold up a rotation until that date."""
+    for epoch in state.epochs:
+        if epoch.replaced and epoch.replaced > now + MAX_CLOCK_SKEW:
+            state = state.with_epoch(replace(epoch, replaced=now))
+    return state
 
 
 def _renew_when_due(state: State, now: datetime) -> State:
@@ -53,7 +86,7 @@ def _renew_when_due(state: State, now: datetime) -> State:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
     if state.wanted.generated and now < state.wanted.authority.expiry:
-        wish, key = generate_wish(successor_policy(state), now)
+        wish, key = generate_wish(successor_policy(state), now, state.surely_past(now))
     else:
         wish, key = renewed_wish(state, now)
     return with_wish(state, wish, key, now, "The root is near its end")
@@ -107,12 +140,22 @@ def _only_renews_cross(state: State, answer: Answer) -> bool:
 
 def _retire(state: State, now: datetime) -> State:
     """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
-    live = state.live(now)
+    before, live = state, state.live(now)
     needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in live)}
-    ended = [epoch.answer for epoch in state.epochs if epoch.answer.authority.key_id not in needed]
-    for name, authority in {answer.authority.key_id: answer.authority for answer in ended}.items():
+    ended = [epoch for epoch in state.epochs if epoch.answer.authority.key_id not in needed]
+    for name, last in {epoch.answer.authority.key_id: epoch for epoch in ended}.items():
+        authority = last.answer.authority
         # A root that never stood alone was aborted, and no client can have started with only that one.
-        if authority.is_root and any(answer.stands_alone for answer in ended if answer.authority.key_id == name):
-            state = with_bridge(state, authority, now)
+        if authority.is_root and any(
+            each.answer.stands_alone for each in ended if each.answer.authority.key_id == name
+        ):
+            try:
+                state = with_bridge(state, authority, now)
+            except Refusal:
+                # Its HSM may be back soon. If not, a bridge is a convenience that nothing else may wait for.
+                if now < last.live_until(state.policy.margin) + state.policy.margin:
+                    return before
         state = state.noting(now, f"The last leaf of {label_of(authority.signer)} is gone; its key is dropped")
-    return without_unused_keys(replace(state, epochs=live))
+    left = [key_id(epoch.answer.authority.root.public_key()) for epoch in ended]
+    retired = tuple(dict.fromkeys((*state.retired, *left)))[-_MAX_RETIRED:]
+    return without_unused_keys(replace(state, epochs=live, retired=retired))

@@ -1,23 +1,30 @@
 """One process's view of the shared state: it reads, plans and writes in one loop, and requests see only snapshots."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import partial
 
 import structlog
 
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
-from citadel.trust.holds import hold_all, with_policy
+from citadel.pki.certificates import label_of, name_of
+from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, ClockCheck
+from citadel.trust.crossing import ONLY_AN_EMERGENCY
+from citadel.trust.denials import has_moved_past, lost_denials, with_lost_denials
+from citadel.trust.extra_roots import extra_root_problems
+from citadel.trust.holds import check_same_mesh, hold_all, with_policy
 from citadel.trust.inputs import Inputs
 from citadel.trust.issuer import Issuer, prepare_issuer
 from citadel.trust.origin import Origin
-from citadel.trust.planner import plan
+from citadel.trust.planner import plan, plan_in_doubt
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
-from citadel.trust.state import Policy, State
-from citadel.trust.store import Conflict, Store, Stored, update
+from citadel.trust.state import Answer, Policy, State
+from citadel.trust.store import Conflict, Reading, Store, Stored, update
 
 log = structlog.get_logger()
 
@@ -28,12 +35,24 @@ _ROLLOUT = timedelta(minutes=5)
 _TOKEN_TRIAL_INTERVAL = timedelta(seconds=10)
 
 
+def _uptime() -> timedelta:
+    """A clock that nobody can set, and that goes on while the machine is suspended."""
+    return timedelta(seconds=time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)))
+
+
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     state: State
     confirmed: datetime
     """When the store was last known to hold this state."""
-    issuer: Issuer | Refusal
+    issuer: Issuer | Refusal | None
+    """None while a new signer is being tried."""
+
+    def usable_issuer(self) -> Issuer:
+        if isinstance(self.issuer, Issuer):
+            return self.issuer
+        refusal = self.issuer or Unavailable("signer_unavailable", "a new signer is being tried")
+        raise type(refusal)(refusal.reason, refusal.detail, refusal.fix)  # a copy, or its traceback would grow for ever
 
 
 class Replica:
@@ -44,21 +63,24 @@ class Replica:
         policy: Policy,
         max_staleness: timedelta,
         clock: Callable[[], datetime] = utc_now,
+        uptime: Callable[[], timedelta] = _uptime,
     ) -> None:
         self._store, self._origin, self._policy = store, origin, policy
-        self._max_staleness, self._clock = max_staleness, clock
+        self._max_staleness, self._clock, self._uptime = max_staleness, clock, uptime
         self.inputs = Inputs(origin.cacerts, origin.passphrase_file, origin.extra_roots, policy.trust_domain)
         self.snapshot: Snapshot | None = None
         self.problem = ""
         """Why the last pass failed."""
         self._planning_problem = ""
         self._clock_problem: str | None = None
+        self._clock_check = ClockCheck()
         self._introduced = False
         self._overruled_since: datetime | None = None
         self._tried = clock()
         self._room_needed = timedelta(0)
         self._wake = asyncio.Event()
         self._next_pass_done = asyncio.Event()
+        self._issuer_known = asyncio.Event()
 
     def current(self, now: datetime) -> Snapshot:
         """The snapshot, if it may be acted on."""
@@ -72,31 +94,31 @@ class Replica:
             raise Unavailable("state_stale", detail, self.problem)
         return snapshot
 
-    async def issuer_for(self, requested: timedelta) -> tuple[State, Issuer, datetime, datetime]:
-        """One consistent state and issuer, the time, and when a leaf issued now ends."""
+    async def make_room(self, requested: timedelta) -> bool:
+        """Waits until the snapshot can sign a leaf of this lifetime, if waiting helps. Says whether it waited."""
+        if waited := self.current(self._clock()).issuer is None:
+            await self._issuer_known.wait()
         now = self._clock()
         state = self.current(now).state
         short = now + allowed_lifetime(state, requested) > state.newest.horizon
         # While passes are failing, waiting for one would only delay the shorter leaf.
-        if short and not self.problem and raise_horizon(state, requested, now) is not state:
-            self._room_needed = max(self._room_needed, requested)
-            self._wake.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_HORIZON_WAIT_SECONDS):
-                    await self._next_pass_done.wait()
-            now = self._clock()
-        snapshot = self.current(now)
-        end = leaf_end(snapshot.state, requested, now)
-        issuer = snapshot.issuer
-        if isinstance(issuer, Refusal):
-            raise type(issuer)(issuer.reason, issuer.detail, issuer.fix)  # a copy, or its traceback would grow for ever
-        return snapshot.state, issuer, now, end
+        if not short or self.problem or raise_horizon(state, requested, now) is state:
+            return waited
+        self._room_needed = max(self._room_needed, requested)
+        self._wake.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HORIZON_WAIT_SECONDS):
+                await self._next_pass_done.wait()
+        return True
 
     def unready(self) -> str | None:
         now = self._clock()
         try:
             snapshot = self.current(now)
-            leaf_end(snapshot.state, min(self._policy.lifetime, snapshot.state.policy.lifetime) / 2, now)
+            state, lifetime = snapshot.state, min(self._policy.lifetime, snapshot.state.policy.lifetime) / 2
+            if self._clock_check.doubt and not self.problem:
+                state = raise_horizon(state, lifetime, now)  # as the first request will
+            leaf_end(state, lifetime, now)
         except Refusal as refusal:
             return str(refusal)
         return str(snapshot.issuer) if isinstance(snapshot.issuer, Refusal) else None
@@ -131,18 +153,25 @@ class Replica:
     async def _pass(self, room: timedelta) -> None:
         started = self._clock()
         reading = await self._store.read()
-        self._clock_problem = reading.clock_problem(self._clock())
-        if self._clock_problem:
-            raise CitadelError(self._clock_problem)
+        if problem := reading.clock_problem(self._clock()):
+            self._clock_problem = problem
+            raise CitadelError(problem)
         stored = await self._whole(reading.stored, started)
+        self._checked_time(stored.state, reading)
         await self._use(stored.state, started)
 
         await self.inputs.read(self._clock())
-        now = self._clock()
+        now = self._checked_time(stored.state, reading)
         insist = not self._introduced or self._overruled(stored.state, now)
         state = with_policy(stored.state, self._policy, now) if insist else stored.state
         state = await self._planned(self.inputs.apply(state, now, insist=insist), now)
-        state = raise_horizon(raise_horizon(state, state.policy.lifetime, now), room, now)
+        # A horizon never comes down, so under a doubtful clock only a request may raise it.
+        if room:
+            state = raise_horizon(state, room, now)
+        if not self._clock_check.doubt:
+            state = raise_horizon(state, state.policy.lifetime, now)
+            if state != stored.state or not state.written or abs(now - state.written) > MAX_CLOCK_SKEW:
+                state = replace(state, written=now)
         if state != stored.state or not self._introduced:
             stored = await self._store.write(replace(state, generation=state.generation + 1), stored.version)
             await self._use(stored.state, started)
@@ -150,6 +179,20 @@ class Replica:
         if insist:
             self._overruled_since = None
         self.inputs.stored()
+
+    def _checked_time(self, state: State, reading: Reading) -> datetime:
+        """The time, unless the clock is in such doubt that nothing may be done."""
+        now, before = self._clock(), self._clock_check.doubt
+        self._clock_check = self._clock_check.after(state, now, self._uptime(), vouched_for=reading.clock is not None)
+        doubt = self._clock_check.doubt
+        if doubt and not before:
+            log.warning("the clock is in doubt; steps that cannot be undone wait", cause=doubt.cause, fix=CONFIRM)
+        elif before and not doubt:
+            log.info("the clock is believed again")
+        self._clock_problem = f"{doubt.cause}: correct it; {CONFIRM}" if doubt and doubt.stops_signing else None
+        if self._clock_problem:
+            raise CitadelError(self._clock_problem)
+        return now
 
     def _overruled(self, state: State, now: datetime) -> bool:
         """The replica that started last sets the policy. If this one is still here well after a rollout would have
@@ -165,64 +208,113 @@ class Replica:
         """Creates the state, or writes back what the store has lost."""
         known = self.snapshot.state if self.snapshot else None
         if known is None:
-            return stored or await self._store.write(await self._origin.first_state(self._policy, now), None)
+            stored = stored or await self._store.write(await self._origin.first_state(self._policy, now), None)
+            check_same_mesh(stored.state.policy, self._policy)
+            return stored
         if stored and stored.state.id != known.id:
             raise CitadelError(
                 f"{self._store} now holds another trust state ({stored.state.id}, not {known.id}): if that is meant, "
                 "restart this replica; if not, delete it, and this replica writes the old one back"
             )
-        if stored and stored.state.progress >= known.progress:
+        if not stored or stored.state.progress < known.progress:
+            recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
+            recovered = with_lost_denials(recovered, stored.state, now) if stored else recovered
+        elif has_moved_past(stored.state, known):
+            for denial in lost_denials(stored.state, known, now):
+                log.warning("a denial went while this replica was away; check that it was lifted", denial=denial.value)
             return stored
-        recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
+        elif (recovered := with_lost_denials(stored.state, known, now)) is stored.state:
+            return stored
         generation = max(known.generation, stored.state.generation if stored else 0) + 1
         return await self._store.write(replace(recovered, generation=generation), stored.version if stored else None)
 
     async def _planned(self, state: State, now: datetime) -> State:
         """Whatever stops the next step, the present signer goes on and the horizon is still raised."""
-        try:
-            async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                state, problem = await asyncio.to_thread(_proven_plan, state, now), ""
-        except (CitadelError, TimeoutError) as error:
-            problem = str(error) or "a signing key did not answer in time"
-        except Exception as error:
-            problem = f"unexpected {error!r}"
+        problem = ""
+        for step in (_with_proven_keys, partial(_proven_plan, plan_in_doubt if self._clock_check.doubt else plan)):
+            try:
+                async with asyncio.timeout(_KEY_WAIT_SECONDS):
+                    state = await asyncio.to_thread(step, state, now)
+            except (CitadelError, TimeoutError) as error:
+                problem = str(error) or "a signing key did not answer in time"
+            except Exception as error:
+                problem = f"unexpected {error!r}"
+        # Replicas that fail in different words must not take turns at writing them.
+        if not problem or not state.planning_problem or _wording(problem) != _wording(self._planning_problem):
+            state = replace(state, planning_problem=problem)
         self._planning_problem = _reported(self._planning_problem, problem, "planning the next step")
         return state
 
     async def _use(self, state: State, confirmed: datetime) -> None:
+        """Puts the state in force at once, as trying its signer can take seconds and a denial must not wait."""
         before, now = self.snapshot, self._clock()
-        issuer = before.issuer if before and before.state.keys == state.keys else None
-        if (
-            not isinstance(issuer, Issuer)
-            or issuer.answer != state.newest.answer
-            or (issuer.in_token and now - self._tried > _TOKEN_TRIAL_INTERVAL)
-        ):
-            issuer, self._tried = await self._prepare(state, now), now
+        same_signer = before and _signer_of(before.state) == _signer_of(state)
+        issuer = before.issuer if before and same_signer else None
         self.snapshot = Snapshot(state, confirmed, issuer)
-        known = before.state.history if before else state.history[:-1]
-        for event in state.history if known != state.history else ():
-            if event not in known:
-                log.info("trust", step=event.text, state=state.id, generation=state.generation)
+        _log_news(before.state if before else None, state)
+        if not isinstance(issuer, Issuer) or (issuer.in_token and abs(now - self._tried) > _TOKEN_TRIAL_INTERVAL):
+            self._issuer_known.clear()
+            self.snapshot, self._tried = Snapshot(state, confirmed, await self._prepare(state, now)), now
+            self._issuer_known.set()
 
     async def _prepare(self, state: State, now: datetime) -> Issuer | Refusal:
-        answer = state.newest.answer
-        key = state.keys[answer.authority.key_id]
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                return await asyncio.to_thread(prepare_issuer, answer, key, self._policy.trust_domain, now)
+                return await asyncio.to_thread(prepare_issuer, *_signer_of(state), self._policy.trust_domain, now)
         except Refusal as refusal:
             return refusal
         except (CitadelError, TimeoutError) as error:
             return Unavailable("signer_unavailable", str(error) or "the signing key did not answer in time")
 
 
-def _proven_plan(state: State, now: datetime) -> State:
-    """A signer takes over only once it has signed here: its key may be in a token that only the operator can reach."""
-    planned = plan(state, now)
-    answer = planned.newest.answer
-    if planned.newest.number != state.newest.number:
-        prepare_issuer(answer, planned.keys[answer.authority.key_id], planned.policy.trust_domain, now)
+def _signer_of(state: State) -> tuple[Answer, str]:
+    answer = state.newest.answer
+    return answer, state.keys[answer.authority.key_id]
+
+
+def _proven_plan(planner: Callable[[State, datetime], State], state: State, now: datetime) -> State:
+    """An epoch opens, or a key is dropped, only once the signer that is left has signed here.
+
+    Its key may be in an HSM that only the operator can reach, or that has been lost since it took over.
+    """
+    planned = planner(state, now)
+    answer, key = _signer_of(planned)
+    drops_a_key = state.keys.keys() - planned.keys.keys() and now < answer.authority.expiry
+    if planned.newest.number != state.newest.number or drops_a_key:
+        try:
+            prepare_issuer(answer, key, planned.policy.trust_domain, now)
+        except Unavailable as refusal:
+            if answer.authority.key_id != state.newest.answer.authority.key_id or answer.stands_alone:
+                raise
+            raise CitadelError(f"it needs the present signer's key: {refusal.detail}; {ONLY_AN_EMERGENCY}") from None
     return planned
+
+
+def _with_proven_keys(state: State, now: datetime) -> State:
+    """Takes the new reference of each key that has moved, once it has signed here."""
+    authorities = (*(epoch.answer.authority for epoch in state.epochs), state.wanted.authority)
+    for name, authority in {authority.key_id: authority for authority in authorities}.items():
+        if reference := state.moved_keys.get(name):
+            prepare_issuer(Answer(authority), reference, state.policy.trust_domain, now)
+            moved = {other: key for other, key in state.moved_keys.items() if other != name}
+            state = replace(state, keys={**state.keys, name: reference}, moved_keys=moved)
+            state = state.noting(now, f"The key of {label_of(authority.signer)} is used from its new place")
+    return state
+
+
+def _log_news(before: State | None, state: State) -> None:
+    if before is state:
+        return
+    known = before.history if before else state.history[:-1]
+    for event in state.history:
+        if event not in known:
+            log.info("trust", step=event.text, state=state.id, generation=state.generation)
+    known_problems = extra_root_problems(before) if before else []
+    for problem in extra_root_problems(state):
+        if problem not in known_problems:
+            log.warning("extra roots", problem=problem)
+    if before and (dropped := [name_of(root) for root in before.extra_roots if root not in state.extra_roots]):
+        log.warning("extra roots are no longer trusted", roots=dropped)
 
 
 def _reported(before: str, problem: str, event: str) -> str:

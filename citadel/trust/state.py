@@ -20,6 +20,8 @@ class Policy:
     """The settings that planning depends on. Each replica records its own on starting, so commands need no flags."""
 
     trust_domain: str = "cluster.local"
+    aliases: tuple[str, ...] = ()
+    """Other names of the trust domain."""
     lifetime: timedelta = timedelta(hours=24)
     """Of a leaf, by default."""
     margin: timedelta = timedelta(minutes=10)
@@ -150,6 +152,16 @@ class State:
     publication_problem: str = ""
     denials: tuple[Denial, ...] = ()
     history: tuple[Event, ...] = ()
+    written: datetime | None = None
+    """When a replica that believed its clock last wrote the state, or an operator confirmed the time."""
+    moved_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """New references to `keys`. Each replaces the old one only once a replica has signed with it."""
+    retired: tuple[str, ...] = ()
+    """The key IDs of roots that this CA has signed under and left, newest last."""
+    extra_roots_empty: bool = False
+    """A replica was given --extra-roots, and found nothing in the file."""
+    planning_problem: str = ""
+    """Why a replica could not take the next step."""
 
     @property
     def newest(self) -> Epoch:
@@ -164,6 +176,10 @@ class State:
     def progress(self) -> tuple[int, int, datetime, int]:
         """Rises with every write, and ranks two copies that have diverged by how much depends on each."""
         return len(self.barred), self.newest.number, self.newest.horizon, self.generation
+
+    def surely_past(self, now: datetime) -> datetime:
+        """A moment that has passed even if the clock has jumped ahead. New CA certificates start from it."""
+        return min(now, self.written or now)
 
     def older_live(self, now: datetime) -> tuple[Epoch, ...]:
         return tuple(epoch for epoch in self.epochs[:-1] if now < epoch.live_until(self.policy.margin))

@@ -9,6 +9,8 @@ from cryptography import x509
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of
+from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
+from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
 from citadel.trust.revocation import awaits_crl, crl_problems
@@ -67,6 +69,8 @@ def blockers(state: State, now: datetime) -> list[Blocker]:
     elif awaits_crl(state, now):
         found.append(Blocker("crl", "proxies are given time to receive the new CRL", wanted.signs_from))
     if not found or (phase(state, now) == "pending" and not wanted.signs_from):
+        if state.planning_problem:
+            return [Blocker("replica", f"a replica cannot take the next step: {state.planning_problem}")]
         return [Blocker("replica", "no replica has taken the next step yet: if that lasts, read their logs")]
     return found
 
@@ -114,14 +118,20 @@ def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
 
 
 def warnings(state: State, now: datetime) -> list[str]:
-    found = crl_problems(state, now)
+    found = [*crl_problems(state, now), *extra_root_problems(state)]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
         found.append(
             f"after the emergency, workloads that have not renewed or restarted trust the old root and refuse the "
             f"rest, until {format_time(state.split_until)} at the latest"
         )
-    if newest.opened + _IDLE < now and newest.horizon < min(
+    if state.written and (is_silent(state, now) or now < state.written - MAX_CLOCK_SKEW):
+        found.append(
+            f"no replica has written the state since {format_time(state.written)}, and this clock says "
+            f"{format_time(now)}: check the clock, and that a replica runs and may write. One that doubts its clock "
+            f"says so in its log; {CONFIRM}"
+        )
+    elif newest.opened + _IDLE < now and newest.horizon < min(
         now + state.policy.lifetime / 2, newest.answer.authority.expiry
     ):
         found.append("no replica has written the state lately: check that one is running, and may write it")
@@ -134,6 +144,10 @@ def warnings(state: State, now: datetime) -> list[str]:
         found.append(f"--cacerts is refused: {state.offer.problem}")
     elif state.offer and state.offer.digest != wanted.digest:
         found.append("the files at --cacerts differ from what is wanted, and are not used: bring them up to date")
+    if state.moved_keys:
+        found.append("a signing key has a new place, and its old one stays in use until a replica signs from there")
+    if state.planning_problem:
+        found.append(f"a replica reports: {state.planning_problem}")
     if state.publication_problem:
         found.append(f"publishing: {state.publication_problem}")
     return found

@@ -4,14 +4,14 @@ import asyncio
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Protocol
 
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.state import State
 
-MAX_CLOCK_SKEW = timedelta(minutes=5)
 _ATTEMPTS = 20
 
 

@@ -13,10 +13,11 @@ from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, revoked, uncovered
 from citadel.pki.keys import key_id
 from citadel.pki.material import Material
-from citadel.pki.paths import Certificates, InvalidPath, check_constraints, check_dates
+from citadel.pki.paths import InvalidPath, check_constraints, check_dates
 from citadel.pki.roots import make_root, renew_root
 from citadel.trust.crossing import check_supplied_cross
 from citadel.trust.document import check_room
+from citadel.trust.extra_roots import without_barred
 from citadel.trust.keyring import create_key, in_token, open_key
 from citadel.trust.revocation import crls_in_force, with_crls
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
@@ -26,10 +27,11 @@ MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
 
 
-def generate_wish(policy: Policy, now: datetime) -> tuple[Wish, str]:
-    """A new root, and the reference to its key."""
+def generate_wish(policy: Policy, now: datetime, start: datetime | None = None) -> tuple[Wish, str]:
+    """A new root that is valid from `start`, and the reference to its key."""
+    start = start or now
     reference, key = create_key(policy.key_type, policy.key_store)
-    root = make_root(key, policy.trust_domain, now, policy.root_lifetime)
+    root = make_root(key, policy.trust_domain, start, now - start + policy.root_lifetime)
     return Wish(Authority.of_root(root), generated=True), reference
 
 
@@ -57,7 +59,9 @@ def renewed_wish(state: State, now: datetime) -> tuple[Wish, str]:
             f"{name_of(authority.signer)} is an intermediate, which only its issuer can renew: use --to with new files"
         )
     reference = state.keys[authority.key_id]
-    root = renew_root(authority.root, open_key(reference, authority.root), now, state.policy.root_lifetime)
+    start = state.surely_past(now)
+    lifetime = now - start + state.policy.root_lifetime
+    root = renew_root(authority.root, open_key(reference, authority.root), start, lifetime)
     roots = tuple(dict.fromkeys(root if same_authority(other, root) else other for other in authority.roots))
     return replace(state.wanted, authority=Authority((root,), roots)), reference
 
@@ -76,8 +80,7 @@ def supplied_wish(state: State, material: Material, cross: x509.Certificate | No
 def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
     """Starts a planned change, or raises with the reason not to."""
     if wish == state.wanted:
-        # The same key may have moved, as into a token.
-        return with_crls(replace(state, keys={**state.keys, wish.authority.key_id: key}), crls)
+        return with_crls(_with_key(state, wish.authority.key_id, key), crls)
     if len(state.epochs) >= MAX_EPOCHS:
         raise CitadelError(
             f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
@@ -100,8 +103,18 @@ def with_wish(state: State, wish: Wish, key: str, now: datetime, cause: str) -> 
     # A wish that never came to sign loses its key, so `abort` goes back to the one before it.
     has_signed = any(epoch.answer.authority == state.wanted.authority for epoch in state.epochs)
     previous = state.wanted if has_signed and wish.authority != state.wanted.authority else state.previous
-    state = replace(state, wanted=wish, previous=previous, keys={**state.keys, wish.authority.key_id: key})
+    state = replace(state, wanted=wish, previous=previous)
+    if state.keys.get(wish.authority.key_id) != key:
+        state = _with_key(state, wish.authority.key_id, key)
     return state.noting(now, f"{cause}: {label_of(wish.authority.signer)} is wanted")
+
+
+def _with_key(state: State, name: str, reference: str) -> State:
+    """A key that the state has may have moved, as into an HSM. The old reference may be its only working copy."""
+    moved = {other: new for other, new in state.moved_keys.items() if other != name}
+    if state.keys.get(name, reference) != reference:
+        return replace(state, moved_keys={**moved, name: reference})
+    return replace(state, keys={**state.keys, name: reference}, moved_keys=moved)
 
 
 def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | None:
@@ -158,6 +171,7 @@ def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: dateti
         previous=None,
         epochs=(epoch,),
         keys={wish.authority.key_id: key},
+        moved_keys={},
         join_key=secrets.token_bytes(32),
         extra_roots=extra_roots,
         bridges=(),
@@ -165,16 +179,3 @@ def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: dateti
     )
     text = f"Emergency, epoch {epoch.number}: {label_of(wish.authority.signer)} signs, and every other key is barred"
     return with_crls(state, crls).noting(now, text)
-
-
-def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
-    roots = without_barred(state, roots)
-    if roots == state.extra_roots:
-        return state
-    state = state.with_epoch(replace(state.newest, answer=replace(state.newest.answer, extra_roots=roots)))
-    named = ", ".join(map(label_of, roots[:5])) + (f" and {len(roots) - 5} more" if len(roots) > 5 else "")
-    return check_room(replace(state, extra_roots=roots).noting(now, f"Extra roots: {named or 'none'}"))
-
-
-def without_barred(state: State, roots: Certificates) -> Certificates:
-    return tuple(root for root in roots if key_id(root.public_key()) not in state.barred)

@@ -1,4 +1,5 @@
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from ipaddress import ip_network
 from urllib.parse import quote
@@ -14,13 +15,16 @@ from citadel.auth.join import mint_join_token
 from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.errors import Unauthenticated
+from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.leaf import LeafSigner, Validity
 from citadel.pki.roots import cross_sign, make_root
 from citadel.pki.spiffe import SpiffeId
-from tests.testbed.gate import JOIN_KEY, open_gate, spiffe
+from citadel.trust import wishes
+from citadel.trust.state import Answer
+from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
 NOW, DAY = utc_now(), timedelta(days=1)
 DB = spiffe("vm", "db")
@@ -28,6 +32,7 @@ ROOT_KEY, KEY = generate_key(), generate_key()
 ROOT = make_root(ROOT_KEY, "cluster.local", NOW, 10 * DAY)
 INTERMEDIATE = cross_sign(make_root(KEY, "cluster.local", NOW, 10 * DAY), ROOT, ROOT_KEY, NOW, NOW + 5 * DAY)
 SIGNER = LeafSigner(INTERMEDIATE, KEY)
+OURS = STATE.with_epoch(replace(STATE.newest, answer=Answer(Authority((INTERMEDIATE, ROOT), (ROOT,)))))
 GATEWAYS = (ip_network("10.1.0.0/16"),)
 
 
@@ -54,18 +59,18 @@ def escaped(*certificates):
 
 async def test_s12_a_certificate_renews_its_own_identity_when_the_token_has_expired():
     expired = mint_join_token(JOIN_KEY, SpiffeId.parse(DB), DAY, NOW - 2 * DAY)
-    async with open_gate(client_certificates=True, trusted_node_accounts=("vm/db",)) as gate:
+    async with open_gate(state=OURS, client_certificates=True, trusted_node_accounts=("vm/db",)) as gate:
         grant = await gate.admit(expired, certificate=LEAF)
         assert (str(grant.identity), grant.method) == (DB, "client-certificate")
         assert await gate.verdict(certificate=LEAF, impersonate=spiffe("vm", "other")) == "no_credentials"
-    async with open_gate() as gate:
+    async with open_gate(state=OURS) as gate:
         assert await gate.verdict(expired, certificate=LEAF) == "join_token_expired"
 
 
 async def test_a_certificate_must_be_current_and_name_one_workload_of_this_mesh():
     server = SIGNER.sign_server(["localhost"], KEY.public_key(), Validity.between(NOW, NOW + DAY))
-    async with open_gate(client_certificates=True, trust_domain_aliases=("old.example",)) as gate:
-        assert await gate.verdict(certificate=LEAF, now=NOW + DAY) == "certificate_invalid"
+    async with open_gate(state=OURS, client_certificates=True, trust_domain_aliases=("old.example",)) as gate:
+        assert await gate.verdict(certificate=LEAF, now=NOW + DAY) == "certificate_not_current"
         assert await gate.verdict(certificate=server) == "certificate_invalid"
         assert await gate.verdict(certificate=leaf_for(spiffe("vm", "db", "other.example"))) == "foreign_trust_domain"
         old = spiffe("vm", "db", "old.example")
@@ -84,12 +89,12 @@ async def test_a_certificate_must_be_current_and_name_one_workload_of_this_mesh(
 )
 async def test_a_revoked_chain_is_refused_directly_and_forwarded_but_a_token_still_works(revoked, refused):
     header = forwarded(f'Chain="{escaped(LEAF, INTERMEDIATE)}";URI={DB}')
-    token = mint_join_token(JOIN_KEY, SpiffeId.parse(DB), DAY, NOW)
-    async with open_gate(client_certificates=True, trusted_gateways=GATEWAYS, crls=[revoked]) as gate:
+    token, state = mint_join_token(JOIN_KEY, SpiffeId.parse(DB), DAY, NOW), replace(OURS, crls=(revoked,))
+    async with open_gate(client_certificates=True, trusted_gateways=GATEWAYS, state=state) as gate:
         verdicts = [
-            await gate.verdict(certificate=LEAF, chain=(INTERMEDIATE,)),
+            await gate.verdict(certificate=LEAF),
             await gate.verdict(headers=header, peer="10.1.2.3"),
-            await gate.verdict(token, certificate=LEAF, chain=(INTERMEDIATE,)),
+            await gate.verdict(token, certificate=LEAF),
         ]
         assert await gate.verdict(headers=forwarded(f"URI={DB}"), peer="10.1.2.3") == "forwarded_header_invalid"
     assert verdicts == (
@@ -112,7 +117,7 @@ async def test_a_revoked_chain_is_refused_directly_and_forwarded_but_a_token_sti
 )
 async def test_only_a_listed_address_may_forward_a_certificate(peer, gateways, verdict):
     header = f'By={spiffe("mesh", "gateway")};Hash=ab;Cert="{escaped(LEAF)}";Subject="O=A\\, B;C";URI={DB};DNS=db'
-    async with open_gate(trusted_gateways=gateways) as gate:
+    async with open_gate(state=OURS, trusted_gateways=gateways) as gate:
         assert await gate.verdict(headers=forwarded(header), peer=peer) == verdict
 
 
@@ -134,17 +139,28 @@ async def test_only_a_listed_address_may_forward_a_certificate(peer, gateways, v
     ids=lambda values: "|".join(values)[:40],
 )
 async def test_a_forwarded_header_must_be_one_hop_with_one_identity(values):
-    async with open_gate(trusted_gateways=GATEWAYS) as gate:
+    async with open_gate(state=OURS, trusted_gateways=GATEWAYS) as gate:
         assert await gate.verdict(headers=forwarded(*values), peer="10.1.2.3") == "forwarded_header_invalid"
 
 
 @given(st.lists(st.sampled_from(["URI=", DB, "Cert=", "By=", ";", ",", '"', "\\"]) | st.text(max_size=3)).map("".join))
 def test_any_header_gives_the_identity_in_it_or_a_refusal(text):
     with suppress(Unauthenticated):
-        assert str(check_forwarded([text], "10.1.2.3", [], AuthSettings(trusted_gateways=GATEWAYS), NOW)) in text
+        assert str(check_forwarded([text], "10.1.2.3", OURS, AuthSettings(trusted_gateways=GATEWAYS), NOW)) in text
 
 
 @given(st.text(st.sampled_from('";,\\=URI') | st.characters(exclude_characters="\n")))
 def test_no_subject_can_add_a_field(subject):
     quoted = subject.replace("\\", "\\\\").replace('"', '\\"')
     assert parse_forwarded(f'Subject="{quoted}";URI={DB}') == {"subject": [quoted], "uri": [DB]}
+
+
+async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
+    state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
+    state = wishes.emergency(state, *wishes.generate_wish(state.policy, NOW), None, NOW)
+    headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
+    async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:
+        verdicts = [await gate.verdict(headers=forwarded(header), peer="10.1.2.3") for header in headers]
+        later = [await gate.verdict(headers=forwarded(each), peer="10.1.2.3", now=NOW + DAY) for each in headers]
+    assert verdicts == ["certificate_not_current", "certificate_not_current", "forwarded_header_invalid"]
+    assert later == ["certificate_invalid", "certificate_invalid", "forwarded-certificate"]

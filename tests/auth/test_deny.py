@@ -7,6 +7,7 @@ from citadel.auth import deny
 from citadel.auth.caller import Grant
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId
+from citadel.trust import denials as deny_list
 from citadel.trust import wishes
 from citadel.trust.adoption import generated_state
 from citadel.trust.document import decode, encode
@@ -83,27 +84,27 @@ def test_a_list_is_read_once_however_many_requests_it_judges():
 
 
 def test_a_change_replaces_the_same_target_and_prunes_what_has_expired(state):
-    state = replace(state, denials=(denial("identity", CART), denial("node", "n1", expires=LATER)))
+    state = replace(state, denials=(denial("identity", CART), denial("node", "n1", expires=LATER)), written=LATER)
     again = denial("identity", replace(CART, trust_domain="alias"), "again")
-    state = deny.with_denial(state, again, LATER)
+    state = deny_list.with_denial(state, again, LATER)
     assert state.denials == (again,)
-    target = deny.target_of("identity", str(CART))
-    state = deny.without_denial(state, target, LATER)
+    target = deny_list.target_of("identity", str(CART))
+    state = deny_list.without_denial(state, target, LATER)
     assert state.denials == ()
     with pytest.raises(CitadelError, match="not on the deny list"):
-        deny.without_denial(state, target, LATER)
+        deny_list.without_denial(state, target, LATER)
 
 
 def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
     state = replace(state, denials=tuple(denial("node", f"n{number}") for number in range(1500)))
-    room = 256 * 1024 - deny.list_bytes(deny.with_denial(state, denial("node", "last", ""), NOW))
-    full = deny.with_denial(state, denial("node", "last", "x" * room), NOW)
+    room = 256 * 1024 - deny_list.list_bytes(deny_list.with_denial(state, denial("node", "last", ""), NOW))
+    full = deny_list.with_denial(state, denial("node", "last", "x" * room), NOW)
     assert decode(encode(full), "a test").denials == full.denials
     with pytest.raises(CitadelError, match="limit of 256 KiB"):
-        deny.with_denial(state, denial("node", "last", "x" * (room + 1)), NOW)
-    assert len(deny.without_denial(full, ("node", "n1"), NOW).denials) == 1500
+        deny_list.with_denial(state, denial("node", "last", "x" * (room + 1)), NOW)
+    assert len(deny_list.without_denial(full, ("node", "n1"), NOW).denials) == 1500
 
 
 def test_denials_outlast_an_emergency_rotation(state):
-    state = deny.with_denial(state, denial("node", "n1"), NOW)
+    state = deny_list.with_denial(state, denial("node", "n1"), NOW)
     assert wishes.emergency(state, *wishes.generate_wish(state.policy, NOW), None, NOW).denials == state.denials

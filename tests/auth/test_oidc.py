@@ -1,5 +1,6 @@
 import asyncio
 import time
+from dataclasses import replace
 from datetime import timedelta
 
 import jwt
@@ -7,8 +8,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from citadel.auth.deny import check_not_denied
 from citadel.auth.settings import JwtRule
 from citadel.durations import utc_now
+from citadel.errors import Unauthenticated
+from citadel.trust.state import Denial
 from tests.testbed.gate import least_kubeconfig, open_gate, spiffe
 from tests.testbed.kube import ec_key
 from tests.testbed.process import free_port, until
@@ -143,3 +147,21 @@ async def test_a_token_that_expires_while_its_key_is_fetched_is_refused(issuer, 
         issuer.keys = {"second": ec_key()}
         now = utc_now()
         assert await gate.verdict(issuer.token("second", exp=now.timestamp() - 59.9999), now=now) == "token_expired"
+
+
+async def test_a_pods_token_is_bound_by_its_nodes_denial_when_the_rule_names_the_cluster(cluster, namespace, issuer):
+    token, now = cluster.pod_token(namespace, "app", account="app", node="one"), utc_now()
+    issuer.broken = lambda: web.json_response(cluster.request("GET", "/openid/v1/jwks"))
+    async with open_gate(jwt_rule=JwtRule(cluster.issuer, ("istio-ca",), f"{issuer.url}/keys")) as gate:
+        grant = await gate.admit(token)
+    assert (grant.method, grant.pod, grant.node) == ("oidc", "app", "one")
+    with pytest.raises(Unauthenticated, match="node one is on the deny list"):
+        check_not_denied((Denial("node", "one", "stolen", now),), grant, now)
+
+
+async def test_a_pods_token_that_names_no_node_is_refused_only_while_a_node_is_denied(issuer):
+    token = issuer.token(**{"kubernetes.io": {"pod": {"name": "app"}}})
+    async with open_gate(jwt_rule=issuer.rule()) as gate:
+        assert await gate.verdict(token) == "oidc"
+        gate.state = replace(gate.state, denials=(Denial("node", "one", "stolen", utc_now()),))
+        assert [await gate.verdict(token), await gate.verdict(issuer.token())] == ["denied", "oidc"]

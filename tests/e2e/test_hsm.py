@@ -95,6 +95,7 @@ def test_a_key_that_is_imported_into_the_token_leaves_the_state_and_the_replica(
     with Ca(tmp_path, "--cacerts", files, env=hsm.env) as ca:
         token, uri = ca.token(), hsm.import_key("signer", signer.key)
         ca.run("root", "rotate", "--to", with_uri(signer, files, uri), "--yes", env=hsm.env)
+        wait_for(lambda: "PRIVATE KEY" not in (ca.state / "state.json").read_text(), "the HSM's key to be proven")
         assert stored_keys(ca) == [uri]
         with hsm.unplugged():
             wait_for(lambda: not signs(ca, token), "signing to depend on the token")

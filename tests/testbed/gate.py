@@ -19,13 +19,15 @@ from citadel.errors import Refusal
 from citadel.kube.client import connect
 from citadel.pki.spiffe import SpiffeId
 from citadel.server.authentication import open_gatekeeper
+from citadel.trust.adoption import generated_state
 from citadel.trust.folder import FolderStore
-from citadel.trust.state import Denial
+from citadel.trust.state import Denial, Policy, State
 from citadel.trust.store import update
 from tests.testbed.ca import leaf_of, sign
 from tests.testbed.process import until
 
 JOIN_KEY = b"k" * 32
+STATE = replace(generated_state(Policy(), (), {}, utc_now()), join_key=JOIN_KEY)
 _STATUSES = {"auth_unavailable": "UNAVAILABLE", "auth_overloaded": "RESOURCE_EXHAUSTED"}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8),
@@ -72,11 +74,12 @@ def segment(value):
 class Gate:
     keeper: Gatekeeper
     registry: CollectorRegistry
+    state: State
 
     async def admit(self, token=None, *, cluster_id=None, headers=(), now=None, peer="127.0.0.1", **credentials):
         headers = [*headers, *([("authorization", f"Bearer {token}")] if token is not None else [])]
         headers += [("clusterid", cluster_id)] if cluster_id is not None else []
-        return await self.keeper.admit(Credentials(tuple(headers), peer, **credentials), now or utc_now())
+        return await self.keeper.admit(Credentials(tuple(headers), peer, **credentials), self.state, now or utc_now())
 
     async def refusal(self, token=None, **options):
         try:
@@ -105,17 +108,15 @@ class Gate:
 
 
 @asynccontextmanager
-async def open_gate(kubeconfig=None, *, crls=(), ready=True, **settings):
+async def open_gate(kubeconfig=None, *, state=STATE, ready=True, **settings):
     registry = CollectorRegistry()
     async with (
         connect(kubeconfig) if kubeconfig else nullcontext() as api,
-        open_gatekeeper(
-            AuthSettings(**settings), api=api, registry=registry, join_key=lambda: JOIN_KEY, crls=lambda: crls
-        ) as keeper,
+        open_gatekeeper(AuthSettings(**settings), api=api, registry=registry) as keeper,
     ):
         if ready:
             await until(lambda: keeper.unready() is None)
-        yield Gate(keeper, registry)
+        yield Gate(keeper, registry, state)
 
 
 def served(ca, token=None, *, channel=None, **request):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from citadel.errors import CitadelError, Refusal
-from citadel.trust import holds, planner, replica, rules, status, wishes
+from citadel.trust import holds, planner, rules, status, wishes
+from citadel.trust.clock import ClockCheck
 from tests.testbed.authorities import cross_certificate
 from tests.trust.world import DAY, HOUR, MINUTE, Holder, Mount, World
 
@@ -18,6 +19,7 @@ SPANS = st.sampled_from(
     [MINUTE, 9 * MINUTE, 11 * MINUTE, 12 * HOUR, DAY, DAY + 19 * MINUTE, DAY + 21 * MINUTE, 3 * DAY]
 )
 FAULTS = st.sampled_from(["cut off", None, "read only", "replies lost"])
+CLOCK_ERRORS = st.sampled_from([2 * DAY, -2 * DAY, HOUR, -HOUR, 365 * DAY, 9 * 365 * DAY, 11 * 365 * DAY])
 LIFETIMES = st.sampled_from([HOUR, DAY, DAY, 5 * DAY])
 
 
@@ -38,9 +40,11 @@ class Mesh(RuleBasedStateMachine):
         origin=st.sampled_from(["generated", "root", "intermediate"]),
         staleness=st.sampled_from([10**6, 10]),
         fault=FAULTS,
+        store_has_clock=st.booleans(),
     )
-    def start(self, origin, staleness, fault):
+    def start(self, origin, staleness, fault, store_has_clock):
         world = self.world
+        world.store_has_clock = store_has_clock
         self.options = {"max_staleness": staleness * MINUTE}
         if origin != "generated":
             root = self._outside_root()
@@ -72,6 +76,19 @@ class Mesh(RuleBasedStateMachine):
     def link_changes(self, number, fault, ttl):
         self.world.links[number].fault = fault
         self.client_renews(number, ttl)
+
+    @rule(error=CLOCK_ERRORS, restarting=st.sets(REPLICAS, max_size=2))
+    def clock_steps_and_comes_back(self, error, restarting):
+        """No client is served meanwhile: to one with the right time, the CA's own certificate is out of date."""
+        world = self.world
+        world.clock_error = error
+        for number in restarting:
+            self.replica_crashes(number)
+        world.sync()
+        world.wait(MINUTE)
+        world.clock_error = 0 * DAY
+        world.sync()
+        self._everyone_issues(DAY)
 
     @rule(number=REPLICAS)
     def replica_crashes(self, number):
@@ -158,7 +175,7 @@ class Mesh(RuleBasedStateMachine):
         world.sync()
         # At worst the slow path: the leaves already out, then two more waits of a lifetime each.
         deadline = max(world.now + policy.lifetime + policy.slack, *(epoch.horizon for epoch in world.state.epochs))
-        deadline += policy.margin + 2 * policy.reach
+        deadline += policy.margin + 2 * policy.reach + HOUR  # the hour is for a replica to believe its clock
         if world.state.wanted.authority.expiry < world.now + 30 * DAY:
             return  # it may end before its turn, and then only the operator can help
         while world.state.rotating:
@@ -204,7 +221,7 @@ def test_the_search_finds_a_broken_handshake_without_rule_1(monkeypatch):
     def past_the_horizon(state, requested, now):
         return now + rules.allowed_lifetime(state, requested)
 
-    monkeypatch.setattr(replica, "leaf_end", past_the_horizon)
+    monkeypatch.setattr(rules, "leaf_end", past_the_horizon)
     with pytest.raises(BrokenHandshake):
         explore(300)
 
@@ -212,5 +229,11 @@ def test_the_search_finds_a_broken_handshake_without_rule_1(monkeypatch):
 def test_the_search_finds_a_broken_handshake_without_rule_2(monkeypatch):
     monkeypatch.setattr(planner, "may_join", lambda *_: True)
     monkeypatch.setattr(rules, "acceptance_lapses", lambda *_: None)
+    with pytest.raises(BrokenHandshake):
+        explore(300)
+
+
+def test_the_search_finds_a_broken_handshake_if_the_clock_is_always_believed(monkeypatch):
+    monkeypatch.setattr(ClockCheck, "after", lambda *_, **__: ClockCheck())
     with pytest.raises(BrokenHandshake):
         explore(300)

@@ -13,7 +13,7 @@ from citadel.pki.keys import generate_key
 from citadel.pki.leaf import Validity
 from citadel.pki.material import read_material
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust import wishes
+from citadel.trust import rules, wishes
 from citadel.trust.document import decode, encode
 from citadel.trust.origin import Origin
 from citadel.trust.replica import Replica
@@ -84,7 +84,7 @@ class Link:
             raise CitadelError("cut off")
         world = self.world
         stored = world.document and Stored(decode(world.document, "store"), str(world.version))
-        return Reading(stored, world.now + self.skew)
+        return Reading(stored, world.now + self.skew if world.store_has_clock else None)
 
     async def write(self, state, version):
         world = self.world
@@ -101,6 +101,7 @@ class Link:
 class World:
     def __init__(self, **policy):
         self.now, self.policy = START, Policy(**policy)
+        self.clock_error, self.store_has_clock = timedelta(0), True
         self.document, self.version, self.published = None, 0, {}
         self.replicas, self.links = [], []
         self._loop = asyncio.new_event_loop()
@@ -108,6 +109,13 @@ class World:
     def close(self):
         self._loop.run_until_complete(self._loop.shutdown_default_executor())
         self._loop.close()
+
+    def run(self, coroutine):
+        return self._loop.run_until_complete(coroutine)
+
+    def wall(self):
+        """What the machine's clock says. `now` is the true time."""
+        return self.now + self.clock_error
 
     @property
     def state(self):
@@ -125,14 +133,15 @@ class World:
 
         at = len(self.replicas) if at is None else at
         self.links[at : at + 1] = self.links[at : at + 1] or [Link(self)]
-        replica = Replica(self.links[at], Origin(published, **origin), self.policy, max_staleness, lambda: self.now)
+        clocks = self.wall, lambda: self.now - START
+        replica = Replica(self.links[at], Origin(published, **origin), self.policy, max_staleness, *clocks)
         self.replicas[at : at + 1] = [replica]
         self.sync(replica)
         return replica
 
     def sync(self, *replicas):
         for replica in replicas or self.replicas:
-            self._loop.run_until_complete(replica.sync())
+            self.run(replica.sync())
 
     def settle(self):
         """Long enough for a changed file to count."""
@@ -144,17 +153,19 @@ class World:
         self.sync()
 
     def issue(self, replica=None, ttl=None):
-        replica = replica or self.replicas[0]
+        replica, ttl = replica or self.replicas[0], ttl or self.policy.lifetime
 
-        async def request():
-            asking = asyncio.ensure_future(replica.issuer_for(ttl or self.policy.lifetime))
+        async def make_room():
+            asking = asyncio.ensure_future(replica.make_room(ttl))
             await asyncio.sleep(0)
             if not asking.done():
                 await replica.sync()
-            return await asking
+            await asking
 
-        _, issuer, now, end = self._loop.run_until_complete(request())
-        return Holder.of(issuer, now, end)
+        self.run(make_room())
+        snapshot = replica.current(now := self.wall())
+        end = rules.leaf_end(snapshot.state, ttl, now)
+        return Holder.of(snapshot.usable_issuer(), now, end)
 
     def ca(self, name, parent=None, **options):
         return make_ca(name, parent, now=self.now, **options)
@@ -164,11 +175,11 @@ class World:
 
     def change(self, change):
         """As a command does it."""
-        changed = change(self.state, self.now)
+        changed = change(self.state, self.wall())
         self.state = replace(changed, generation=changed.generation + 1)
 
     def rotate(self, to=None, *, cross=None, emergency=False, **files):
-        wish, key, crls = *wishes.generate_wish(self.policy, self.now), None
+        wish, key, crls = *wishes.generate_wish(self.policy, self.wall(), self.state.surely_past(self.wall())), None
         if to:
             material = read_material(to.files() | files, self.policy.trust_domain, self.now)
             wish, key, crls = wishes.supplied_wish(self.state, material, cross), material.key, material.crls

@@ -1,0 +1,83 @@
+"""Whether a replica may believe its wall clock.
+
+Rotations end by dates, and a key that is dropped on a wrong date is gone. So the wall clock is compared with a clock
+that cannot be set, and with the time of the state's last write. While they disagree, the clock is in doubt.
+"""
+
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from citadel.durations import format_duration, format_time
+from citadel.trust.state import State
+
+MAX_CLOCK_SKEW = timedelta(minutes=5)
+LONGEST_SILENCE = 2 * MAX_CLOCK_SKEW
+"""Running replicas write the state at least twice in this time."""
+CONFIRM = "if the clock is right, run `citadel root confirm-clock`"
+
+# A clock that was set and stays set is most likely right, and workloads need certificates.
+_SIGN_AGAIN_AFTER = timedelta(minutes=5)
+# A machine that starts with a wrong clock has had it corrected by then.
+_BELIEVE_A_GAP_AFTER = timedelta(hours=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    cause: str
+    since: timedelta
+    """The uptime at which the clock began to show this time."""
+    boot: datetime
+    """The wall clock less the uptime. It moves only when the clock is set."""
+    written: datetime | None
+    """The state's time of writing as the doubt began."""
+    stops_signing: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ClockCheck:
+    boot: datetime | None = None
+    """The wall clock less the uptime, when the clock was last believed."""
+    doubt: Doubt | None = None
+
+    def after(self, state: State, now: datetime, uptime: timedelta, *, vouched_for: bool) -> "ClockCheck":
+        """The verdict on one more reading of the clocks. `vouched_for` means that the store's own clock agrees."""
+        boot, doubt = now - uptime, self.doubt
+        if self.boot and _agree(boot, self.boot):
+            return ClockCheck(self.boot)
+        behind = state.written is not None and now < state.written - MAX_CLOCK_SKEW
+        if self.boot is None and (vouched_for or not (behind or is_silent(state, now))):
+            return ClockCheck(boot)
+        if doubt is None or not _agree(boot, doubt.boot):
+            doubt = Doubt(self._cause(state, now, boot), uptime, boot, state.written, stops_signing=True)
+
+        # Only an operator, or a replica that believes its clock, writes a new time into the state.
+        confirmed = state.written is not None and state.written != doubt.written and _agree(state.written, now)
+        # After one reach, every ordinary leaf from before the step has ended, whichever time is right.
+        patience = state.policy.reach if self.boot else min(state.policy.reach, _BELIEVE_A_GAP_AFTER)
+        if confirmed or uptime - doubt.since >= patience:
+            return ClockCheck(boot)
+        just_set = self.boot is not None and uptime - doubt.since < _SIGN_AGAIN_AFTER
+        return replace(self, doubt=replace(doubt, stops_signing=behind or just_set))
+
+    def _cause(self, state: State, now: datetime, boot: datetime) -> str:
+        if self.boot:
+            way = "forward" if boot > self.boot else "back"
+            return f"the clock was set {way} by {format_duration(boot - self.boot)}, to {format_time(now)}"
+        return f"the clock says {format_time(now)}, and the state was last written at {format_time(_written(state))}"
+
+
+def is_silent(state: State, now: datetime) -> bool:
+    """Whether no replica has vouched for the time lately: none ran, or the clock has jumped."""
+    return now - _written(state) > LONGEST_SILENCE
+
+
+def confirm_clock(state: State, now: datetime) -> State:
+    return replace(state, written=now).noting(now, "An operator confirmed the clock")
+
+
+def _written(state: State) -> datetime:
+    return state.written or (state.history[-1].at if state.history else state.newest.opened)
+
+
+def _agree(one: datetime, other: datetime) -> bool:
+    return abs(one - other) <= MAX_CLOCK_SKEW

@@ -1,0 +1,38 @@
+"""Roots that workloads trust and Citadel never signs under."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from citadel.pki.certificates import label_of, name_of
+from citadel.pki.keys import key_id
+from citadel.pki.paths import Certificates
+from citadel.trust.document import check_room
+from citadel.trust.state import State
+
+
+def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
+    roots = without_barred(state, roots)
+    if roots == state.extra_roots:
+        return state
+    state = state.with_epoch(replace(state.newest, answer=replace(state.newest.answer, extra_roots=roots)))
+    named = ", ".join(map(label_of, roots[:5])) + (f" and {len(roots) - 5} more" if len(roots) > 5 else "")
+    return check_room(replace(state, extra_roots=roots).noting(now, f"Extra roots: {named or 'none'}"))
+
+
+def without_barred(state: State, roots: Certificates) -> Certificates:
+    return tuple(root for root in roots if key_id(root.public_key()) not in state.barred)
+
+
+def extra_root_problems(state: State) -> list[str]:
+    """A root that this CA has left is only reported: another cluster may rightly still sign under it."""
+    left = {*state.retired, *(key_id(epoch.answer.authority.root.public_key()) for epoch in state.epochs)}
+    left -= {key_id(root.public_key()) for root in state.wanted.authority.roots}
+    problems = [
+        f"{name_of(root)} is a former root of this CA, and stays trusted because --extra-roots holds it: unless "
+        "another CA still signs under it, remove it there, and give other clusters `citadel root bundle --own`"
+        for root in state.extra_roots
+        if key_id(root.public_key()) in left
+    ]
+    if state.extra_roots_empty:
+        problems.append("the file at --extra-roots is empty, so no extra root is trusted: fill it, or drop the flag")
+    return problems

@@ -1,0 +1,159 @@
+"""A wall clock that is wrong for a while does no lasting harm, and a machine that was off recovers by itself."""
+
+from datetime import timedelta
+
+import pytest
+
+from citadel.errors import Unavailable
+from citadel.trust import holds, status, wishes
+from citadel.trust.clock import confirm_clock
+from citadel.trust.denials import with_denial
+from citadel.trust.state import Denial
+from tests.testbed.authorities import YEAR
+from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
+
+SECOND = timedelta(seconds=1)
+
+
+@pytest.fixture
+def world(make_world):
+    world = make_world()
+    world.store_has_clock = False
+    world.start()
+    return world
+
+
+def rotating(world):
+    """A leaf from before the rotation, and the two roots."""
+    before, old = world.issue(), world.shape()[0]
+    new = world.rotate()
+    world.sync()
+    return before, old, new
+
+
+def refusal(world):
+    with pytest.raises(Unavailable) as caught:
+        world.issue()
+    return caught.value.reason
+
+
+@pytest.mark.parametrize("error", [2 * DAY, YEAR, 9 * YEAR, 11 * YEAR, -2 * DAY], ids=str)
+@pytest.mark.parametrize("restarted", [False, True])
+def test_five_seconds_of_a_wrong_clock_leave_a_rotation_as_it_was(world, error, restarted):
+    before, old, _ = rotating(world)
+    stored = world.state
+    world.clock_error = error
+    if restarted:
+        world.start(at=0)
+    for _ in range(5):
+        world.wait(SECOND)
+    world.clock_error = timedelta(0)
+    world.sync()
+    assert (world.state.epochs, world.state.keys, world.state.wanted) == (stored.epochs, stored.keys, stored.wanted)
+    assert world.issue().gets_on_with(before, world.now)
+    world.change(wishes.abort)
+    world.sync()
+    assert world.shape() == (old, False, {old})
+
+
+@pytest.mark.parametrize("error", [YEAR, 9 * YEAR, 11 * YEAR], ids=str)
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_clock_that_is_years_ahead_moves_neither_the_horizon_nor_the_key(world, error, restarted):
+    before, stored = world.issue(), world.state
+    world.clock_error = error
+    if restarted:
+        world.start(at=0)
+    world.wait(5 * SECOND)
+    world.clock_error = timedelta(0)
+    world.sync()
+    assert (world.state.newest.horizon, world.state.keys) == (stored.newest.horizon, stored.keys)
+    assert world.issue().gets_on_with(before, world.now)
+
+
+@pytest.mark.parametrize("error", [2 * DAY, -2 * DAY], ids=str)
+def test_a_replica_that_sees_its_clock_jump_signs_nothing_and_says_why(world, error):
+    world.clock_error = error
+    world.sync()
+    assert refusal(world) == "clock_skew"
+    assert f"set {'forward' if error > timedelta(0) else 'back'} by 48h" in world.replicas[0].unready()
+    assert "confirm-clock" in status.warnings(world.state, world.wall())[0]
+
+
+def test_a_clock_that_stays_ahead_signs_again_soon_and_drops_no_key_until_a_leaf_lifetime_has_really_passed(world):
+    _, old, new = rotating(world)
+    world.clock_error = 2 * DAY
+    world.sync()
+    world.wait(5 * MINUTE)
+    assert world.issue().end == world.wall() + DAY
+    world.wait(DAY)
+    assert world.shape() == (new, True, {old, new})
+    world.wait(15 * MINUTE)
+    assert world.shape() == (new, False, {new})
+
+
+def test_a_clock_that_stays_behind_the_state_signs_only_once_it_is_confirmed(world):
+    world.clock_error = -30 * MINUTE
+    world.start(at=0)
+    world.wait(10 * MINUTE)
+    assert "last written at 2030-01-01T00:00:00Z" in world.replicas[0].unready()
+    world.change(confirm_clock)
+    world.sync()
+    assert world.issue().end == world.wall() + DAY
+
+
+@pytest.mark.parametrize("confirmed", [False, True])
+def test_a_machine_that_was_off_signs_at_once_and_finishes_its_rotation_within_the_hour(world, confirmed):
+    _, old, new = rotating(world)
+    world.now += 2 * DAY
+    assert world.start(at=0).unready() is None
+    assert (world.issue().end, world.shape()[2]) == (world.now + DAY, {old, new})
+    if confirmed:
+        world.change(confirm_clock)
+    world.wait(SECOND if confirmed else HOUR)
+    assert (world.shape(), status.warnings(world.state, world.now)) == ((new, False, {new}), [])
+
+
+def test_a_root_that_expired_while_the_machine_was_off_is_renewed_at_once(world):
+    old = world.shape()[0]
+    world.now += 11 * YEAR
+    assert world.start(at=0).unready() is None
+    holder = world.issue()
+    assert holder.gets_on_with(holder, world.now)
+    assert holder.bundle[0].public_key() == old.public_key()
+
+
+def test_a_rotation_that_is_asked_for_under_a_wrong_clock_works_and_ends_under_the_right_one(world):
+    before = world.issue()
+    world.clock_error = YEAR
+    world.start(at=0)
+    new = world.rotate()
+    world.sync()
+    world.clock_error = timedelta(0)
+    world.sync()
+    assert world.shape()[0] == new
+    assert world.issue().gets_on_with(before, world.now)
+    world.wait(DAY + 20 * MINUTE)
+    assert world.shape() == (new, False, {new})
+
+
+def test_an_emergency_under_a_wrong_clock_makes_a_root_that_has_begun(world):
+    world.clock_error = YEAR
+    new = world.rotate(emergency=True)
+    world.clock_error = timedelta(0)
+    world.sync()
+    assert world.issue().bundle == (new,)
+
+
+def test_a_command_under_a_wrong_clock_shortens_no_wait_and_drops_no_denial(make_world):
+    world = make_world()
+    world.start(cacerts=Mount(world.ca("istiod").files()))
+    world.rotate()
+    world.sync()
+    world.wait(5 * DAY)
+    world.clock_error = -3 * DAY
+    world.change(holds.release)
+    assert world.state.epochs[0].horizon == START + 6 * DAY
+    world.change(lambda state, now: with_denial(state, Denial("node", "a", "", now, world.now + DAY), now))
+    world.clock_error = 3 * DAY
+    world.change(lambda state, now: with_denial(state, Denial("node", "b", "", now), now))
+    assert [denial.value for denial in world.state.denials] == ["a", "b"]
