@@ -38,7 +38,8 @@ class Renewer:
         # A VM's stored certificate says who it is. Elsewhere the token does, so the files are only a fallback.
         if self._settings.mtls_addr or self.problem:
             await self._resume()
-        if await self._roots_are_new() or self.plan.is_due(self._now()):
+        new_token = await self._issuer.poll_token()
+        if await self._roots_are_new() or new_token or self.plan.is_due(self._now()):
             await self._renew()
         return min(TICK, self.plan.due - self._now())
 

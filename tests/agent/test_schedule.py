@@ -37,6 +37,9 @@ class World:
         self.catalog = Catalog(settings, lambda: self.now)
         self.renewer = Renewer(settings, self, self._deliver, lambda: self.now, random.Random(seed).random)
 
+    async def poll_token(self):
+        return False
+
     async def poll_roots(self):
         return None
 

@@ -79,14 +79,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, subject: CN=Issuing}
             exp_annotations:
-              summary: CN=Issuing expires within 30 days. Replace it with `citadel root rotate`.
+              summary: CN=Issuing expires within 30 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root.
       - {alertname: CitadelCaCertificateExpiresVerySoon, eval_time: 2m, exp_alerts: []}
       - alertname: CitadelCaCertificateExpiresVerySoon
         eval_time: 3m
         exp_alerts:
           - exp_labels: {severity: critical, subject: CN=Issuing}
             exp_annotations:
-              summary: CN=Issuing expires within 7 days. Replace it with `citadel root rotate`.
+              summary: CN=Issuing expires within 7 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root.
   - name: istiod-tls is not renewed
     interval: 1m
     input_series:

@@ -19,7 +19,7 @@ SPANS = st.sampled_from(
     [MINUTE, 9 * MINUTE, 11 * MINUTE, 12 * HOUR, DAY, DAY + 19 * MINUTE, DAY + 21 * MINUTE, 3 * DAY]
 )
 FAULTS = st.sampled_from(["cut off", None, "read only", "replies lost"])
-CLOCK_ERRORS = st.sampled_from([2 * DAY, -2 * DAY, HOUR, -HOUR, 365 * DAY, 9 * 365 * DAY, 11 * 365 * DAY])
+CLOCK_ERRORS = st.sampled_from([365 * DAY, -2 * DAY, 2 * DAY, HOUR, -HOUR, 9 * 365 * DAY, 11 * 365 * DAY])
 LIFETIMES = st.sampled_from([HOUR, DAY, DAY, 5 * DAY])
 
 

@@ -36,12 +36,12 @@ groups:
         expr: min by (subject) (citadel_ca_certificate_expiry_timestamp_seconds{role=~"root|intermediate"}) - time() < 30 * 86400
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.subject }} expires within 30 days. Replace it with `citadel root rotate`."
+          summary: "{{ $labels.subject }} expires within 30 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root."
       - alert: CitadelCaCertificateExpiresVerySoon
         expr: min by (subject) (citadel_ca_certificate_expiry_timestamp_seconds{role=~"root|intermediate"}) - time() < 7 * 86400
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.subject }} expires within 7 days. Replace it with `citadel root rotate`."
+          summary: "{{ $labels.subject }} expires within 7 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root."
       - alert: CitadelIstiodCertificateExpiresSoon
         expr: min(citadel_istiod_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
         for: 5m
