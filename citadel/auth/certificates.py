@@ -11,10 +11,9 @@ from cryptography import x509
 from citadel.auth.impersonation import check_in_mesh
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
-from citadel.pki.certificates import name_of
+from citadel.pki.certificates import UNREADABLE, name_of
 from citadel.pki.crl import is_listed
 from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
-from citadel.pki.pem import UNREADABLE
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
 from citadel.trust.state import State
 

@@ -1,16 +1,18 @@
 """`citadel check`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
 
+from citadel.cli.listen_options import HostnameOption, checked_hostnames
 from citadel.cli.options import (
     ClusterOptions,
     Output,
     OutputOption,
     TrustDomainOption,
     parsed_by,
+    plain_option,
     with_option_groups,
 )
 from citadel.cli.state_options import PLACE_HELP, PassphraseOption, place_option
@@ -25,29 +27,49 @@ def check(
     state: Annotated[Any, place_option("--state", "CITADEL_STATE", "STATE", "Also print the plan for this CA.")] = None,
     passphrase_file: PassphraseOption = None,
     trust_domain: TrustDomainOption = "cluster.local",
+    hostname: HostnameOption = None,
+    trusted_node_accounts: Annotated[
+        str,
+        plain_option(
+            "--trusted-node-accounts",
+            "CA_TRUSTED_NODE_ACCOUNTS",
+            "Node proxies, which may have the identities of the pods on their own node.",
+            "NAMESPACE/ACCOUNT,...",
+        ),
+    ] = "",
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Check CA files. Exits with 0 only if they can sign."""
     import asyncio
 
+    from cryptography import x509
+
     from citadel.cli.root_report import certificate_json, print_certificates, print_plan
     from citadel.cli.terminal import print_json, say
     from citadel.durations import format_time, utc_now
     from citadel.pki.certificates import name_of
-    from citadel.pki.crl import uncovered
+    from citadel.pki.names import constrains
     from citadel.pki.paths import check_dates
     from citadel.server.places import open_files, open_store
     from citadel.trust import status, wishes
+    from citadel.trust.adoption import adopted_state
     from citadel.trust.inputs import load_material
     from citadel.trust.issuer import prepare_issuer
-    from citadel.trust.state import Answer
+    from citadel.trust.revocation import crl_cautions, crl_problems
+    from citadel.trust.state import Answer, Policy
     from citadel.trust.store import load
 
     async def main() -> None:
         now = utc_now()
         async with cluster.connect() as api:
             before = await load(open_store(state, api)) if state else None
-            domain = before.policy.trust_domain if before else trust_domain
+            policy = before.policy if before else Policy(trust_domain)
+            policy = replace(
+                policy,
+                node_proxies=policy.node_proxies or bool(trusted_node_accounts.strip()),
+                server_names=(*policy.server_names, *checked_hostnames(hostname)),
+            )
+            domain = policy.trust_domain
             material = await load_material(open_files(files, api), passphrase_file, domain, now)
         authority = material.authority
         if authority.is_root and now >= authority.expiry:
@@ -56,10 +78,12 @@ def check(
                 "`citadel serve` adopt it, which renews it with its own key"
             )
         check_dates(authority.path, now)
+        alone = adopted_state(policy, material, (), {}, now)
         prepare_issuer(Answer(authority), material.key, domain, now)
         warnings = [*material.damage, *material.warnings]
-        if material.crls and (lacking := uncovered(material.crls, authority.path)):
-            warnings.append(f"ca-crl.pem has no CRL signed by {', '.join(map(name_of, lacking))}: add one")
+        for ca in authority.path if not policy.server_names else ():
+            if constrains(ca, x509.DNSName) or constrains(ca, x509.IPAddress):
+                warnings.append(f"{name_of(ca)} constrains host names: give --hostname to have the CA's own checked")
         after = None
         if before and authority.digest in before.seen and authority != before.wanted.authority:
             warnings.append("these files have been at --cacerts before, so only `citadel root rotate --to` takes them")
@@ -67,6 +91,8 @@ def check(
             after = wishes.want(
                 before, wishes.supplied_wish(before, material), material.key, material.crls, now, "Check"
             )
+        if material.crls:
+            warnings += [*crl_problems(after or alone, now), *crl_cautions(after or alone)]
         roles: list[tuple[str, Any]] = [("intermediate", each) for each in authority.intermediates]
         roles += [("root", each) for each in authority.roots]
 

@@ -29,6 +29,14 @@ def parse_hostnames(values: list[str] | None) -> tuple[str, ...]:
     return parse_list(",".join(values or ()))
 
 
+def checked_hostnames(values: list[str] | None) -> tuple[str, ...]:
+    names = parse_hostnames(values)
+    for name in names:
+        if not _DNS_NAME.fullmatch(name) and not _is_ip_address(name):
+            raise CitadelError(f"--hostname {name!r} is not a DNS name or an IP address: give it with no port")
+    return names
+
+
 @dataclass(frozen=True)
 class PortOptions:
     listen: Annotated[
@@ -55,10 +63,7 @@ class ListenOptions(PortOptions):
     ] = 1000
 
     def hostnames(self) -> tuple[str, ...]:
-        names = parse_hostnames(self.hostname)
-        for name in names:
-            if not _DNS_NAME.fullmatch(name) and not _is_ip_address(name):
-                raise CitadelError(f"--hostname {name!r} is not a DNS name or an IP address: give it with no port")
+        names = checked_hostnames(self.hostname)
         bound = [address.host for address in (self.listen, self.mtls_listen) if address]
         return (*names, *(host for host in bound if host not in ("0.0.0.0", "::")))
 

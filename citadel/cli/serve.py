@@ -10,7 +10,7 @@ import typer
 from citadel.cli.auth_options import AuthOptions
 from citadel.cli.key_options import KeyStoreOption, KeyTypeOption
 from citadel.cli.ledger_options import LedgerOptions
-from citadel.cli.listen_options import ListenOptions
+from citadel.cli.listen_options import ListenOptions, parse_hostnames
 from citadel.cli.options import (
     LogLevel,
     LogLevelOption,
@@ -103,6 +103,7 @@ def serve(
 
     renews_by_certificate = listeners.mtls_listen is not None
     auth_settings, publish = auth.settings(client_certificates=renews_by_certificate), publishing.settings()
+    istiod_names = (f"istiod.{auth_settings.istio_namespace}.svc", *publish.istiod_hosts) if publish else ()
     settings = ServerSettings(
         state=where.place,
         listen=listeners.listen,
@@ -122,6 +123,8 @@ def serve(
             root_lifetime=trust.root_ttl,
             key_type=trust.key_type,
             key_store=trust.key_store or "",
+            node_proxies=bool(auth_settings.trusted_node_accounts),
+            server_names=tuple(sorted({*parse_hostnames(listeners.hostname), *istiod_names})),
         ),
         cacerts=trust.cacerts,
         passphrase_file=trust.passphrase_file,

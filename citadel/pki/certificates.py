@@ -85,7 +85,10 @@ def fingerprint(certificate: x509.Certificate) -> str:
 
 def name_of(certificate: x509.Certificate) -> str:
     """For messages. Quoted, because whoever made the certificate chose the text."""
-    return repr(certificate.subject.rfc4514_string() or "the leaf")
+    if subject := certificate.subject.rfc4514_string():
+        return repr(subject)
+    constraints = extension(certificate, x509.BasicConstraints)
+    return "the nameless CA" if constraints and constraints.ca else "'the leaf'"
 
 
 def label_of(certificate: x509.Certificate) -> str:

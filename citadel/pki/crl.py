@@ -69,10 +69,6 @@ def gaps(
     return found
 
 
-def uncovered(crls: Crls, authorities: Iterable[x509.Certificate]) -> list[x509.Certificate]:
-    return list(gaps(crls, authorities))
-
-
 def revoked(crls: Crls, path: tuple[x509.Certificate, ...]) -> list[x509.Certificate]:
     """Envoy looks the root up in its own CRL too."""
     return [

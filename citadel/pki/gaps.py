@@ -39,7 +39,7 @@ def explain_gap(highest: x509.Certificate, supplied: Sequence[x509.Certificate],
         return f"{name} {fault}"
     if all(der.fields(ca).subject != der.fields(highest).issuer for ca in namesakes):
         return (
-            f"{name} spells or encodes its issuer's name differently from {issuer} itself, so Go and ztunnel cannot "
-            "link them: have it reissued with the name copied byte for byte"
+            f"{name} spells or encodes its issuer's name differently from {name_of(namesakes[0])} itself, so Go and "
+            "ztunnel cannot link them: have it reissued with the name copied byte for byte"
         )
     return f"{missing} or in the chain; the one of that name there has another key: ask for the one that signed it"

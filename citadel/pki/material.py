@@ -71,7 +71,7 @@ def read_material(
     if not candidates:
         read_certificates(layout.signer, files[layout.signer])
     if not roots.certificates:
-        read_certificates(layout.roots, files[layout.roots])
+        read_certificates(layout.roots, files[layout.roots], passphrase)
     key, signer = _key_and_signer(layout, files, candidates, passphrase)
     sources = dict.fromkeys(chain, layout.chain) | dict.fromkeys(roots.certificates, layout.roots)
     sources[signer] = layout.signer
@@ -87,8 +87,10 @@ def read_material(
         except InvalidPath:
             path, anchors = _path(signer, links, listed, trust_domain, now), listed
     except InvalidPath as error:
-        cause = explain_gap(error.highest, list(sources), layout.roots) if isinstance(error, NoPath) else error
-        raise BadFile("; ".join([f"{involved}: {cause}", *roots.damage])) from None
+        problem = f"{involved}: {error}"
+        if isinstance(error, NoPath):
+            problem = f"{sources[error.highest]}: {explain_gap(error.highest, list(sources), layout.roots)}"
+        raise BadFile("; ".join([problem, *roots.damage])) from None
     for certificate in path:
         try:
             check_key(certificate.public_key())

@@ -55,6 +55,7 @@ def allows(ca: x509.Certificate, name: x509.GeneralName) -> bool:
     host = _host_in(name)
     if host is not None and not is_domain(host):
         return False  # Under any constraint, Go refuses a name that it cannot match.
+    # Envoy and gRPC cannot match other kinds of name, IP addresses included, so any constraint on them forbids all.
     permitted, excluded = (
         [base for base in bases or () if type(base) is type(name)]
         for bases in (constraints.permitted_subtrees, constraints.excluded_subtrees)
@@ -72,8 +73,6 @@ def describe(name: x509.GeneralName) -> str:
 def _surely_within(name: x509.GeneralName, base: x509.GeneralName) -> bool:
     if isinstance(name, x509.DirectoryName):
         return folded(name.value)[: len(base.value.rdns)] == folded(base.value)
-    if isinstance(name, x509.IPAddress):
-        return name.value in base.value
     host = _host_in(name)
     if host is None:
         return False
@@ -86,7 +85,7 @@ def _surely_within(name: x509.GeneralName, base: x509.GeneralName) -> bool:
 
 
 def _maybe_within(name: x509.GeneralName, base: x509.GeneralName) -> bool:
-    if isinstance(name, x509.DirectoryName | x509.IPAddress):
+    if isinstance(name, x509.DirectoryName):
         return _surely_within(name, base)
     host = _host_in(name)
     if host is None:

@@ -1,9 +1,10 @@
 """Reads the files that operators save: PEM, DER, PKCS#7 or PKCS#12. Errors name the file and the block.
 
-What a program wrote, such as a reply or the trust state, is read with `parse_certificates` instead.
+What a program wrote, such as a reply or the trust state, is read with the strict `parse_` functions.
 """
 
 import base64
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +19,7 @@ from cryptography.hazmat.primitives.serialization import pkcs7, pkcs12
 from citadel.errors import CitadelError
 from citadel.pki import der
 from citadel.pki.armor import Block, find_blocks
-from citadel.pki.certificates import UNREADABLE as UNREADABLE
-from citadel.pki.certificates import name_of
+from citadel.pki.certificates import UNREADABLE, name_of
 from citadel.pki.keys import PrivateKey, UnsupportedKey, check_key
 from citadel.pki.profile import encoding_fault
 
@@ -54,9 +54,25 @@ def parse_certificates(name: str, data: bytes) -> tuple[x509.Certificate, ...]:
         raise BadFile(f"{name} does not hold well-formed PEM certificates") from None
 
 
-def read_certificates(name: str, data: bytes) -> tuple[x509.Certificate, ...]:
+def parse_key(name: str, data: bytes) -> PrivateKey:
+    """The library's strict reader: one PEM key that is not encrypted."""
+    with suppress(*UNREADABLE):
+        key = serialization.load_pem_private_key(data, None)
+        check_key(key.public_key())
+        assert isinstance(key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey)
+        return key
+    raise BadFile(f"{name} is not a well-formed PEM private key")
+
+
+def parse_crls(data: bytes) -> tuple[x509.CertificateRevocationList, ...]:
+    """The library's strict reader, which takes one at a time and raises one of `UNREADABLE`."""
+    blocks = re.split(rb"(?=-----BEGIN )", data)
+    return tuple(_parsed_crl(x509.load_pem_x509_crl(block)) for block in blocks if block)
+
+
+def read_certificates(name: str, data: bytes, passphrase: bytes | None = None) -> tuple[x509.Certificate, ...]:
     """At least one certificate, in file order and without repeats. Any damage is an error."""
-    found = salvage_certificates(name, data)
+    found = salvage_certificates(name, data, passphrase)
     if found.damage:
         raise BadFile(found.damage[0])
     if not found.certificates:
@@ -105,11 +121,9 @@ def read_crls(name: str, data: bytes) -> tuple[x509.CertificateRevocationList, .
     for block in blocks:
         if block.label in ("", "X509 CRL", "CRL"):
             try:
-                crl = x509.load_der_x509_crl(block.der)
-                _ = crl.issuer, crl.extensions, crl.next_update_utc
+                crls.append(_parsed_crl(x509.load_der_x509_crl(block.der)))
             except UNREADABLE:
                 raise BadFile(_damaged(f"{name}, block {block.number}", block, "CRL")) from None
-            crls.append(crl)
     if blocks and not crls:
         raise BadFile(f"{name} {_contents(data)}: put PEM CRLs there, or leave it empty")
     return tuple(crls)
@@ -120,6 +134,11 @@ def _parsed(certificate: x509.Certificate) -> x509.Certificate:
     _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()
     _ = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return certificate
+
+
+def _parsed_crl(crl: x509.CertificateRevocationList) -> x509.CertificateRevocationList:
+    _ = crl.issuer, crl.extensions, crl.last_update_utc, crl.next_update_utc
+    return crl
 
 
 def _certificates_in(block: Block, passphrase: bytes | None) -> list[x509.Certificate]:

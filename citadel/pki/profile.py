@@ -24,7 +24,7 @@ _STRINGS = {
     0x0C: ("UTF8String", rb".*"),
     0x12: ("NumericString", rb"[0-9 ]*"),
     0x13: ("PrintableString", rb"[A-Za-z0-9 '()+,./:=?-]*"),
-    0x14: ("TeletexString", rb".*"),
+    0x14: ("TeletexString", rb"([\x00-\x7f]|[\xc2-\xf4][\x80-\xbf]+)*"),
     0x16: ("IA5String", rb"[\x00-\x7f]*"),
     0x1E: ("BMPString", rb"([^\xd8-\xdf\xfd\xff].)*"),
 }
@@ -52,10 +52,11 @@ def encoding_fault(fields: der.Fields) -> str | None:
     """Takes bytes, as the library does not load every certificate that has such a fault."""
     for rdn in (*fields.subject.children, *fields.issuer.children):
         for _, value in (attribute.children for attribute in rdn.children):
-            kind, allowed = _STRINGS.get(value.tag, (f"value of ASN.1 type {value.tag}", b"(?!)"))
+            kind, allowed = _STRINGS.get(value.tag, (f"string of ASN.1 type {value.tag}", b"(?!)"))
             if not re.fullmatch(allowed, value.content, re.DOTALL):
                 text = value.content.replace(b"\0", b"").decode(errors="replace")[:64]
-                return f"has {text!r} in a name as a {kind}, which cannot hold it: have it reissued with UTF8String"
+                cause = f"has {text!r} in a name as a {kind}, which not every parser reads"
+                return f"{cause}: have it reissued with UTF8String"
     algorithm, *parameters = fields.key.children[0].children
     if algorithm.content == bytes.fromhex("2a8648ce3d0201") and [each.tag for each in parameters] != [0x06]:
         return "has an EC key whose curve is spelled out, which verifiers refuse: have it reissued with a named curve"

@@ -5,7 +5,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from datetime import datetime
+from functools import lru_cache
+from itertools import pairwise
 
 from cryptography import x509
 
@@ -35,10 +37,10 @@ class Fault:
         return cls(certificate, f"{name_of(certificate)} {rest}", only_webpki)
 
 
-def root_faults(root: x509.Certificate) -> Iterator[Fault]:
+@lru_cache(maxsize=512)  # a replica judges refused input again on every pass
+def root_faults(root: x509.Certificate) -> tuple[Fault, ...]:
     """No verifier checks the signature on a root."""
-    yield from _broken(root, profile.RULES)
-    yield from _broken(root, profile.WEBPKI_RULES, only_webpki=True)
+    return (*_broken(root, profile.RULES), *_broken(root, profile.WEBPKI_RULES, only_webpki=True))
 
 
 def path_faults(path: Certificates, trust_domain: str, hosts: Sequence[str] = ()) -> Iterator[Fault]:
@@ -80,15 +82,30 @@ def rival_faults(path: Certificates, bundle: Certificates, trust_domain: str, ho
                 yield _namesakes(rival, issuer, child)
 
 
+def stale_copies(path: Certificates, bundle: Certificates, now: datetime) -> Iterator[Fault]:
+    """Envoy takes the first copy of a CA that it finds among the roots, whatever its dates."""
+    for root in bundle:
+        valid = root.not_valid_before_utc <= now < root.not_valid_after_utc
+        if not valid and root not in path and any(same_authority(root, ca) for ca in path):
+            yield Fault.of(
+                root,
+                f"has a second copy among the roots ({fingerprint(root)[:6]}) that has expired or not begun, and Envoy "
+                "may try only that one: remove it",
+            )
+
+
 def bundle_faults(bundle: Certificates) -> Iterator[Fault]:
     """The pairs of roots that no authority key identifier could tell apart."""
-    by_subject: dict[object, list[x509.Certificate]] = {}
+    seen: dict[object, dict[object, x509.Certificate]] = {}
     for root in bundle:
-        by_subject.setdefault(folded(root.subject), []).append(root)
-    for roots in by_subject.values():
-        for one, other in combinations(roots, 2):
-            if one.public_key() != other.public_key() and _looks_like(other, one, None):
-                yield _namesakes(other, one, None)
+        by_identifier = seen.setdefault(folded(root.subject), {})
+        own = extension(root, x509.SubjectKeyIdentifier)
+        alike = [by_identifier.get(own), by_identifier.get(None)] if own else list(by_identifier.values())
+        for other in alike:
+            if other and other.public_key() != root.public_key():
+                yield _namesakes(root, other, None)
+                break
+        by_identifier[own] = root
 
 
 def _broken(ca: x509.Certificate, rules: Iterable[profile.Rule], only_webpki: bool = False) -> Iterator[Fault]:
@@ -117,7 +134,12 @@ def _forbidden_names(
         fix = f"have {name_of(lower)} reissued with names inside them"
         needed += [(name, "the name", fix) for name in names_in(lower)]
     for name, kind, fix in needed:
-        if not allows(ca, name):
+        if allows(ca, name):
+            continue
+        if isinstance(name, x509.IPAddress):
+            cause = f"has IP constraints, under which Envoy and gRPC refuse any address, such as {describe(name)}"
+            yield Fault.of(ca, f"{cause}: have it reissued without them, or use DNS names only")
+        else:
             yield Fault.of(ca, f"has name constraints that forbid {kind} {describe(name)}: have them widened, or {fix}")
 
 

@@ -11,12 +11,12 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import certificates_pem
 from citadel.trust.crossing import serving_chain
-from citadel.trust.issuer import ServerCertificate, issue_server_certificate
+from citadel.trust.issuer import ServerCertificate, issue_server_certificate, servable_hosts
 from citadel.trust.state import State
 
 log = structlog.get_logger()
 
-# pilot-agent checks for istiod's name whenever it dials localhost.
+# pilot-agent checks for istiod's name whenever it dials localhost. Those that name constraints forbid are left out.
 _ALWAYS = ("localhost", "127.0.0.1", "::1", "istiod.istio-system.svc")
 _KEY_WAIT_SECONDS = 5
 
@@ -42,13 +42,14 @@ class OwnCertificate:
     async def refresh(self, state: State, now: datetime) -> None:
         epochs = state.live(now)
         self._client_roots = certificates_pem(dict.fromkeys(epoch.answer.authority.root for epoch in epochs))
-        made_from = (state.newest.answer.authority.path, serving_chain(state, now))
+        hosts = servable_hosts(state, self._hosts, now)
+        made_from = (state.newest.answer.authority.path, serving_chain(state, now), hosts)
         if made_from == self._made_from and not self._due(state, now):
             return
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
                 lifetime = state.policy.lifetime
-                self.current = await asyncio.to_thread(issue_server_certificate, state, self._hosts, lifetime, now)
+                self.current = await asyncio.to_thread(issue_server_certificate, state, hosts, lifetime, now)
         except (CitadelError, TimeoutError) as error:
             if not self._failing:
                 log.error("cannot renew the CA's TLS certificate", problem=str(error) or "the key did not answer")

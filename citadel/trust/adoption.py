@@ -10,8 +10,10 @@ from citadel.pki.certificates import name_of, same_authority
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates, InvalidPath, check_dates, signer_path
 from citadel.pki.pem import read_certificates
+from citadel.trust.admission import check_first_state, check_material
 from citadel.trust.holds import hold_all
 from citadel.trust.planner import describe, without_unused_keys
+from citadel.trust.revocation import with_crls
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
 from citadel.trust.wishes import generate_wish
 
@@ -38,12 +40,13 @@ def adopted_state(
     authority = material.authority
     if not (authority.is_root and now >= authority.expiry):  # the planner renews that one with its own key
         check_dates(authority.path, now)
+    check_material(material, policy)
     state = _first_state(policy, Wish(authority), material.key, extra_roots, now)
     check_matches(
         state, published, "supply the CA that the mesh uses, with any other roots as --extra-roots; or pass --new-root"
     )
     state = state.with_epoch(replace(state.newest, held=True))
-    return replace(state, crls=material.crls or (), seen=(material.digest, authority.digest))
+    return replace(with_crls(state, material.crls, now), seen=(material.digest, authority.digest))
 
 
 def restored_state(backup: State, published: Published, now: datetime) -> State:
@@ -93,4 +96,5 @@ def _first_state(policy: Policy, wish: Wish, key: str, extra_roots: Certificates
         extra_roots=extra_roots,
         written=now,
     )
+    check_first_state(state, now)
     return state.noting(now, f"{'Generated' if wish.generated else 'Adopted'}: {describe(state.newest)}")

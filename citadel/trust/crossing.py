@@ -10,8 +10,10 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError, Refusal
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import extension, name_of, same_authority
-from citadel.pki.paths import Certificates, InvalidPath, check_constraints, check_dates, issued_by, signer_path
+from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_dates, issued_by, signer_path
 from citadel.pki.roots import cross_sign
+from citadel.pki.signatures import signature_fault
+from citadel.trust.admission import check_crossed, check_crossing
 from citadel.trust.keyring import open_key
 from citadel.trust.rules import acceptance_lapses
 from citadel.trust.state import Answer, Epoch, State
@@ -64,18 +66,22 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
             f"the cross-certificate is for {name_of(cross)}, not for the name and key of {name_of(authority.root)}: "
             "have the old root sign the new root"
         )
-    old_roots = [root for root in state.newest.answer.own_roots if root not in authority.roots]
-    if any(root.subject == cross.issuer for root in old_roots) and not any(
-        issued_by(cross, root) for root in old_roots
-    ):
-        raise CitadelError(
-            "the cross-certificate names the old root, but its signature or its authority key identifier is another's: "
-            "sign a request for the new root, not a copy of its certificate"
-        )
+    old_roots = tuple(root for root in state.newest.answer.own_roots if root not in authority.roots)
+    chain = Answer(authority, cross).chain
     try:
-        signer_path(authority.signer, Answer(authority, cross).chain, old_roots, state.policy.trust_domain, None)
+        path = signer_path(authority.signer, chain, old_roots, state.policy.trust_domain, None)
+        check_crossed(path, old_roots, state.policy)
+    except NoPath as error:
+        if error.highest != cross or not any(root.subject == cross.issuer for root in old_roots):
+            cause = f"does not lead to a root that is trusted now ({error})"
+        else:
+            cause = signature_fault(cross) or (
+                "names the old root, but its signature or its authority key identifier is another's: "
+                "sign a request for the new root, not a copy of its certificate"
+            )
+        raise CitadelError(f"the certificate at --cross-cert {cause}") from None
     except InvalidPath as error:
-        raise CitadelError(f"the cross-certificate does not lead to a root that is trusted now ({error})") from None
+        raise CitadelError(f"--cross-cert would not verify: {error}; or rotate without it, by the slow path") from None
 
 
 def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
@@ -123,7 +129,7 @@ def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
 def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> x509.Certificate:
     """Checks first, so that a root key never signs what would not verify. The new root stands in for its copy."""
     check_dates((*authority.path, issuer.root), now)
-    check_constraints((*authority.path, issuer.root), state.policy.trust_domain)
+    check_crossing((*authority.path, issuer.root), state.policy)
     for below in authority.intermediates[-1:]:
         named = extension(below, x509.AuthorityKeyIdentifier)
         if named and named.authority_cert_serial_number is not None:

@@ -12,11 +12,11 @@ from cryptography import x509
 
 from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
-from citadel.pki.certificates import certificates_pem
+from citadel.pki.certificates import UNREADABLE, certificates_pem
 from citadel.pki.crl import crls_pem
 from citadel.pki.keys import KeyType
 from citadel.pki.paths import Certificates
-from citadel.pki.pem import UNREADABLE, BadFile, read_certificates, read_crls
+from citadel.pki.pem import BadFile, parse_certificates, parse_crls
 from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
 from citadel.trust.state import Answer, Denial, Epoch, Event, Offer, Policy, State, Wish
 
@@ -50,7 +50,7 @@ def encode(state: State) -> bytes:
             "root_lifetime_seconds": policy.root_lifetime.total_seconds(),
             "key_type": policy.key_type,
             "key_store": policy.key_store,
-            **_if_set(aliases=policy.aliases),
+            **_if_set(aliases=policy.aliases, node_proxies=policy.node_proxies, server_names=policy.server_names),
         },
         "wanted": _encode_wish(state.wanted),
         "previous": _maybe(_encode_wish, state.previous),
@@ -68,6 +68,7 @@ def encode(state: State) -> bytes:
         "denials": [asdict(denial) for denial in state.denials],
         "history": [asdict(event) for event in state.history],
         **_if_set(
+            crls_judged=state.crls_judged,
             written=state.written,
             moved_keys=dict(state.moved_keys),
             retired=state.retired,
@@ -143,6 +144,8 @@ def _decode_state(document: Any) -> State:
             root_lifetime=timedelta(seconds=policy["root_lifetime_seconds"]),
             key_type=policy["key_type"],
             key_store=_text(policy["key_store"]),
+            node_proxies=_typed(bool, policy.get("node_proxies", False)),
+            server_names=_each(_text, policy.get("server_names", [])),
         ),
         wanted=_decode_wish(document["wanted"]),
         previous=_maybe(_decode_wish, document["previous"]),
@@ -151,7 +154,8 @@ def _decode_state(document: Any) -> State:
         join_key=base64.b64decode(document["join_key"], validate=True),
         extra_roots=_certificates(document["extra_roots"]),
         bridges=_certificates(document["bridges"]),
-        crls=read_crls("crls", document["crls"].encode()),
+        crls=parse_crls(document["crls"].encode()),
+        crls_judged=_maybe(_time, document.get("crls_judged")),
         barred=_each(_text, document["barred"]),
         split_until=_maybe(_time, document["split_until"]),
         seen=_each(_text, document["seen"]),
@@ -222,7 +226,7 @@ def _pem(certificates: Iterable[x509.Certificate]) -> str:
 
 
 def _certificates(text: Any) -> Certificates:
-    return read_certificates("certificates", text.encode()) if _text(text) else ()
+    return parse_certificates("certificates", text.encode()) if _text(text) else ()
 
 
 def _time(text: Any) -> datetime:

@@ -6,7 +6,9 @@ from datetime import datetime
 from citadel.pki.certificates import label_of, name_of
 from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates
+from citadel.trust.admission import check_change
 from citadel.trust.document import check_room
+from citadel.trust.revocation import check_still_in_force
 from citadel.trust.state import State
 
 
@@ -14,9 +16,12 @@ def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
     roots = without_barred(state, roots)
     if roots == state.extra_roots:
         return state
-    state = state.with_epoch(replace(state.newest, answer=replace(state.newest.answer, extra_roots=roots)))
+    changed = state.with_epoch(replace(state.newest, answer=replace(state.newest.answer, extra_roots=roots)))
+    changed = replace(changed, extra_roots=roots)
+    check_change(state, changed, now, "--extra-roots")
+    check_still_in_force(state, changed)
     named = ", ".join(map(label_of, roots[:5])) + (f" and {len(roots) - 5} more" if len(roots) > 5 else "")
-    return check_room(replace(state, extra_roots=roots).noting(now, f"Extra roots: {named or 'none'}"))
+    return check_room(changed.noting(now, f"Extra roots: {named or 'none'}"))
 
 
 def without_barred(state: State, roots: Certificates) -> Certificates:

@@ -17,6 +17,7 @@ from citadel.files import read_file, read_secret
 from citadel.pki.material import Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.pem import BadFile, read_certificates
+from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
 from citadel.trust.issuer import prepare_issuer
 from citadel.trust.keyring import in_token
@@ -78,12 +79,15 @@ class Inputs:
     def apply(self, state: State, now: datetime, *, insist: bool) -> State:
         """Only what this replica has seen change is written, so two with different mounts do not take turns."""
         roots, cacerts = self._extra_roots, self._cacerts
-        if roots.value is not None and (roots.is_news or insist):
+        # Refused roots are tried again, as what stood in their way may have gone: a missing CRL, or a namesake.
+        if roots.value is not None and (roots.is_news or roots.problem or insist):
             try:
                 state = with_extra_roots(state, roots.value, now)
                 state = replace(state, extra_roots_empty=self._has_extra_roots and not roots.value)
+                roots.is_news, roots.problem = True, ""
             except CitadelError as error:
-                roots.reject(error)
+                if str(error) != roots.problem:
+                    roots.reject(error)
         if cacerts is None:
             return replace(state, offer=None) if self._first else state
         material = cacerts.value
@@ -160,7 +164,7 @@ def _parse_ca_files(place: Files, raw: _CaFiles, trust_domain: str, now: datetim
 
 
 def _parse_extra_roots(path: Path | None, data: bytes) -> Certificates:
-    roots = read_certificates(str(path), data) if data.strip() else ()
+    roots = read_certificates(str(path), data) if decode_text(data).strip() else ()
     try:
         for root in roots:
             check_ca(root)

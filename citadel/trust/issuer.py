@@ -11,7 +11,8 @@ from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.leaf import LeafSigner, Validity
-from citadel.pki.paths import InvalidPath, verify_leaf
+from citadel.pki.names import allowed_hosts
+from citadel.pki.paths import InvalidPath, issued_by, verify_leaf
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.crossing import serving_chain
 from citadel.trust.keyring import in_token, open_key
@@ -39,7 +40,7 @@ class ServerCertificate:
 def prepare_issuer(answer: Answer, key: str, trust_domain: str, now: datetime) -> Issuer:
     """Signs a trial leaf and verifies it as a client would, so that a broken signer is never put to use."""
     certificate = answer.authority.signer
-    signer = LeafSigner(certificate, open_key(key, certificate))
+    signer = LeafSigner(certificate, open_key(key, certificate), (*answer.chain, *answer.own_roots))
     trial = signer.sign_workload(
         SpiffeId(trust_domain, "citadel", "trial"),
         VerifiedCsr(generate_key().public_key()),
@@ -51,6 +52,14 @@ def prepare_issuer(answer: Answer, key: str, trust_domain: str, now: datetime) -
         raise CannotSign("signer_invalid", f"a trial certificate does not verify: {error}") from None
     elements = [*([link] for link in answer.chain), answer.bundle]
     return Issuer(answer, signer, in_token(key), tuple(certificates_pem(element).decode() for element in elements))
+
+
+def servable_hosts(state: State, hosts: Sequence[str], now: datetime) -> list[str]:
+    """One name that a constraint forbids would spoil the certificate for all the others, so it is left out."""
+    answer = state.newest.answer
+    chain = (*answer.authority.path, *serving_chain(state, now))
+    above = [root for root in answer.own_roots if any(issued_by(link, root) for link in chain)]
+    return allowed_hosts(hosts, (*chain, *above)) or list(hosts)
 
 
 def issue_server_certificate(

@@ -6,7 +6,7 @@ from cryptography import x509
 
 from citadel.pki.keys import KeyType, PrivateKey, check_key, generate_key, key_pem
 from citadel.pki.material import TOKEN_SCHEME
-from citadel.pki.pem import read_key
+from citadel.pki.pem import parse_key
 from citadel.trust.token_uri import TokenUri
 
 
@@ -42,4 +42,4 @@ def check_key_store(key_store: str) -> None:
 
 @lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds
 def _software_key(pem: str) -> PrivateKey:
-    return read_key("the state's signing key", pem.encode())
+    return parse_key("the state's signing key", pem.encode())

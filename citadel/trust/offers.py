@@ -6,7 +6,7 @@ from datetime import datetime
 from citadel.pki.material import Material
 from citadel.trust.revocation import with_crls
 from citadel.trust.state import State
-from citadel.trust.wishes import supplied_wish, want
+from citadel.trust.wishes import check_no_root_lost, supplied_wish, want
 
 _MAX_SEEN = 128
 
@@ -16,12 +16,12 @@ def with_offer(state: State, material: Material, now: datetime, *, witnessed: bo
 
     The exception is CRLs that a replica has `witnessed` change: they may well go back to an earlier, empty file.
     """
-    wish = supplied_wish(state, material)
+    check_no_root_lost(state, material)
     digests = (material.digest, material.authority.digest)
     if material.digest in state.seen and not witnessed:
         return state
     if material.authority.digest in state.seen:
-        state = with_crls(state, material.crls)
+        state = with_crls(state, material.crls, now)
     else:
-        state = want(state, wish, material.key, material.crls, now, "New --cacerts")
+        state = want(state, supplied_wish(state, material), material.key, material.crls, now, "New --cacerts")
     return replace(state, seen=(*(digest for digest in state.seen if digest not in digests), *digests)[-_MAX_SEEN:])

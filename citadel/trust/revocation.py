@@ -1,37 +1,60 @@
 """Which of the supplied CRLs are in force."""
 
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 
 from cryptography import x509
 
-from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
-from citadel.pki.crl import Crls, is_from, revoked, uncovered
+from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, revoked, webpki_fault
 from citadel.trust.document import check_room
 from citadel.trust.state import State
+
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 def crls_in_force(state: State) -> Crls:
     """What to publish. A set that leaves out any CA in use is withheld: it would make Envoy refuse good peers."""
-    return () if uncovered(state.crls, _authorities(state)) else state.crls
+    return () if _reasons_to_withhold(state) else tuple(crl for crl in state.crls if not form_fault(crl))
 
 
-def with_crls(state: State, supplied: Crls | None) -> State:
+def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
     """None keeps what there is, and an empty set withdraws it. A CA in use keeps its CRL until it gets another."""
     if supplied is None:
         return state
-    lacking = uncovered(supplied, _authorities(state)) if supplied else []
-    kept = [crl for crl in state.crls if any(is_from(crl, authority) for authority in lacking)]
+    if not supplied:
+        return replace(state, crls=(), crls_judged=None)
+    lacking = [ca for ca in (*_own_cas(state), *_other_roots(state)) if not any(is_from(crl, ca) for crl in supplied)]
+    kept = [crl for crl in state.crls if any(is_from(crl, ca) for ca in lacking)]
     for authority in _in_use(state):
         for certificate in revoked(supplied, authority.path):
             raise CitadelError(
                 f"ca-crl.pem revokes {name_of(certificate)}, whose leaves may be in use: rotate away from it first and "
                 "supply this CRL when its key is dropped, or cut them off now with `citadel root rotate --emergency`"
             )
-    return check_room(replace(state, crls=(*supplied, *kept)))
+    published = crls_in_force(state)
+    for crl in supplied:
+        # One that has not begun is refused, not withheld, because a refusal is tried again.
+        if crl not in state.crls and (published or now < crl.last_update_utc) and (fault := date_fault(crl, now)):
+            raise CitadelError(f"ca-crl.pem would make Envoy refuse good peers, as {fault}")
+    changed = replace(state, crls=(*supplied, *kept), crls_judged=state.crls_judged if published else now)
+    check_still_in_force(state, changed)
+    return check_room(changed)
+
+
+def check_still_in_force(before: State, after: State) -> None:
+    """Withholding CRLs that are published would let revoked peers in again, so only an empty file may do that."""
+    if not after.crls or not crls_in_force(before):
+        return
+    known = _all_reasons(before)
+    for reason in _all_reasons(after):
+        if reason not in known:
+            raise CitadelError(
+                f"a CRL is published, and after this change ca-crl.pem would make proxies refuse good peers: {reason}; "
+                "or withdraw all CRLs by supplying that file empty"
+            )
 
 
 def awaits_crl(state: State, now: datetime) -> bool:
@@ -43,19 +66,57 @@ def awaits_crl(state: State, now: datetime) -> bool:
 
 
 def crl_problems(state: State, now: datetime) -> list[str]:
-    problems = [
-        f"the CRL of {crl.issuer.rfc4514_string()!r} expired at {format_time(crl.next_update_utc)}: supply a new one"
-        for crl in state.crls
-        if crl.next_update_utc and crl.next_update_utc <= now
-    ]
-    if state.crls and (lacking := uncovered(state.crls, _authorities(state))):
-        problems.append(f"ca-crl.pem is withheld: add a CRL signed by {', '.join(map(name_of, lacking))}")
-    return problems
+    reasons = _reasons_to_withhold(state)
+    problems = [fault for crl in state.crls if (fault := date_fault(crl, now)) and fault not in reasons]
+    if reasons:
+        return [*problems, f"ca-crl.pem is withheld: {'; '.join(reasons)}"]
+    problems += [f"part of ca-crl.pem is withheld: {fault}" for crl in state.crls if (fault := form_fault(crl))]
+    return problems + [f"ca-crl.pem makes proxies refuse some peers: {reason}" for reason in _all_reasons(state)]
+
+
+def crl_cautions(state: State) -> list[str]:
+    """What may be harmless, which Citadel cannot tell."""
+    published = crls_in_force(state)
+    cautions = [fault for crl in published if (fault := webpki_fault(crl))]
+    if published and (others := _other_roots(state)):
+        cautions.append(
+            f"CRLs are published, so ca-crl.pem also needs one from each intermediate under "
+            f"{', '.join(map(name_of, others))}: Citadel cannot see those, and Envoy refuses their peers without one"
+        )
+    return cautions
+
+
+def _reasons_to_withhold(state: State) -> list[str]:
+    return _all_reasons(state) if state.crls_judged else _own_gaps(state)
+
+
+def _own_gaps(state: State) -> list[str]:
+    if not state.crls:
+        return []
+    return list(gaps(state.crls, _own_cas(state), [authority.root for authority in _in_use(state)]).values())
+
+
+def _all_reasons(state: State) -> list[str]:
+    if not state.crls:
+        return []
+    others = _other_roots(state)
+    unreadable = [fault for crl in state.crls if state.policy.node_proxies and (fault := webpki_fault(crl))]
+    judged = state.crls_judged
+    expired = [date_fault(crl, judged) for crl in state.crls if judged and (crl.next_update_utc or _NEVER) <= judged]
+    return [*_own_gaps(state), *gaps(state.crls, others, others).values(), *unreadable, *filter(None, expired)]
 
 
 def _in_use(state: State) -> list[Authority]:
     return [state.wanted.authority, *(epoch.answer.authority for epoch in state.epochs)]
 
 
-def _authorities(state: State) -> list[x509.Certificate]:
-    return [certificate for authority in _in_use(state) for certificate in authority.path]
+def _own_cas(state: State) -> list[x509.Certificate]:
+    on_paths = [certificate for authority in _in_use(state) for certificate in authority.path]
+    return [*on_paths, *([state.wanted.cross] if state.wanted.cross else [])]
+
+
+def _other_roots(state: State) -> list[x509.Certificate]:
+    """Those that workloads trust and Citadel does not sign under."""
+    own = _own_cas(state)
+    trusted = (*state.wanted.authority.roots, *state.newest.answer.authority.roots, *state.extra_roots)
+    return [root for root in dict.fromkeys(trusted) if root not in own]

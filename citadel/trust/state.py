@@ -31,6 +31,10 @@ class Policy:
     key_type: KeyType = "P-256"
     key_store: str = ""
     """The PKCS#11 token in which to generate roots. Empty keeps their keys in the state."""
+    node_proxies: bool = False
+    """Whether ztunnel is served, so that its verifier's verdict counts."""
+    server_names: tuple[str, ...] = ()
+    """The names that clients dial the CA and istiod by, which name constraints must allow."""
 
     @property
     def slack(self) -> timedelta:
@@ -142,6 +146,8 @@ class State:
     bridges: Certificates = ()
     """Long-lived cross-certificates for the CA's own TLS chain, newest first."""
     crls: Crls = ()
+    crls_judged: datetime | None = None
+    """When the CRLs were supplied while none was published. Without it, they need only cover this CA's own paths."""
     barred: tuple[str, ...] = ()
     """The keys dropped in an emergency."""
     split_until: datetime | None = None

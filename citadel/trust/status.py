@@ -9,11 +9,12 @@ from cryptography import x509
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of
+from citadel.trust.admission import certificate_problems
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
-from citadel.trust.revocation import awaits_crl, crl_problems
+from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Answer, Epoch, State
 from citadel.trust.wishes import renewal_time, unfit_to_sign
@@ -118,7 +119,12 @@ def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
 
 
 def warnings(state: State, now: datetime) -> list[str]:
-    found = [*crl_problems(state, now), *extra_root_problems(state)]
+    found = [
+        *certificate_problems(state, now),
+        *crl_problems(state, now),
+        *crl_cautions(state),
+        *extra_root_problems(state),
+    ]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
         found.append(

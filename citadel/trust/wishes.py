@@ -10,16 +10,17 @@ from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import label_of, name_of, same_authority
-from citadel.pki.crl import Crls, revoked, uncovered
+from citadel.pki.crl import Crls, gaps, revoked
 from citadel.pki.keys import key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
 from citadel.pki.roots import make_root, renew_root
+from citadel.trust.admission import check_change, check_material
 from citadel.trust.crossing import check_supplied_cross
 from citadel.trust.document import check_room
 from citadel.trust.extra_roots import without_barred
 from citadel.trust.keyring import create_key, in_token, open_key
-from citadel.trust.revocation import crls_in_force, with_crls
+from citadel.trust.revocation import check_still_in_force, crls_in_force, with_crls
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
 from citadel.trust.token_uri import TokenUri
 
@@ -68,8 +69,9 @@ def renewed_wish(state: State, now: datetime) -> tuple[Wish, str]:
 
 def supplied_wish(state: State, material: Material, cross: x509.Certificate | None = None) -> Wish:
     authority = material.authority
-    if material.damage and not set(state.wanted.authority.roots) <= set(authority.roots):
-        raise CitadelError(f"{material.damage[0]}. Until then no root is removed, in case it is the damaged one")
+    check_no_root_lost(state, material)
+    if authority != state.wanted.authority:
+        check_material(material, state.policy)
     if cross:
         check_supplied_cross(state, cross, authority)
     if authority == state.wanted.authority:
@@ -77,26 +79,29 @@ def supplied_wish(state: State, material: Material, cross: x509.Certificate | No
     return Wish(authority, cross=cross)
 
 
+def check_no_root_lost(state: State, material: Material) -> None:
+    if material.damage and not set(state.wanted.authority.roots) <= set(material.authority.roots):
+        raise CitadelError(f"{material.damage[0]}. Until then no root is removed, in case it is the damaged one")
+
+
 def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
     """Starts a planned change, or raises with the reason not to."""
     if wish == state.wanted:
-        return with_crls(_with_key(state, wish.authority.key_id, key), crls)
+        return with_crls(_with_key(state, wish.authority.key_id, key), crls, now)
     if len(state.epochs) >= MAX_EPOCHS:
         raise CitadelError(
             f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
         )
     in_force = crls_in_force(state)
-    changed = with_crls(state, crls)
+    changed = with_crls(state, crls, now)
     if problem := unfit_to_sign(changed, wish.authority, now):
         raise CitadelError(problem)
-    if in_force and changed.crls and uncovered(in_force, wish.authority.path):
-        if lacking := uncovered(changed.crls, wish.authority.path):
-            raise CitadelError(
-                f"a CRL is published, but none is signed by {', '.join(map(name_of, lacking))}, so Envoy would refuse "
-                "the new leaves: add one to ca-crl.pem, or withdraw all CRLs by supplying that file empty"
-            )
+    if in_force and changed.crls and gaps(in_force, wish.authority.path):
         wish = replace(wish, signs_from=now + state.policy.margin)
-    return check_room(with_wish(changed, wish, key, now, cause))
+    changed = with_wish(changed, wish, key, now, cause)
+    check_change(state, changed, now, "the new CA cannot be trusted beside those in use")
+    check_still_in_force(state, changed)
+    return check_room(changed)
 
 
 def with_wish(state: State, wish: Wish, key: str, now: datetime, cause: str) -> State:
@@ -162,7 +167,7 @@ def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: dateti
         raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
     if problem := unfit_to_sign(state, wish.authority, now):
         raise CitadelError(problem)
-    extra_roots = without_barred(state, state.extra_roots)
+    before, extra_roots = state, without_barred(state, state.extra_roots)
     answer = Answer(wish.authority, extra_roots=extra_roots)
     epoch = Epoch(state.newest.number + 1, answer, opened=now, horizon=now)
     state = replace(
@@ -178,4 +183,5 @@ def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: dateti
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
     text = f"Emergency, epoch {epoch.number}: {label_of(wish.authority.signer)} signs, and every other key is barred"
-    return with_crls(state, crls).noting(now, text)
+    check_change(before, state, now, "the new CA cannot be trusted beside --extra-roots")
+    return with_crls(state, crls, now).noting(now, text)

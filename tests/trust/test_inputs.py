@@ -160,7 +160,7 @@ def test_while_a_crl_is_published_a_signer_that_it_does_not_cover_is_refused(wor
         first.certificate,
         {"CN=root", "CN=first"},
     )
-    assert "none is signed by 'CN=second,O=Example'" in warnings(world)
+    assert "add a CRL signed by 'CN=second,O=Example'" in warnings(world)
     with pytest.raises(CitadelError, match="a CRL is published"):
         world.rotate()
 

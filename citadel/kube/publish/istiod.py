@@ -9,9 +9,9 @@ from citadel.errors import CitadelError
 from citadel.kube.publish.objects import Family, blocks_of
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.paths import issued_by
-from citadel.pki.pem import read_certificates, read_key
+from citadel.pki.pem import parse_certificates, parse_key
 from citadel.trust.crossing import serving_chain
-from citadel.trust.issuer import issue_server_certificate
+from citadel.trust.issuer import issue_server_certificate, servable_hosts
 from citadel.trust.state import State
 
 ISTIOD_TLS = Family("Secret", "istiod-tls", ("tls.crt", "tls.key", "ca.crt"))
@@ -28,6 +28,7 @@ def istiod_hosts(namespace: str, services: Iterable[str], custom: Iterable[str])
 def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, str]], now: datetime) -> dict[str, str]:
     """Keeps the first of `known` that is still right. The signer may be in a token: call this off the event loop."""
     roots = {"ca.crt": certificates_pem(state.newest.answer.bundle).decode()}
+    hosts = servable_hosts(state, hosts, now)
     for files in known:
         # istiod before 1.31 reads ca.crt again only when tls.crt or tls.key changes.
         same_roots = set(blocks_of(files.get("ca.crt", ""))) == set(blocks_of(roots["ca.crt"]))
@@ -40,7 +41,7 @@ def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, st
 def chain_in(files: Mapping[str, str]) -> tuple[x509.Certificate, ...]:
     """Empty if there is none to be read."""
     try:
-        return read_certificates("tls.crt", files.get("tls.crt", "").encode())
+        return parse_certificates("tls.crt", files.get("tls.crt", "").encode())
     except CitadelError:
         return ()
 
@@ -53,7 +54,7 @@ def _still_right(files: Mapping[str, str], state: State, hosts: list[str], now: 
     if not (chain := chain_in(files)):
         return False
     try:
-        key = read_key("tls.key", files.get("tls.key", "").encode())
+        key = parse_key("tls.key", files.get("tls.key", "").encode())
     except CitadelError:
         return False
     leaf, authority = chain[0], state.newest.answer.authority

@@ -1,0 +1,115 @@
+"""Citadel's verdict on generated CA files, against that of real OpenSSL, Go and Envoy."""
+
+import random
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from cryptography import x509
+
+from citadel.errors import CitadelError
+from citadel.pki.crl import crls_pem
+from citadel.pki.csr import VerifiedCsr
+from citadel.pki.keys import generate_key, key_pem
+from citadel.pki.leaf import Validity
+from citadel.pki.material import read_material
+from citadel.pki.paths import check_dates
+from citadel.pki.spiffe import SpiffeId
+from citadel.trust.adoption import adopted_state
+from citadel.trust.issuer import issue_server_certificate, prepare_issuer, servable_hosts
+from citadel.trust.revocation import crl_problems, crls_in_force
+from citadel.trust.state import Policy
+from tests.pki.traits import TRAITS, hierarchy_with
+from tests.pki.verifiers import Peer, objections
+from tests.testbed.authorities import pem
+
+pytestmark = pytest.mark.filterwarnings("ignore:Parsed a serial number")
+
+SEED, MIXTURES = 5280, 80
+POLICY = Policy(server_names=("ca.corp.example",))
+HOSTS = [*POLICY.server_names, "localhost", "127.0.0.1", "::1"]
+# docs/ca-files.md lists these, under "Stricter than the verifiers".
+STRICTER = {
+    *("RSA-1024", "P-224", "Ed25519"),
+    *("& in a PrintableString", "Latin-1 in a TeletexString", "empty subject"),
+    *("DNS permitted, wildcard", "CA's name excluded", "any policy mapped"),
+    "namesake root, no subject key identifier",
+    *("CRL for leaves only", "CRL for CAs only", "CRL with SHA-1"),
+}
+
+
+@dataclass
+class Case:
+    changes: tuple
+    refusal: str
+    peers: list
+    """What Citadel hands out or, if it refuses, what a CA would that did not."""
+    objections: list | None = None
+
+
+def served(files, partial_chain):
+    """A workload's certificate and the CA's own, and why any CRL is withheld."""
+    now, key = datetime.now(UTC), generate_key()
+    material = read_material(files, POLICY.trust_domain, now)
+    check_dates(material.authority.path, now)
+    state = adopted_state(POLICY, material, (), {}, now)
+    issuer = prepare_issuer(state.newest.answer, material.key, POLICY.trust_domain, now)
+    identity, csr = SpiffeId(POLICY.trust_domain, "shop", "web"), VerifiedCsr(key.public_key(), wants_common_name=True)
+    leaf = issuer.signer.sign_workload(identity, csr, Validity.between(now, now + timedelta(hours=1)))
+    *links, roots = (element.encode() for element in issuer.reply_tail)
+    workload = Peer(pem(leaf) + b"".join(links), key_pem(key), roots, crls_pem(crls_in_force(state)), partial_chain)
+    own = issue_server_certificate(state, servable_hosts(state, HOSTS, now), timedelta(hours=1), now)
+    return [workload, replace(workload, chain=own.chain_pem, key=own.key_pem)], "; ".join(crl_problems(state, now))
+
+
+def judged(changes, depth):
+    hierarchy = hierarchy_with(*changes, depth=depth)
+    files = hierarchy.files()
+    naive = hierarchy.peer(files)
+    try:
+        peers, withheld = served(files, naive.partial_chain)
+    except CitadelError as error:
+        return Case((depth, *changes), str(error), [naive])
+    # The CA's own certificate differs from a workload's only in its names.
+    constrained = any(x509.NameConstraints.oid.dotted_string in ca.extensions for ca in hierarchy.cas)
+    return Case((depth, *changes), withheld, [naive] if withheld else peers[: 1 + constrained])
+
+
+def with_objections(cases, folder):
+    verdicts = iter(objections([peer for case in cases for peer in case.peers], folder))
+    return [replace(case, objections=[found for _ in case.peers if (found := next(verdicts))]) for case in cases]
+
+
+@pytest.fixture(scope="module")
+def singles(tmp_path_factory):
+    """Each trait on a root that signs leaves, on an intermediate, and on the root above one."""
+    places = [(1, 0), (2, 0), (2, 1)]
+    cases = [judged([(trait, level)], depth) for trait in TRAITS for depth, level in places]
+    return with_objections(cases, tmp_path_factory.mktemp("singles"))
+
+
+def test_whatever_citadel_accepts_every_verifier_accepts(singles):
+    accepted = [case for case in singles if not case.refusal]
+    assert [(case.changes, case.objections) for case in accepted if case.objections] == []
+    assert len(accepted) > len(singles) / 3
+
+
+def test_what_every_verifier_accepts_and_citadel_refuses_is_the_documented_list(singles):
+    assert {case.changes[1][0] for case in singles if case.refusal and not case.objections} == STRICTER
+
+
+def test_each_verifier_has_objections_of_its_own(singles):
+    alone = {next(iter(found)) for case in singles for found in case.objections if len(found) == 1}
+    assert alone == {"OpenSSL", "Go", "Envoy"}
+
+
+def test_mixtures_of_traits_that_citadel_accepts_are_accepted_by_every_verifier(singles, tmp_path):
+    chance, accepted = random.Random(SEED), []
+    # A trait that is refused at every level would only get its mixture refused.
+    usable = sorted({case.changes[1][0] for case in singles if not case.refusal})
+    while len(accepted) < MIXTURES:
+        depth = chance.randint(1, 3)
+        changes = [(trait, chance.randrange(depth)) for trait in chance.sample(usable, chance.randint(2, 5))]
+        if not (case := judged(changes, depth)).refusal:
+            accepted.append(case)
+    assert [(case.changes, case.objections) for case in with_objections(accepted, tmp_path) if case.objections] == []

@@ -1,0 +1,233 @@
+"""The strict verdict refuses new input, and leaves a stored state to sign as it did."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pytest
+from cryptography import x509
+
+from citadel.errors import CitadelError
+from citadel.kube.publish.istiod import chain_in, hosts_of, istiod_files
+from citadel.pki.material import read_material
+from citadel.trust import status
+from citadel.trust.revocation import crl_problems, crls_in_force
+from citadel.trust.state import Answer, Epoch, State, Wish
+from tests.pki.specimens import Specimen
+from tests.pki.traits import TRAITS, hierarchy_with
+from tests.testbed.authorities import openssl_accepts, pem
+from tests.testbed.ca import Ca, leaf_of
+from tests.trust.world import DAY, HOUR, Mount
+
+SIGNER, ROOT = 0, 1
+
+
+@pytest.fixture
+def world(make_world):
+    world = make_world()
+    world.now = datetime.now(UTC).replace(microsecond=0)
+    return world
+
+
+def warnings(world):
+    return " ".join(status.warnings(world.state, world.now))
+
+
+def store_unjudged(world, files, extra_roots=()):
+    """The state that the first release made of these files."""
+    material = read_material(files, "cluster.local", world.now)
+    authority = material.authority
+    epoch = Epoch(1, Answer(authority, extra_roots=extra_roots), world.now, world.now)
+    state = State("id", 1, world.policy, Wish(authority), (epoch,), {authority.key_id: material.key}, bytes(32))
+    seen = (material.digest, authority.digest)
+    world.state = replace(state, extra_roots=extra_roots, crls=material.crls or (), seen=seen)
+    return authority
+
+
+def certificate(specimen):
+    return x509.load_pem_x509_certificate(specimen.pem())
+
+
+def openssl_links(one, other):
+    return all(openssl_accepts(pem(a.leaf, *a.chain), pem(*b.bundle)) for a, b in ((one, other), (other, one)))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("trait", ["curve spelled out", "key typed as RSA-PSS", "directory permitted, critical"])
+def test_a_stored_state_with_refused_files_signs_warns_and_can_be_left(world, trait, depth):
+    files = hierarchy_with((trait, SIGNER), depth=depth).files()
+    authority = store_unjudged(world, files)
+    replica = world.start(cacerts=Mount(files))
+    assert world.issue().leaf.issuer == authority.signer.subject
+    assert not replica.inputs.rejected()["cacerts"]
+    assert "have it reissued" in warnings(world)
+    root = world.rotate()
+    for _ in range(8):
+        world.wait(DAY / 2)
+    assert world.shape() == (root, False, {root})
+    assert "have it reissued" not in warnings(world)
+
+
+def test_the_same_files_are_refused_wherever_they_are_new(world):
+    flawed, mount = hierarchy_with(("SHA224", SIGNER)), Mount(world.ca("first").files())
+    assert "SHA-224" in world.start(cacerts=Mount(flawed.files())).problem
+    world.start(at=0, cacerts=mount)
+    wanted, mount.files = world.state.wanted, flawed.files()
+    world.settle()
+    assert "--cacerts is refused: ca-cert.pem: 'CN=signer,O=Example' is signed with SHA-224" in warnings(world)
+    for emergency in (False, True):
+        with pytest.raises(CitadelError, match="SHA-224"):
+            world.rotate(flawed, emergency=emergency)
+    assert world.state.wanted == wanted
+
+
+def test_a_stored_root_that_is_still_mounted_commented_out_stays_until_its_block_is_deleted(world):
+    own, other = world.ca("own"), world.ca("other").certificate
+    store_unjudged(world, own.files() | {"root-cert.pem": pem(own.certificate, other)})
+    world.start(cacerts=Mount(own.files() | {"root-cert.pem": pem(own.certificate) + b"#" + pem(other)}))
+    assert world.issue().bundle == (own.certificate, other)
+    assert "it is commented out" in warnings(world)
+
+
+@pytest.mark.parametrize("unidentified", ["old", "new"])
+def test_a_rotation_between_roots_of_one_subject_needs_authority_key_identifiers(world, unidentified):
+    flawed, sound = hierarchy_with(("no authority key identifier", SIGNER)), hierarchy_with()
+    old, new = (flawed, sound) if unidentified == "old" else (sound, flawed)
+    world.start(cacerts=Mount(old.files()))
+    with pytest.raises(CitadelError, match=r"same subject, 'CN=root,O=Example'.* has no authority key identifier"):
+        world.rotate(new)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_with_key_identifiers_such_a_rotation_goes_ahead(world, depth):
+    world.start(cacerts=Mount(hierarchy_with(depth=depth).files()))
+    before, root = world.issue(), world.rotate(hierarchy_with(depth=depth))
+    world.sync()
+    assert root in world.issue().bundle
+    assert openssl_links(before, world.issue())
+
+
+@pytest.mark.parametrize(
+    ("trait", "cause"), [("plain", "no authority key identifier"), ("curve spelled out", "curve is spelled out")]
+)
+def test_an_extra_root_that_proxies_would_misread_is_refused(world, tmp_path, trait, cause):
+    mount, path = Mount(hierarchy_with(("no authority key identifier", SIGNER)).files()), tmp_path / "extra.pem"
+    path.write_bytes(refused := hierarchy_with((trait, SIGNER), depth=1).files()["root-cert.pem"])
+    assert cause in world.start(cacerts=mount, extra_roots=path).problem
+    path.write_bytes(b"")
+    replica = world.start(at=0, cacerts=mount, extra_roots=path)
+    path.write_bytes(refused)
+    world.settle()
+    assert (world.state.extra_roots, replica.inputs.rejected()["extra-roots"]) == ((), True)
+
+
+def test_a_copy_of_the_root_in_use_must_accept_the_new_signer_too(world):
+    hierarchy = hierarchy_with(("directory permitted", ROOT))
+    world.start(cacerts=Mount(hierarchy.files()))
+    hierarchy.cas[ROOT].extensions.clear()
+    TRAITS["another organization"](hierarchy.cas[SIGNER], hierarchy)
+    with pytest.raises(CitadelError, match="forbid the name 'CN=CA 0,O=Other'"):
+        world.rotate(hierarchy)
+
+
+@pytest.mark.parametrize(("trait", "crossed"), [("plain", True), ("version 1", True), ("directory permitted", False)])
+def test_a_cross_certificate_is_made_only_if_the_old_root_allows_it(world, trait, crossed):
+    world.start(cacerts=Mount(hierarchy_with((trait, SIGNER), depth=1).files()))
+    before, root = world.issue(), world.rotate()
+    world.sync()
+    assert (world.shape()[1], root in world.shape()[2]) == (crossed, True)
+    assert openssl_links(before, world.issue())
+
+
+@pytest.mark.parametrize(
+    ("trait", "cause"),
+    [("SHA224", "SHA-224"), ("SHA1", "SHA-1"), ("explicit policy after 0", "explicit policy"), ("plain", None)],
+)
+def test_a_supplied_cross_certificate_gets_the_same_verdict(world, trait, cause):
+    old, new = hierarchy_with(label="old "), hierarchy_with(label="new ")
+    cross = Specimen(subject=new.cas[ROOT].subject, key=new.cas[ROOT].key, parent=old.cas[ROOT])
+    TRAITS[trait](cross, new)
+    world.start(cacerts=Mount(old.files()))
+    if cause:
+        with pytest.raises(CitadelError, match=f"--cross-cert .*{cause}"):
+            world.rotate(new, cross=certificate(cross))
+    else:
+        world.rotate(new, cross=certificate(cross))
+    assert (world.state.wanted.cross is None) == bool(cause)
+
+
+def test_a_version_1_root_can_be_renewed(world):
+    world.start(cacerts=Mount(hierarchy_with(("version 1", SIGNER), depth=1).files()))
+    first = world.shape()[0]
+    world.now += 330 * DAY
+    for _ in range(3):
+        world.start(at=0)
+        world.wait(HOUR)
+    assert world.shape()[0].not_valid_after_utc > first.not_valid_after_utc
+    holder = world.issue()
+    assert openssl_accepts(pem(holder.leaf), pem(*holder.bundle), world.now)
+
+
+def test_crls_are_withheld_until_they_cover_the_extra_roots(world, tmp_path):
+    own, partner, path = world.ca("own"), world.ca("partner"), tmp_path / "extra.pem"
+    path.write_bytes(pem(partner.certificate))
+    mount = Mount(own.files() | {"ca-crl.pem": own.crl()})
+    world.start(cacerts=mount, extra_roots=path)
+    assert crls_in_force(world.state) == ()
+    assert "withheld: add a CRL signed by 'CN=partner,O=Example'" in warnings(world)
+    mount.files["ca-crl.pem"] += partner.crl()
+    world.settle()
+    assert (len(crls_in_force(world.state)), crl_problems(world.state, world.now)) == (2, [])
+    assert "also needs one from each intermediate under 'CN=partner,O=Example'" in warnings(world)
+
+
+def test_published_crls_are_not_lost_to_an_extra_root_which_waits_for_its_own(world, tmp_path):
+    own, partner, path = world.ca("own"), world.ca("partner"), tmp_path / "extra.pem"
+    path.write_bytes(b"")
+    mount = Mount(own.files() | {"ca-crl.pem": own.crl()})
+    replica = world.start(cacerts=mount, extra_roots=path)
+    path.write_bytes(pem(partner.certificate))
+    world.settle()
+    assert (world.state.extra_roots, len(crls_in_force(world.state))) == ((), 1)
+    mount.files["ca-crl.pem"] += partner.crl()
+    world.settle()
+    world.sync()
+    assert (world.state.extra_roots, replica.inputs.rejected()["extra-roots"]) == ((partner.certificate,), False)
+
+
+@pytest.mark.parametrize(("trait", "cause"), [("delta CRL", "is a delta CRL"), ("CRL expired", "expired")])
+def test_published_crls_are_not_lost_to_one_that_envoy_cannot_use(world, trait, cause):
+    hierarchy = hierarchy_with(("CRLs", SIGNER))
+    mount = Mount(hierarchy.files())
+    world.start(cacerts=mount)
+    published = crls_in_force(world.state)
+    TRAITS[trait](hierarchy.cas[SIGNER], hierarchy)
+    mount.files["ca-crl.pem"] = hierarchy.files()["ca-crl.pem"]
+    world.settle()
+    assert (len(published), crls_in_force(world.state)) == (2, published)
+    assert cause in warnings(world)
+
+
+def test_crls_that_were_published_beside_an_uncovered_extra_root_stay_with_a_warning(world):
+    own, partner = world.ca("own"), world.ca("partner")
+    store_unjudged(world, own.files() | {"ca-crl.pem": own.crl()}, (partner.certificate,))
+    assert len(crls_in_force(world.state)) == 1
+    assert "refuse some peers: add a CRL signed by 'CN=partner,O=Example'" in warnings(world)
+
+
+def test_istiod_tls_leaves_out_the_names_that_constraints_forbid(world):
+    world.start(cacerts=Mount(hierarchy_with(("DNS permitted", ROOT)).files()))
+    hosts = ["istiod.corp.example", "istiod-remote.istio-system.svc"]
+    files = istiod_files(world.state, hosts, [], world.now)
+    assert hosts_of(chain_in(files)[0]) == {"istiod.corp.example"}
+    assert openssl_accepts(files["tls.crt"].encode(), files["ca.crt"].encode())
+    assert istiod_files(world.state, hosts, [files], world.now) == files
+
+
+def test_a_ca_under_name_constraints_serves_tls_and_tells_commands_its_needs(tmp_path):
+    files = hierarchy_with(("DNS permitted", SIGNER)).save(tmp_path / "cacerts")
+    flags = ["--cacerts", files, "--hostname", "ca.corp.example"]
+    with Ca(tmp_path, *flags) as ca:
+        assert leaf_of(ca.sign(ca.token())).issuer.rfc4514_string() == "CN=signer,O=Example"
+        other = hierarchy_with(("CA's name excluded", ROOT), label="other ").save(tmp_path / "other")
+        refusal = ca.run("root", "rotate", "--to", other, "--yes", check=False)
+        assert "forbid the host name 'ca.corp.example'" in " ".join(refusal.stderr.split())
