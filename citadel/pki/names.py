@@ -39,7 +39,7 @@ def names_in(certificate: x509.Certificate) -> list[x509.GeneralName]:
     addresses = certificate.subject.get_attributes_for_oid(x509.NameOID.EMAIL_ADDRESS)
     return [
         x509.DirectoryName(certificate.subject),
-        *(x509.RFC822Name._init_without_validation(str(address.value)) for address in addresses),
+        *(_email_name(str(address.value)) for address in addresses),
         *(extension(certificate, x509.SubjectAlternativeName) or ()),
     ]
 
@@ -68,6 +68,13 @@ def allows(ca: x509.Certificate, name: x509.GeneralName) -> bool:
 def describe(name: x509.GeneralName) -> str:
     value = name.value.rfc4514_string() if isinstance(name, x509.DirectoryName) else name.value
     return repr(str(value))
+
+
+def _email_name(text: str) -> x509.RFC822Name:
+    try:
+        return x509.RFC822Name(text)
+    except ValueError:
+        return x509.RFC822Name("a-malformed-email-address")  # it has no host, so no constraint allows it
 
 
 def _surely_within(name: x509.GeneralName, base: x509.GeneralName) -> bool:

@@ -209,7 +209,7 @@ def critical_in_webpki(ca: x509.Certificate) -> str | None:
     for item in ca.extensions:
         if item.critical and item.oid not in _CRITICAL_IN_WEBPKI:
             return (
-                f"has critical extension {item.oid.dotted_string} ({item.oid._name}), which ztunnel's verifier "
+                f"has critical extension {item.oid.dotted_string}, which ztunnel's verifier "
                 "refuses: have it reissued with that extension not critical"
             )
     return None

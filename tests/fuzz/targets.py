@@ -22,7 +22,9 @@ from citadel.pki.pem import read_certificates, read_crls, read_key
 from citadel.pki.spiffe import SpiffeId
 from citadel.server.places import parse_place
 from citadel.trust import status
+from citadel.trust.adoption import adopted_state
 from citadel.trust.document import decode, encode
+from citadel.trust.state import Policy
 from citadel.trust.token_uri import TokenUri
 from tests.testbed.authorities import make_ca
 
@@ -81,6 +83,14 @@ def _state(data):
     encode(state)
 
 
+def _ca_files(name):
+    def judge(data):
+        material = read_material(_FILES | {name: data}, "cluster.local", NOW)
+        status.warnings(adopted_state(Policy(server_names=("ca.example",)), material, (), {}, NOW), NOW)
+
+    return judge
+
+
 def _flag(data):
     if data:
         _FLAGS[data[0] % len(_FLAGS)][0](_text(data[1:]))
@@ -94,14 +104,8 @@ TARGETS = {
     "certificates": (lambda data: read_certificates("f", data), [_FILES["cert-chain.pem"], _der(_ROOT.certificate)]),
     "key": (lambda data: read_key("f", data), [_FILES["ca-key.pem"]]),
     "crls": (lambda data: read_crls("f", data), [_ROOT.crl(), _der(x509.load_pem_x509_crl(_ROOT.crl()))]),
-    "signer": (
-        lambda data: read_material(_FILES | {"ca-cert.pem": data}, "cluster.local", NOW),
-        [_der(_SIGNER.certificate)],
-    ),
-    "root": (
-        lambda data: read_material(_FILES | {"root-cert.pem": data}, "cluster.local", NOW),
-        [_der(_ROOT.certificate)],
-    ),
+    "signer": (_ca_files("ca-cert.pem"), [_der(_SIGNER.certificate)]),
+    "root": (_ca_files("root-cert.pem"), [_der(_ROOT.certificate)]),
     "csr": (_csr, [_der(x509.load_pem_x509_csr(make_csr(generate_key()).encode()))]),
     "token": (
         _token,
