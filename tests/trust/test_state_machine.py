@@ -235,5 +235,6 @@ def test_the_search_finds_a_broken_handshake_without_rule_2(monkeypatch):
 
 def test_the_search_finds_a_broken_handshake_if_the_clock_is_always_believed(monkeypatch):
     monkeypatch.setattr(ClockCheck, "after", lambda *_, **__: ClockCheck())
+    monkeypatch.setattr(Mesh, "_rotation_ends_on_time", lambda _: None)  # it would walk to a horizon years ahead
     with pytest.raises(BrokenHandshake):
         explore(300)
