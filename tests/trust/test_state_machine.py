@@ -40,7 +40,7 @@ class Mesh(RuleBasedStateMachine):
         origin=st.sampled_from(["generated", "root", "intermediate"]),
         staleness=st.sampled_from([10**6, 10]),
         fault=FAULTS,
-        store_has_clock=st.booleans(),
+        store_has_clock=st.sampled_from([False, False, True]),
     )
     def start(self, origin, staleness, fault, store_has_clock):
         world = self.world
@@ -77,10 +77,12 @@ class Mesh(RuleBasedStateMachine):
         self.world.links[number].fault = fault
         self.client_renews(number, ttl)
 
-    @rule(error=CLOCK_ERRORS, restarting=st.sets(REPLICAS, max_size=2))
-    def clock_steps_and_comes_back(self, error, restarting):
+    @rule(error=CLOCK_ERRORS, restarting=st.sets(REPLICAS, max_size=2), calm=st.booleans())
+    def clock_steps_and_comes_back(self, error, restarting, calm):
         """No client is served meanwhile: to one with the right time, the CA's own certificate is out of date."""
         world = self.world
+        if not calm and not world.state.rotating:
+            self.operator_rotates("generated", 0, None)
         world.clock_error = error
         for number in restarting:
             self.replica_crashes(number)
