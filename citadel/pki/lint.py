@@ -1,0 +1,220 @@
+"""Checks a certificate that was built against what its signer meant to sign.
+
+It shares no code with the builders, so that one mistake cannot be in both. No rule looks at the signature, so a
+rehearsal that a throw-away key signed gets the same verdict as the real certificate. "X509-SVID" is the SPIFFE
+specification of that name.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from citadel.errors import CannotSign
+
+Kind: TypeAlias = Literal["workload", "server", "root", "cross"]
+_Value = TypeVar("_Value", bound=x509.ExtensionType)
+_UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
+_IN_A_LEAF = (
+    x509.AuthorityKeyIdentifier,
+    x509.BasicConstraints,
+    x509.ExtendedKeyUsage,
+    x509.KeyUsage,
+    x509.SubjectAlternativeName,
+    x509.SubjectKeyIdentifier,
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Intent:
+    """What the signer means to sign. Take it from the request and the issuer, never from the builder's output."""
+
+    kind: Kind
+    issuer: x509.Name
+    issuer_key_id: bytes | None = None
+    """The issuer's subject key identifier, if it has one. A new root needs none."""
+    public_key: PublicKeyTypes
+    names: Sequence[x509.GeneralName] = ()
+    """A leaf's subject alternative names, in order."""
+    original: x509.Certificate | None = None
+    """The CA certificate that a renewal or a cross-certificate copies."""
+    now: datetime
+    latest_end: datetime
+
+
+class Rule(NamedTuple):
+    name: str
+    source: str
+    kinds: tuple[Kind, ...]
+    holds: Callable[[x509.Certificate, Intent], bool]
+
+
+def lint(certificate: x509.Certificate, intent: Intent) -> None:
+    """Runs every rule for the intent's kind, and raises `CannotSign` with the names of those that fail."""
+    _enforce([rule for rule in RULES if intent.kind in rule.kinds], certificate, intent)
+
+
+def lint_leaf(certificate: x509.Certificate, intent: Intent) -> None:
+    """Like `lint`, with only the rules that are cheap enough for every workload's leaf."""
+    _enforce(_EVERY_LEAF, certificate, intent)
+
+
+def _enforce(rules: Sequence[Rule], certificate: x509.Certificate, intent: Intent) -> None:
+    if failed := [f"{rule.name} ({rule.source})" for rule in rules if not _passes(rule, certificate, intent)]:
+        detail = f"the {intent.kind} certificate breaks these rules: {', '.join(failed)}"
+        raise CannotSign("lint_failed", detail, "report this as a fault in Citadel")
+
+
+def _passes(rule: Rule, certificate: x509.Certificate, intent: Intent) -> bool:
+    try:
+        return rule.holds(certificate, intent)
+    except _UNREADABLE:
+        return False
+
+
+def _value(certificate: x509.Certificate, kind: type[_Value]) -> _Value | None:
+    for extension in certificate.extensions:
+        if type(value := extension.value) is kind:
+            return value
+    return None
+
+
+def _is_critical(certificate: x509.Certificate, kind: type[x509.ExtensionType]) -> bool:
+    return any(extension.critical for extension in certificate.extensions if type(extension.value) is kind)
+
+
+def _in_date(certificate: x509.Certificate, intent: Intent) -> bool:
+    # A certificate's dates are whole seconds, and its last second counts.
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    return start <= intent.now.replace(microsecond=0) <= end <= intent.latest_end
+
+
+def _names_its_issuers_key(certificate: x509.Certificate, intent: Intent) -> bool:
+    named = _value(certificate, x509.AuthorityKeyIdentifier)
+    if intent.kind == "root":
+        own = _value(certificate, x509.SubjectKeyIdentifier)
+        return named is None or named == x509.AuthorityKeyIdentifier(own.digest if own else None, None, None)
+    # An issuer's serial number must not be named, since it changes when the issuer is renewed.
+    return intent.issuer_key_id is None or named == x509.AuthorityKeyIdentifier(intent.issuer_key_id, None, None)
+
+
+def _has_only_known_extensions(certificate: x509.Certificate, intent: Intent) -> bool:
+    known = _IN_A_LEAF if intent.kind in _LEAVES else (*_IN_A_LEAF, x509.NameConstraints)
+    return all(isinstance(extension.value, known) for extension in certificate.extensions)
+
+
+def _has_one_spiffe_id(leaf: x509.Certificate, intent: Intent) -> bool:
+    match list(_value(leaf, x509.SubjectAlternativeName) or ()):
+        case [x509.UniformResourceIdentifier(value=uri) as name] if [name] == list(intent.names):
+            trust_domain, _, path = uri.removeprefix("spiffe://").partition("/")
+            return uri.startswith("spiffe://") and bool(trust_domain and path)
+    return False
+
+
+def _has_only_its_hosts(leaf: x509.Certificate, intent: Intent) -> bool:
+    names = list(_value(leaf, x509.SubjectAlternativeName) or ())
+    are_hosts = all(isinstance(name, x509.DNSName | x509.IPAddress) for name in names)
+    return bool(names) and are_hosts and names == list(intent.names)
+
+
+def _subject_adds_no_name(leaf: x509.Certificate, intent: Intent) -> bool:
+    if not leaf.subject.rdns:
+        return _is_critical(leaf, x509.SubjectAlternativeName)
+    permitted = [(NameOID.COMMON_NAME, name.value) for name in intent.names]
+    return all((attribute.oid, attribute.value) in permitted for attribute in leaf.subject)
+
+
+def _is_not_a_ca(leaf: x509.Certificate, _: Intent) -> bool:
+    constraints, usage = _value(leaf, x509.BasicConstraints), _value(leaf, x509.KeyUsage)
+    return constraints is not None and not constraints.ca and not (usage and (usage.key_cert_sign or usage.crl_sign))
+
+
+def _signs_handshakes(leaf: x509.Certificate, _: Intent) -> bool:
+    usage = _value(leaf, x509.KeyUsage)
+    return usage is not None and usage.digital_signature and _is_critical(leaf, x509.KeyUsage)
+
+
+def _is_for_tls_only(leaf: x509.Certificate, _: Intent) -> bool:
+    purposes = set(_value(leaf, x509.ExtendedKeyUsage) or ())
+    return purposes == {ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH}
+
+
+def _is_a_ca(ca: x509.Certificate, _: Intent) -> bool:
+    constraints, usage = _value(ca, x509.BasicConstraints), _value(ca, x509.KeyUsage)
+    return constraints is not None and constraints.ca and (usage is None or usage.key_cert_sign)
+
+
+def _new_root_is_complete(root: x509.Certificate, intent: Intent) -> bool:
+    """A copy is excused, because it keeps the oddities of an adopted root."""
+    critical = _is_critical(root, x509.BasicConstraints) and _is_critical(root, x509.KeyUsage)
+    return intent.original is not None or (critical and _value(root, x509.SubjectKeyIdentifier) is not None)
+
+
+def _is_self_issued(root: x509.Certificate, _: Intent) -> bool:
+    return bool(root.subject.rdns) and root.subject.public_bytes() == root.issuer.public_bytes()
+
+
+def _is_the_same_ca(copy: x509.Certificate, intent: Intent) -> bool:
+    if (original := intent.original) is None:
+        return intent.kind == "root"
+    return (
+        copy.subject.public_bytes() == original.subject.public_bytes()
+        and copy.public_key() == original.public_key()
+        and _value(original, x509.SubjectKeyIdentifier) in (None, _value(copy, x509.SubjectKeyIdentifier))
+    )
+
+
+def _keeps_path_length(copy: x509.Certificate, intent: Intent) -> bool:
+    before = _value(intent.original, x509.BasicConstraints) if intent.original else None
+    if before is None or before.path_length is None:
+        return True
+    after = _value(copy, x509.BasicConstraints)
+    return after is not None and after.path_length is not None and after.path_length <= before.path_length
+
+
+def _keeps(kind: type[x509.ExtensionType]) -> Callable[[x509.Certificate, Intent], bool]:
+    """A rule that a copy has the original's extension of this kind, unchanged and as critical as it was."""
+
+    def holds(copy: x509.Certificate, intent: Intent) -> bool:
+        originals = intent.original.extensions if intent.original else ()
+        return all(each in list(copy.extensions) for each in originals if type(each.value) is kind)
+
+    return holds
+
+
+_LEAVES: tuple[Kind, ...] = ("workload", "server")
+_CAS: tuple[Kind, ...] = ("root", "cross")
+_ALL = _LEAVES + _CAS
+
+_EVERY_LEAF = (
+    Rule("spiffe-id", "X509-SVID 2, 3.1", ("workload",), _has_one_spiffe_id),
+    Rule("public-key", "RFC 5280 4.1.2.7", _ALL, lambda built, intent: built.public_key() == intent.public_key),
+    Rule("validity", "RFC 5280 4.1.2.5", _ALL, _in_date),
+    Rule("not-a-ca", "X509-SVID 4.1, 4.3", _LEAVES, _is_not_a_ca),
+)
+RULES = (
+    *_EVERY_LEAF,
+    Rule("version", "RFC 5280 4.1.2.1", _ALL, lambda built, _: built.version is x509.Version.v3),
+    # A positive integer of 20 octets has 159 bits, as the first bit is its sign.
+    Rule("serial", "RFC 5280 4.1.2.2", _ALL, lambda built, _: 0 < built.serial_number < 1 << 159),
+    Rule("issuer", "RFC 5280 4.1.2.4", _ALL, lambda built, to: built.issuer.public_bytes() == to.issuer.public_bytes()),
+    Rule("authority-key-id", "RFC 5280 4.2.1.1", _ALL, _names_its_issuers_key),
+    Rule("known-extensions", "RFC 5280 4.2", _ALL, _has_only_known_extensions),
+    Rule("host-names", "RFC 5280 4.2.1.6", ("server",), _has_only_its_hosts),
+    Rule("leaf-subject", "RFC 5280 4.1.2.6", _LEAVES, _subject_adds_no_name),
+    Rule("leaf-key-usage", "X509-SVID 4.3", _LEAVES, _signs_handshakes),
+    Rule("leaf-purposes", "X509-SVID 4.4", _LEAVES, _is_for_tls_only),
+    Rule("is-a-ca", "RFC 5280 4.2.1.3, 4.2.1.9", _CAS, _is_a_ca),
+    Rule("self-issued", "RFC 5280 3.2, 4.1.2.6", ("root",), _is_self_issued),
+    Rule("new-root-extensions", "RFC 5280 4.2.1.2, 4.2.1.3, 4.2.1.9", ("root",), _new_root_is_complete),
+    Rule("same-ca", "RFC 5280 4.1.2.6, 4.2.1.2", _CAS, _is_the_same_ca),
+    Rule("copy-path-length", "RFC 5280 4.2.1.9", _CAS, _keeps_path_length),
+    Rule("copy-name-constraints", "RFC 5280 4.2.1.10", _CAS, _keeps(x509.NameConstraints)),
+    Rule("copy-key-usage", "RFC 5280 4.2.1.3", _CAS, _keeps(x509.KeyUsage)),
+    Rule("copy-purposes", "RFC 5280 4.2.1.12", _CAS, _keeps(x509.ExtendedKeyUsage)),
+)
