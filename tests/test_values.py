@@ -12,7 +12,7 @@ from citadel.addresses import Address
 from citadel.durations import format_duration, parse_duration
 from citadel.errors import CitadelError
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
-from citadel.server.places import SecretName, parse_place
+from citadel.store.locations import SecretName, parse_place
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Protocol
 
-from citadel.auth.keyring import Keyring
+from citadel.auth.jwks import Keyring
 from citadel.auth.settings import AuthSettings
 from citadel.errors import Unauthenticated
 from citadel.pki.spiffe import SpiffeId

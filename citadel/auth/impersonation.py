@@ -4,8 +4,8 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
+from citadel.auth.bulkhead import Lane
 from citadel.auth.cluster import Bearer, Cluster, Placement, Pod
-from citadel.auth.lanes import Lane
 from citadel.auth.settings import AuthSettings
 from citadel.errors import Unauthenticated, Unavailable
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId

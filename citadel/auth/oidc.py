@@ -8,8 +8,8 @@ from typing import Any
 import aiohttp
 import jwt
 
-from citadel.auth.keyring import Keyring
-from citadel.auth.lanes import Lane
+from citadel.auth.bulkhead import Lane
+from citadel.auth.jwks import Keyring
 from citadel.auth.settings import AuthSettings, JwtRule, check_key_url
 from citadel.auth.tokens import (
     KeySet,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
+from citadel.auth.bulkhead import Budget, Lane
 from citadel.auth.cluster import Account, Bearer, Cluster, Forbidden, Pod
-from citadel.auth.lanes import Budget, Lane
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import (
     LEEWAY,

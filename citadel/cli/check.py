@@ -17,7 +17,7 @@ from citadel.cli.options import (
 )
 from citadel.cli.state_options import PLACE_HELP, PassphraseOption, place_option
 from citadel.errors import CitadelError
-from citadel.server.places import parse_place
+from citadel.store.locations import parse_place
 
 
 @with_option_groups
@@ -44,20 +44,20 @@ def check(
 
     from cryptography import x509
 
+    from citadel.ca.signer import prepare_issuer
     from citadel.cli.root_report import certificate_json, print_certificates, print_plan
     from citadel.cli.terminal import print_json, say
     from citadel.durations import format_time, utc_now
     from citadel.pki.certificates import name_of
     from citadel.pki.names import constrains
     from citadel.pki.paths import check_dates
-    from citadel.server.places import open_files, open_store
-    from citadel.trust import status, wishes
+    from citadel.store.base import load
+    from citadel.store.inputs import load_material
+    from citadel.store.locations import open_files, open_store
+    from citadel.trust import status, targets
     from citadel.trust.adoption import adopted_state
-    from citadel.trust.inputs import load_material
-    from citadel.trust.issuer import prepare_issuer
     from citadel.trust.revocation import crl_cautions, crl_problems
     from citadel.trust.state import Answer, Policy
-    from citadel.trust.store import load
 
     async def main() -> None:
         now = utc_now()
@@ -88,8 +88,8 @@ def check(
         if before and authority.digest in before.seen and authority != before.wanted.authority:
             warnings.append("these files have been at --cacerts before, so only `citadel root rotate --to` takes them")
         if before:
-            after = wishes.want(
-                before, wishes.supplied_wish(before, material), material.key, material.crls, now, "Check"
+            after = targets.want(
+                before, targets.supplied_wish(before, material), material.key, material.crls, now, "Check"
             )
         if material.crls:
             warnings += [*crl_problems(after or alone, now), *crl_cautions(after or alone)]

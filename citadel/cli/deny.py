@@ -156,7 +156,7 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
 def _store(where: StateOptions, change: Callable[["State"], "State"]) -> "State":
     import asyncio
 
-    from citadel.trust.store import update
+    from citadel.store.base import update
 
     async def main() -> "State":
         async with where.open() as (store, _):

@@ -20,7 +20,7 @@ from citadel.files import write_file
 from citadel.pki.spiffe import SpiffeId
 
 if TYPE_CHECKING:
-    from citadel.trust.replica import Replica
+    from citadel.ca.reconciler import Replica
 
 _IDENTITY = SpiffeId("cluster.local", "default", "dev")
 _TOKEN_LIFETIME = timedelta(hours=1)
@@ -71,8 +71,8 @@ def dev(
     from citadel.memory import share_one_heap
     from citadel.server.run import running_ca
     from citadel.server.settings import ServerSettings
+    from citadel.store.folder import ROOTS_FILE
     from citadel.tasks import background, run_until_signalled
-    from citadel.trust.folder import ROOTS_FILE
     from citadel.trust.state import Policy
 
     if not timedelta(seconds=2) <= ttl <= timedelta(days=90):

@@ -11,10 +11,10 @@ from citadel.cli.options import Output, OutputOption, with_option_groups
 from citadel.cli.publish_options import TrustBundleOption
 from citadel.cli.state_options import RootConfigMapOption, StateOptions
 from citadel.errors import CitadelError
-from citadel.server.places import RootNames
+from citadel.store.locations import RootNames
 
 if TYPE_CHECKING:
-    from citadel.kube.checkup import Finding
+    from citadel.diagnose.doctor import Finding
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -32,12 +32,12 @@ def doctor(
     import asyncio
 
     from citadel.cli.terminal import plain, print_checks, print_json
+    from citadel.diagnose.census import take_census
+    from citadel.diagnose.doctor import Checkup
+    from citadel.diagnose.heartbeat import check_replicas
     from citadel.durations import utc_now
-    from citadel.kube.census import take_census
-    from citadel.kube.checkup import Checkup
-    from citadel.kube.heartbeat import check_replicas
-    from citadel.kube.publish.objects import root_config_maps, trust_bundle
-    from citadel.trust.store import load
+    from citadel.publish.objects import root_config_maps, trust_bundle
+    from citadel.store.base import load
 
     settings, hostnames = auth.settings(), parse_hostnames(hostname)
     roots = trust_bundle(RootNames().trust_bundle) if cluster_trust_bundle else root_config_maps(root_configmap)

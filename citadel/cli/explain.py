@@ -12,7 +12,7 @@ from citadel.cli.state_options import place_option
 from citadel.errors import CitadelError
 
 if TYPE_CHECKING:
-    from citadel.kube.diagnosis import Diagnosis
+    from citadel.diagnose.explain import Diagnosis
 
 _POD = re.compile(r"([a-z0-9][a-z0-9-]{0,62})/([a-z0-9][a-z0-9.-]{0,252})")
 
@@ -29,10 +29,10 @@ def explain(
     import asyncio
 
     from citadel.cli.terminal import print_json
+    from citadel.diagnose.explain import diagnose
     from citadel.durations import utc_now
-    from citadel.kube.diagnosis import diagnose
-    from citadel.server.places import open_store
-    from citadel.trust.store import load
+    from citadel.store.base import load
+    from citadel.store.locations import open_store
 
     if not (names := _POD.fullmatch(pod)):
         raise CitadelError(f"{pod!r} is not NAMESPACE/POD: write it like default/web-0")

@@ -9,7 +9,7 @@ from citadel.pki.keys import KeyType
 
 
 def _token(text: str) -> str:
-    from citadel.trust.token_uri import TokenUri
+    from citadel.keys.hsm_uri import TokenUri
 
     return str(TokenUri.parse(text).without_key())
 

@@ -14,8 +14,8 @@ from citadel.ledger.database import Database, NoLedger, connector
 from citadel.ledger.location import locate, parse_choice
 
 if TYPE_CHECKING:
-    from citadel.server.places import Place
     from citadel.server.recording import LedgerSettings
+    from citadel.store.locations import Place
 
 _LedgerOption = Annotated[
     Any,

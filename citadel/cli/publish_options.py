@@ -8,7 +8,7 @@ from typing import Annotated
 from citadel.auth.settings import parse_list
 from citadel.cli.options import plain_option
 from citadel.errors import CitadelError
-from citadel.kube.publish.settings import PublishSettings
+from citadel.publish.settings import PublishSettings
 
 _OBJECT_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*")
 

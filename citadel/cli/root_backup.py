@@ -24,10 +24,10 @@ def export(
     from citadel.cli.terminal import confirm, say
     from citadel.pki.certificates import name_of
     from citadel.pki.material import istio_layout
-    from citadel.server.places import open_files
+    from citadel.store.base import load, update
+    from citadel.store.locations import open_files
     from citadel.trust.holds import hold_for_export
     from citadel.trust.revocation import crls_in_force
-    from citadel.trust.store import load, update
 
     async def main() -> None:
         async with where.open() as (store, api):
@@ -59,7 +59,7 @@ def backup(
     import asyncio
 
     from citadel.files import exists, write_file
-    from citadel.trust.document import encode
+    from citadel.trust.codec import encode
 
     if to is None and sys.stdout.isatty():
         raise CitadelError("a backup holds private keys, so it is not shown: pass --to FILE, or redirect the output")
@@ -90,9 +90,9 @@ def restore(
 
     from citadel.cli.terminal import confirm, say
     from citadel.files import read_file
-    from citadel.server.places import RootNames, published_roots
+    from citadel.store.locations import RootNames, published_roots
     from citadel.trust.adoption import check_matches, restored_state
-    from citadel.trust.document import MAX_BYTES, REPLACING, DamagedState, decode
+    from citadel.trust.codec import MAX_BYTES, REPLACING, DamagedState, decode
     from citadel.trust.planner import describe
 
     if source is None and sys.stdin.isatty():

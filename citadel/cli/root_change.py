@@ -62,15 +62,15 @@ class Target:
     async def wish(self, state: "State", api: "Api | None", *, trial: bool) -> tuple["Wish", str, "Crls | None"]:
         """A trial leaves nothing behind in a token."""
         from citadel.files import read_file
+        from citadel.keys.manager import check_key_store
         from citadel.pki.pem import read_certificates
-        from citadel.server.places import open_files
-        from citadel.trust import wishes
-        from citadel.trust.inputs import load_material
-        from citadel.trust.keyring import check_key_store
+        from citadel.store.inputs import load_material
+        from citadel.store.locations import open_files
+        from citadel.trust import targets
 
         now = utc_now()
         if self.same_key:
-            return (*wishes.renewed_wish(state, now), None)
+            return (*targets.renewed_wish(state, now), None)
         if self.to:
             material = await load_material(
                 open_files(self.to, api), self.passphrase_file, state.policy.trust_domain, now
@@ -78,13 +78,13 @@ class Target:
             cross = read_certificates(str(self.cross_cert), read_file(self.cross_cert))[0] if self.cross_cert else None
             for warning in (*material.damage, *material.warnings) if trial else ():
                 typer.echo(f"warning: {warning}", err=True)
-            return wishes.supplied_wish(state, material, cross), material.key, material.crls
-        policy = wishes.successor_policy(state)
+            return targets.supplied_wish(state, material, cross), material.key, material.crls
+        policy = targets.successor_policy(state)
         key_store = self.key_store or policy.key_store
         if key_store and trial:
             check_key_store(key_store)
         policy = replace(policy, key_type=self.key_type or policy.key_type, key_store="" if trial else key_store)
-        return (*wishes.generate_wish(policy, now, state.surely_past(now)), None)
+        return (*targets.generate_wish(policy, now, state.surely_past(now)), None)
 
 
 @with_option_groups
@@ -92,13 +92,13 @@ def rotate(where: StateOptions, target: Target, procedure: Procedure) -> None:
     """Move to a new root or intermediate, with no failed handshake."""
     import asyncio
 
-    from citadel.trust import wishes
-    from citadel.trust.store import load
+    from citadel.store.base import load
+    from citadel.trust import targets
 
     def change(state: "State", now: datetime, wish: "Wish", key: str, crls: "Crls | None") -> "State":
         if target.emergency:
-            return wishes.emergency(state, wish, key, crls, now)
-        return wishes.want(state, wish, key, crls, now, "Rotation asked for")
+            return targets.emergency(state, wish, key, crls, now)
+        return targets.want(state, wish, key, crls, now, "Rotation asked for")
 
     async def main() -> None:
         async with where.open() as (store, api):
@@ -107,7 +107,7 @@ def rotate(where: StateOptions, target: Target, procedure: Procedure) -> None:
             preface = _departure(state, chosen[0]) + (_EMERGENCY if target.emergency else "")
             if not procedure.agreed(state, change(state, utc_now(), *chosen), preface):
                 return
-            if not (target.to or target.same_key) and (target.key_store or wishes.successor_policy(state).key_store):
+            if not (target.to or target.same_key) and (target.key_store or targets.successor_policy(state).key_store):
                 chosen = await target.wish(state, api, trial=False)
             await procedure.carry_out(store, state, lambda latest, now: change(latest, now, *chosen))
 
@@ -129,9 +129,9 @@ def _departure(state: "State", wish: "Wish") -> str:
 @with_option_groups
 def abort(where: StateOptions, procedure: Procedure) -> None:
     """Go back to the previous signer, as safely as it was left."""
-    from citadel.trust import wishes
+    from citadel.trust import targets
 
-    procedure.run(where, wishes.abort, lambda state: "")
+    procedure.run(where, targets.abort, lambda state: "")
 
 
 @with_option_groups

@@ -13,8 +13,8 @@ from citadel.durations import utc_now
 from citadel.errors import CitadelError
 
 if TYPE_CHECKING:
+    from citadel.store.base import Store
     from citadel.trust.state import State
-    from citadel.trust.store import Store
 
 Change = Callable[["State", datetime], "State"]
 
@@ -32,7 +32,7 @@ class Procedure:
     def run(self, where: StateOptions, change: Change, preface: Callable[["State"], str]) -> None:
         import asyncio
 
-        from citadel.trust.store import load
+        from citadel.store.base import load
 
         async def main() -> None:
             async with where.open() as (store, _):
@@ -57,7 +57,7 @@ class Procedure:
 
     async def carry_out(self, store: "Store", shown: "State", change: Change) -> None:
         from citadel.cli.terminal import say
-        from citadel.trust.store import update
+        from citadel.store.base import update
 
         def intentions(state: "State") -> object:
             return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held][:1]
@@ -81,8 +81,8 @@ async def _follow(store: "Store", state: "State") -> None:
 
     from citadel.cli.terminal import console, plain, say, when
     from citadel.durations import format_time
+    from citadel.store.base import load
     from citadel.trust import status
-    from citadel.trust.store import load
 
     began, wanted, reported = utc_now(), state.wanted.authority, None
     columns = BarColumn(), TextColumn("{task.description}", markup=False)

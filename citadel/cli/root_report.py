@@ -9,12 +9,12 @@ from cryptography import x509
 from citadel.cli.root_holders import Holders
 from citadel.cli.terminal import console, plain, say, table, when
 from citadel.durations import format_time
+from citadel.keys.manager import in_token
 from citadel.pki.certificates import fingerprint, label_of
 from citadel.pki.keys import describe_key
 from citadel.trust import status
-from citadel.trust.keyring import in_token
 from citadel.trust.state import State
-from citadel.trust.wishes import renewal_time
+from citadel.trust.targets import renewal_time
 
 _PHASES: dict[status.Phase, tuple[str, str]] = {
     "steady": ("No rotation is under way.", "green"),

@@ -21,7 +21,7 @@ from citadel.cli.options import (
 from citadel.cli.publish_options import PublishOptions
 from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, place_option
 from citadel.memory import do_without_rich, share_one_heap
-from citadel.server.places import RootNames
+from citadel.store.locations import RootNames
 
 
 @dataclass(frozen=True)

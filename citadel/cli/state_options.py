@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from citadel.cli.options import ClusterOptions, parsed_by
-from citadel.server.places import Place, open_store, parse_place
+from citadel.store.locations import Place, open_store, parse_place
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
+    from citadel.store.base import Store
     from citadel.trust.state import State
-    from citadel.trust.store import Store
 
 PLACE_HELP = "A folder, or secret://NAMESPACE/NAME."
 
@@ -54,7 +54,7 @@ class StateOptions(ClusterOptions):
             yield open_store(self.place, api), api
 
     async def load(self) -> "State":
-        from citadel.trust.store import load
+        from citadel.store.base import load
 
         async with self.open() as (store, _):
             return await load(store)

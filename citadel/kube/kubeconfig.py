@@ -7,7 +7,7 @@ import yaml
 
 from citadel.errors import CitadelError
 from citadel.kube.client import Endpoint
-from citadel.kube.mirror import MALFORMED
+from citadel.kube.informer import MALFORMED
 
 _MAX_BYTES = 64 * 1024
 _CLUSTER_FIELDS = ("server", "certificate-authority-data", "tls-server-name", "proxy-url")

@@ -11,15 +11,15 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from citadel.auth.gatekeeper import Gatekeeper, Kubernetes
+from citadel.auth.authenticator import Gatekeeper, Kubernetes
 from citadel.auth.impersonation import Impersonation
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
 from citadel.tasks import background
 
 if TYPE_CHECKING:
+    from citadel.auth.cluster_registry import Fleet
     from citadel.kube.client import Api
-    from citadel.kube.fleet import Fleet
 
 log = structlog.get_logger()
 
@@ -33,7 +33,7 @@ async def open_gatekeeper(
     loops: list[Coroutine[None, None, None]] = []
     kubernetes = oidc = None
     if api:
-        from citadel.kube.fleet import Fleet
+        from citadel.auth.cluster_registry import Fleet
 
         fleet = Fleet(api, settings)
         registry.register(_CacheMetrics(fleet))

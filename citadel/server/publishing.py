@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
+from citadel.ca.reconciler import Replica
 from citadel.errors import CitadelError
-from citadel.kube.publish.settings import PublishSettings
-from citadel.server.places import RootNames
-from citadel.trust.replica import Replica
+from citadel.publish.settings import PublishSettings
+from citadel.store.locations import RootNames
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
-    from citadel.kube.publish.publisher import Publisher
+    from citadel.publish.publisher import Publisher
 
 
 def open_publisher(
@@ -23,9 +23,9 @@ def open_publisher(
         raise CitadelError("--publish writes into a cluster: pass --kubeconfig FILE or --in-cluster")
     if settings.crl_config_map == names.config_map:
         raise CitadelError("--crl-configmap and --root-configmap are the same: give them different names")
-    from citadel.kube.publish.objects import root_config_maps, trust_bundle
-    from citadel.kube.publish.publisher import Publisher
-    from citadel.kube.publish.term import Scope
+    from citadel.publish.objects import root_config_maps, trust_bundle
+    from citadel.publish.publisher import Publisher
+    from citadel.publish.term import Scope
 
     roots = trust_bundle(names.trust_bundle) if settings.trust_bundle else root_config_maps(names.config_map)
     publisher = Publisher(api, Scope(settings, names.istio_namespace, roots), replica)

@@ -11,13 +11,13 @@ import structlog
 from prometheus_client import CollectorRegistry
 
 from citadel.auth.caller import Grant
+from citadel.ca.issuance import Issued
 from citadel.ledger.database import connector
 from citadel.ledger.entry import Entry, stored_text, stored_time
 from citadel.ledger.location import Choice, locate
 from citadel.ledger.writer import Writer
 from citadel.pki.certificates import fingerprint, label_of
-from citadel.server.issuance import Issued
-from citadel.server.places import Place
+from citadel.store.locations import Place
 from citadel.trust.state import Epoch
 
 log = structlog.get_logger()

@@ -12,13 +12,13 @@ from grpc_health.v1 import health, health_pb2
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
+from citadel.ca.issuance import Issuance
+from citadel.ca.reconciler import Replica
 from citadel.durations import utc_now
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
 from citadel.server.authentication import open_gatekeeper
-from citadel.server.issuance import Issuance
 from citadel.server.listener import listening
-from citadel.server.places import left_by_istiod, open_files, open_store, published_roots
 from citadel.server.publishing import open_publisher
 from citadel.server.recording import open_recorder
 from citadel.server.request_metrics import RequestMetrics
@@ -26,9 +26,9 @@ from citadel.server.service import SERVICE, CertificateService
 from citadel.server.settings import ServerSettings
 from citadel.server.tls import OwnCertificate
 from citadel.server.trust_metrics import TrustMetrics
+from citadel.store.locations import left_by_istiod, open_files, open_store, published_roots
+from citadel.store.origin import Origin
 from citadel.tasks import background
-from citadel.trust.origin import Origin
-from citadel.trust.replica import Replica
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -88,7 +88,7 @@ async def running_ca(
             await enter(listening(settings.mtls_listen, service, checks, own, client_certificates=True))
         unready.not_listening = None
         if api:
-            from citadel.kube.heartbeat import keep_heartbeat
+            from citadel.diagnose.heartbeat import keep_heartbeat
 
             await enter(background(keep_heartbeat(api, settings.auth.istio_namespace, replica, unready)))
         log.info("serving", address=str(address), monitoring=str(monitoring), state=str(settings.state))

@@ -15,11 +15,11 @@ from google.protobuf.message import DecodeError
 
 from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
 from citadel.auth.caller import Credentials
+from citadel.ca.audit import audit_issued, audit_refused, check_audit_log
+from citadel.ca.issuance import Issuance, Issued, Request
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import log_written
-from citadel.server.audit import audit_issued, audit_refused, check_audit_log
 from citadel.server.batches import Batches, next_step
-from citadel.server.issuance import Issuance, Issued, Request
 from citadel.server.request_metrics import RequestMetrics
 
 SERVICE = "istio.v1.auth.IstioCertificateService"

@@ -8,9 +8,9 @@ from citadel.addresses import Address
 from citadel.auth.settings import AuthSettings
 from citadel.durations import format_duration
 from citadel.errors import CitadelError
-from citadel.kube.publish.settings import PublishSettings
-from citadel.server.places import Place, RootNames
+from citadel.publish.settings import PublishSettings
 from citadel.server.recording import LedgerSettings
+from citadel.store.locations import Place, RootNames
 from citadel.trust.state import Policy
 
 _SHORTEST = timedelta(seconds=2)

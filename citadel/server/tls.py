@@ -7,11 +7,11 @@ from datetime import datetime
 import grpc
 import structlog
 
+from citadel.ca.signer import ServerCertificate, issue_server_certificate, servable_hosts
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import certificates_pem
 from citadel.trust.crossing import serving_chain
-from citadel.trust.issuer import ServerCertificate, issue_server_certificate, servable_hosts
 from citadel.trust.state import State
 
 log = structlog.get_logger()

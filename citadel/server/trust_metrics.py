@@ -7,11 +7,11 @@ from typing import get_args
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from citadel.ca.reconciler import Replica
 from citadel.durations import utc_now
 from citadel.pki.certificates import fingerprint
 from citadel.server.tls import OwnCertificate
 from citadel.trust import status
-from citadel.trust.replica import Replica
 from citadel.trust.revocation import crl_problems
 from citadel.trust.state import State
 

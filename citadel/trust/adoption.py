@@ -15,7 +15,7 @@ from citadel.trust.holds import hold_all
 from citadel.trust.planner import describe, without_unused_keys
 from citadel.trust.revocation import with_crls
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
-from citadel.trust.wishes import generate_wish
+from citadel.trust.targets import generate_wish
 
 Published = Mapping[str, bytes]
 """The root bundles that clients have been given, by place."""

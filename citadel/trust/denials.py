@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from citadel.errors import CitadelError
 from citadel.trust.clock import MAX_CLOCK_SKEW
-from citadel.trust.document import encode
+from citadel.trust.codec import encode
 from citadel.trust.state import MAX_HISTORY, Denial, State
 
 MAX_LIST_BYTES = 256 << 10  # it shares a Secret with the horizon, which must always have room to be written

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
-from citadel.trust.keyring import in_token
+from citadel.keys.manager import in_token
 from citadel.trust.state import Epoch, Policy, State
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from citadel.pki.material import Material
 from citadel.trust.revocation import with_crls
 from citadel.trust.state import State
-from citadel.trust.wishes import check_no_root_lost, supplied_wish, want
+from citadel.trust.targets import check_no_root_lost, supplied_wish, want
 
 _MAX_SEEN = 128
 

@@ -12,7 +12,7 @@ from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
 from citadel.trust.revocation import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
 from citadel.trust.state import Answer, Epoch, State
-from citadel.trust.wishes import generate_wish, renewal_time, renewed_wish, successor_policy, unfit_to_sign, with_wish
+from citadel.trust.targets import generate_wish, renewal_time, renewed_wish, successor_policy, unfit_to_sign, with_wish
 
 _MAX_RETIRED = 64
 

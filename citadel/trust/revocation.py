@@ -9,7 +9,7 @@ from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, revoked, webpki_fault
-from citadel.trust.document import check_room
+from citadel.trust.codec import check_room
 from citadel.trust.state import State
 
 _NEVER = datetime.max.replace(tzinfo=UTC)

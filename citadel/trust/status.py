@@ -17,7 +17,7 @@ from citadel.trust.planner import advance
 from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Answer, Epoch, State
-from citadel.trust.wishes import renewal_time, unfit_to_sign
+from citadel.trust.targets import renewal_time, unfit_to_sign
 
 Phase: TypeAlias = Literal["steady", "pending", "announcing", "overlapping", "draining"]
 Obstacle: TypeAlias = Literal["leaves", "hold", "publication", "crl", "signer", "replica"]

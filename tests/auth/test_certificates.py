@@ -22,7 +22,7 @@ from citadel.pki.keys import generate_key
 from citadel.pki.leaf import LeafSigner, Validity
 from citadel.pki.roots import cross_sign, make_root
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust import wishes
+from citadel.trust import targets
 from citadel.trust.state import Answer
 from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
@@ -157,7 +157,7 @@ def test_no_subject_can_add_a_field(subject):
 
 async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
     state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
-    state = wishes.emergency(state, *wishes.generate_wish(state.policy, NOW), None, NOW)
+    state = targets.emergency(state, *targets.generate_wish(state.policy, NOW), None, NOW)
     headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
     async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:
         verdicts = [await gate.verdict(headers=forwarded(header), peer="10.1.2.3") for header in headers]

@@ -8,9 +8,9 @@ from citadel.auth.caller import Grant
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import denials as deny_list
-from citadel.trust import wishes
+from citadel.trust import targets
 from citadel.trust.adoption import generated_state
-from citadel.trust.document import decode, encode
+from citadel.trust.codec import decode, encode
 from citadel.trust.state import Denial, Policy
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -107,4 +107,4 @@ def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
 
 def test_denials_outlast_an_emergency_rotation(state):
     state = deny_list.with_denial(state, denial("node", "n1"), NOW)
-    assert wishes.emergency(state, *wishes.generate_wish(state.policy, NOW), None, NOW).denials == state.denials
+    assert targets.emergency(state, *targets.generate_wish(state.policy, NOW), None, NOW).denials == state.denials

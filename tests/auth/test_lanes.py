@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from citadel.auth.lanes import Budget, Lane
+from citadel.auth.bulkhead import Budget, Lane
 from citadel.errors import Overloaded, Unauthenticated, Unavailable
 from tests.testbed.process import until
 
@@ -63,7 +63,7 @@ async def test_calls_and_waiting_requests_are_bounded_even_when_merged():
 
 
 async def test_the_deadline_includes_the_queue(monkeypatch):
-    monkeypatch.setattr("citadel.auth.lanes.DEADLINE_SECONDS", 0.05)
+    monkeypatch.setattr("citadel.auth.bulkhead.DEADLINE_SECONDS", 0.05)
     lane, calls = Lane("a call", running=1, places=5), Calls()
     assert await asyncio.gather(*(outcome(lane.run(key, "peer", calls)) for key in "abc")) == [Unavailable] * 3
 

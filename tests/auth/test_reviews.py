@@ -58,7 +58,7 @@ async def test_t2_a_failed_review_is_retryable_and_not_remembered(cluster, proxy
             if status:
                 proxy.fail(status, **REVIEW)
             else:
-                patch.setattr("citadel.auth.lanes.DEADLINE_SECONDS", 0.01)
+                patch.setattr("citadel.auth.bulkhead.DEADLINE_SECONDS", 0.01)
                 proxy.hang(**REVIEW)
             assert {type(await gate.refusal(token)) for _ in range(25)} == {Unavailable}
         proxy.heal()

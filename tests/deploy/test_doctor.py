@@ -7,13 +7,13 @@ from datetime import timedelta
 import pytest
 
 from citadel.auth.settings import AuthSettings
+from citadel.diagnose.census import take_census
+from citadel.diagnose.doctor import Checkup
 from citadel.durations import utc_now
-from citadel.kube.census import take_census
-from citadel.kube.checkup import Checkup
 from citadel.kube.client import connect
-from citadel.kube.publish.istiod import istiod_files, istiod_hosts
-from citadel.kube.publish.objects import root_config_maps
 from citadel.pki.certificates import certificates_pem
+from citadel.publish.istiod import istiod_files, istiod_hosts
+from citadel.publish.objects import root_config_maps
 from citadel.trust.adoption import generated_state
 from citadel.trust.state import Policy
 from tests.testbed.authorities import make_ca, pem

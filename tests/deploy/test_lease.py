@@ -2,8 +2,8 @@
 
 import pytest
 
+from citadel.kube import lease
 from citadel.kube.client import connect
-from citadel.kube.publish import lease
 from citadel.tasks import background
 from tests.testbed.process import until
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.durations import utc_now
-from citadel.kube.publish.istiod import ISTIOD_TLS, istiod_files
-from citadel.kube.publish.objects import Edition, Standing, digest_of, root_config_maps
+from citadel.publish.istiod import ISTIOD_TLS, istiod_files
+from citadel.publish.objects import Edition, Standing, digest_of, root_config_maps
 from citadel.trust.adoption import generated_state
 from citadel.trust.state import Policy
 from tests.testbed.authorities import make_ca, pem

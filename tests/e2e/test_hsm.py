@@ -138,9 +138,9 @@ def test_a_root_that_could_not_be_stored_leaves_no_second_key_in_the_token(hsm):
     script = """
 import sys
 from citadel.durations import utc_now
-from citadel.trust.keyring import open_key
+from citadel.keys.manager import open_key
 from citadel.trust.state import Policy
-from citadel.trust.wishes import generate_wish
+from citadel.trust.targets import generate_wish
 
 policy = Policy(key_store=sys.argv[1])
 (_, lost), (wish, stored) = generate_wish(policy, utc_now()), generate_wish(policy, utc_now())

@@ -7,10 +7,10 @@ from urllib.parse import quote
 import pytest
 
 from citadel.durations import utc_now
-from citadel.trust import wishes
-from citadel.trust.folder import FolderStore
+from citadel.store.base import update
+from citadel.store.folder import FolderStore
+from citadel.trust import targets
 from citadel.trust.state import Denial
-from citadel.trust.store import update
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.ca import Ca, sign
 from tests.testbed.gate import served, spiffe
@@ -24,7 +24,7 @@ def change(ca, how):
 
 
 def emergency(state, now):
-    return wishes.emergency(state, *wishes.generate_wish(state.policy, now), None, now)
+    return targets.emergency(state, *targets.generate_wish(state.policy, now), None, now)
 
 
 def denial(state, now):

@@ -14,18 +14,18 @@ from citadel.auth.certificates import parse_forwarded
 from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.tokens import check_algorithm, check_audience, check_dates, parse_token
 from citadel.durations import parse_duration
+from citadel.keys.hsm_uri import TokenUri
 from citadel.kube.kubeconfig import read_kubeconfig
 from citadel.pki.csr import make_csr, verify_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material
 from citadel.pki.pem import read_certificates, read_crls, read_key
 from citadel.pki.spiffe import SpiffeId
-from citadel.server.places import parse_place
+from citadel.store.locations import parse_place
 from citadel.trust import status
 from citadel.trust.adoption import adopted_state
-from citadel.trust.document import decode, encode
+from citadel.trust.codec import decode, encode
 from citadel.trust.state import Policy
-from citadel.trust.token_uri import TokenUri
 from tests.testbed.authorities import make_ca
 
 NOW = datetime(2030, 1, 2, 1, tzinfo=UTC)

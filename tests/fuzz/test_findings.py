@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from citadel.errors import CitadelError
-from citadel.trust.document import decode
+from citadel.trust.codec import decode
 from citadel.trust.status import blockers
 from tests.fuzz.targets import NOW, TARGETS
 

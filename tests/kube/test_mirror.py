@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from citadel.kube.client import connect
-from citadel.kube.mirror import Mirror
+from citadel.kube.informer import Mirror
 from tests.testbed.faults import FaultProxy
 from tests.testbed.process import until
 
@@ -31,7 +31,7 @@ def delete(cluster, namespace, name):
 
 
 async def test_it_lists_in_pages_and_then_follows_changes(cluster, namespace, proxy, monkeypatch):
-    monkeypatch.setattr("citadel.kube.mirror._PAGE_SIZE", 2)
+    monkeypatch.setattr("citadel.kube.informer._PAGE_SIZE", 2)
     for name in "abcde":
         cluster.create_account(namespace, name)
     changes = []
@@ -72,7 +72,7 @@ async def test_a_watch_that_ends_on_time_but_behind_proves_nothing_and_a_new_lis
 
 @pytest.fixture
 def five_accounts(cluster, namespace, monkeypatch):
-    monkeypatch.setattr("citadel.kube.mirror._PAGE_SIZE", 2)
+    monkeypatch.setattr("citadel.kube.informer._PAGE_SIZE", 2)
     for name in "abcde":
         cluster.create_account(namespace, name)
 
@@ -111,7 +111,7 @@ async def test_a_list_that_keeps_expiring_is_reported(cluster, namespace, proxy)
 
 
 async def test_a_silent_watch_ages_and_is_replaced(cluster, namespace, proxy, monkeypatch):
-    monkeypatch.setattr("citadel.kube.mirror.TIMEOUT", SECOND)
+    monkeypatch.setattr("citadel.kube.informer.TIMEOUT", SECOND)
     async with mirrored(cluster, namespace, proxy) as mirror:
         proxy.hang(path="watch=true")
         cluster.create_account(namespace, "late")

@@ -1,9 +1,9 @@
 """The packaged API server has no v1 of ClusterTrustBundle, so its replies are injected. test_chart.py has the beta."""
 
-from citadel.kube.census import take_census
+from citadel.diagnose.census import take_census
 from citadel.kube.client import connect
-from citadel.kube.publish.objects import trust_bundle
-from citadel.kube.state import published_roots
+from citadel.publish.objects import trust_bundle
+from citadel.store.secret import published_roots
 from tests.testbed.authorities import make_ca, pem
 
 V1 = "certificates.k8s.io/v1/clustertrustbundles"

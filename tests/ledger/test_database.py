@@ -17,7 +17,7 @@ from citadel.ledger.database import LedgerError, NoLedger
 from citadel.ledger.entry import MAX_TEXT, Entry, stored_text
 from citadel.ledger.location import locate, parse_choice
 from citadel.ledger.queries import Search, find
-from citadel.server.places import SecretName
+from citadel.store.locations import SecretName
 from tests.testbed.ledger import connect_to, entry, filled
 from tests.testbed.process import wait_for
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
+from citadel.ca.signer import issue_server_certificate, prepare_issuer, servable_hosts
 from citadel.errors import CitadelError
 from citadel.pki.crl import crls_pem
 from citadel.pki.csr import VerifiedCsr
@@ -16,7 +17,6 @@ from citadel.pki.material import read_material
 from citadel.pki.paths import check_dates
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.adoption import adopted_state
-from citadel.trust.issuer import issue_server_certificate, prepare_issuer, servable_hosts
 from citadel.trust.revocation import crl_problems, crls_in_force
 from citadel.trust.state import Policy
 from tests.pki.traits import TRAITS, hierarchy_with

@@ -22,9 +22,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from hypothesis import given
 from hypothesis import strategies as st
 
+from citadel.ca.signer import prepare_issuer
 from citadel.pki.material import read_material
 from citadel.pki.pem import BadFile
-from citadel.trust.issuer import prepare_issuer
 from citadel.trust.state import Answer
 from tests.testbed.authorities import YEAR, make_ca, openssl, openssl_accepts, pem, private_pem, rsa_key
 from tests.trust.world import DAY, Holder

@@ -12,17 +12,17 @@ from dataclasses import replace
 
 import pytest
 
+from citadel.auth.authenticator import Gatekeeper
 from citadel.auth.caller import Credentials
-from citadel.auth.gatekeeper import Gatekeeper
 from citadel.auth.join import mint_join_token
 from citadel.auth.settings import AuthSettings
+from citadel.ca import issuance
+from citadel.ca.issuance import Issuance, Request
 from citadel.errors import CitadelError, Refusal
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.leaf import LeafSigner
 from citadel.pki.spiffe import SpiffeId
-from citadel.server import issuance
-from citadel.server.issuance import Issuance, Request
 from citadel.trust.denials import target_of, with_denial, without_denial
 from citadel.trust.state import Denial
 from tests.trust.world import DAY, HOUR, Link, World

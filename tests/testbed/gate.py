@@ -11,18 +11,18 @@ import jwt
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
+from citadel.auth.authenticator import Gatekeeper
 from citadel.auth.caller import Credentials
-from citadel.auth.gatekeeper import Gatekeeper
 from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.errors import Refusal
 from citadel.kube.client import connect
 from citadel.pki.spiffe import SpiffeId
 from citadel.server.authentication import open_gatekeeper
+from citadel.store.base import update
+from citadel.store.folder import FolderStore
 from citadel.trust.adoption import generated_state
-from citadel.trust.folder import FolderStore
 from citadel.trust.state import Denial, Policy, State
-from citadel.trust.store import update
 from tests.testbed.ca import leaf_of, sign
 from tests.testbed.process import until
 

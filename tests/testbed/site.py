@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPException
 
 from citadel.pki.certificates import certificates_pem
-from citadel.trust.document import decode
+from citadel.trust.codec import decode
 from tests.testbed.authorities import pem
 from tests.testbed.ca import Ca
 from tests.testbed.kube import RequestError

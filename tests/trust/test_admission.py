@@ -7,8 +7,8 @@ import pytest
 from cryptography import x509
 
 from citadel.errors import CitadelError
-from citadel.kube.publish.istiod import chain_in, hosts_of, istiod_files
 from citadel.pki.material import read_material
+from citadel.publish.istiod import chain_in, hosts_of, istiod_files
 from citadel.trust import status
 from citadel.trust.revocation import crl_problems, crls_in_force
 from citadel.trust.state import Answer, Epoch, State, Wish

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from citadel.errors import Unavailable
-from citadel.trust import holds, status, wishes
+from citadel.trust import holds, status, targets
 from citadel.trust.clock import confirm_clock
 from citadel.trust.denials import with_denial
 from citadel.trust.state import Denial
@@ -51,7 +51,7 @@ def test_five_seconds_of_a_wrong_clock_leave_a_rotation_as_it_was(world, error, 
     world.sync()
     assert (world.state.epochs, world.state.keys, world.state.wanted) == (stored.epochs, stored.keys, stored.wanted)
     assert world.issue().gets_on_with(before, world.now)
-    world.change(wishes.abort)
+    world.change(targets.abort)
     world.sync()
     assert world.shape() == (old, False, {old})
 

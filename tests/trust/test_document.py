@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.trust import status
-from citadel.trust.document import FORMAT, DamagedState, decode, encode
+from citadel.trust.codec import FORMAT, DamagedState, decode, encode
 from tests.trust.world import DAY
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -11,16 +11,16 @@ import pytest
 
 from citadel.errors import CitadelError
 from citadel.pki.certificates import certificates_pem
+from citadel.store.base import Conflict, load, update
+from citadel.store.folder import FolderStore
 from citadel.trust.adoption import generated_state
-from citadel.trust.folder import FolderStore
 from citadel.trust.state import Policy
-from citadel.trust.store import Conflict, load, update
 from tests.trust.world import START
 
 COUNT = """
 import asyncio, dataclasses, pathlib, sys
-from citadel.trust.folder import FolderStore
-from citadel.trust.store import update
+from citadel.store.folder import FolderStore
+from citadel.store.base import update
 for number in range(25):
     mark = lambda state: dataclasses.replace(state, seen=(*state.seen, f"{sys.argv[2]}-{number}"))
     asyncio.run(update(FolderStore(pathlib.Path(sys.argv[1])), mark))
@@ -28,8 +28,8 @@ for number in range(25):
 # Dies, with no clean-up, at the n-th file operation of a write.
 CRASH = """
 import asyncio, dataclasses, itertools, os, pathlib, sys
-from citadel.trust.folder import FolderStore
-from citadel.trust.store import update
+from citadel.store.folder import FolderStore
+from citadel.store.base import update
 calls = itertools.count()
 def dying(real):
     return lambda *args, **more: os._exit(9) if next(calls) == int(sys.argv[2]) else real(*args, **more)

@@ -6,9 +6,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from citadel.errors import Unavailable
-from citadel.trust import crossing, issuer, status
+from citadel.keys.manager import open_key
+from citadel.trust import crossing, status
 from citadel.trust.denials import target_of, with_denial, without_denial
-from citadel.trust.keyring import open_key
 from citadel.trust.state import MAX_HISTORY, Denial
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
@@ -167,7 +167,7 @@ def test_a_key_keeps_its_old_place_until_a_replica_has_signed_from_the_new_one(w
         world.wait(2 * DAY)
         assert (world.state.keys, world.issue().end) == (keys, world.now + DAY)
         assert "its old one stays in use" in warnings(world)
-        patch.setattr(issuer, "open_key", lambda reference, certificate: signer.key)
+        patch.setattr(signer, "open_key", lambda reference, certificate: signer.key)
         world.sync()
     assert (list(world.state.keys.values()), "new place" in warnings(world)) == ([UNREACHABLE.decode()], False)
 

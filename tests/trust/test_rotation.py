@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 from cryptography import x509
 
+from citadel.ca.signer import issue_server_certificate
 from citadel.errors import CannotSign, CitadelError
 from citadel.pki.certificates import extension
-from citadel.trust import holds, status, wishes
+from citadel.trust import holds, status, targets
 from citadel.trust.crossing import MAX_BRIDGES, serving_chain
-from citadel.trust.issuer import issue_server_certificate
 from tests.testbed.authorities import YEAR, cross_certificate, openssl_accepts, pem, rsa_key
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
 
@@ -176,7 +176,7 @@ def test_an_automatic_rotation_cannot_be_aborted_into_another(world):
     generated(world)
     world.wait(8 * YEAR)
     with pytest.raises(CitadelError, match="would be replaced again at once"):
-        world.change(wishes.abort)
+        world.change(targets.abort)
 
 
 def test_a_path_length_on_the_old_root_means_the_slow_path_and_says_so(world):
@@ -192,19 +192,19 @@ def test_abort_goes_back_at_once_and_a_second_abort_does_not_start_again(world):
     world.rotate()
     world.sync()
     during = world.issue()
-    world.change(wishes.abort)
+    world.change(targets.abort)
     world.sync()
     assert world.shape() == (old, False, {old})
     assert world.issue().gets_on_with(during, world.now)
     with pytest.raises(CitadelError, match="nothing to go back to"):
-        world.change(wishes.abort)
+        world.change(targets.abort)
 
 
 def test_an_aborted_root_is_not_trusted_again_by_the_next_rotation(world):
     generated(world)
     aborted = world.rotate()
     world.wait(HOUR)
-    world.change(wishes.abort)
+    world.change(targets.abort)
     world.wait(HOUR)
     world.rotate()
     for _ in range(160):
@@ -222,7 +222,7 @@ def test_abort_skips_a_wish_that_never_signed_and_ends_when_the_old_key_is_gone(
     for _ in range(3):
         world.wait(STEP)
     with pytest.raises(CitadelError, match="old key is already dropped"):
-        world.change(wishes.abort)
+        world.change(targets.abort)
 
 
 def test_an_adopted_epoch_is_held_until_released_and_then_lives_one_more_lifetime(world):
@@ -286,7 +286,7 @@ def test_an_aborted_root_gets_no_long_lived_cross_certificate(world):
     generated(world)
     world.rotate()
     world.sync()
-    world.change(wishes.abort)
+    world.change(targets.abort)
     world.sync()
     world.wait(2 * STEP)
     assert (world.state.bridges, serving_chain(world.state, world.now)) == ((), ())
@@ -322,7 +322,7 @@ def test_r6_r14_an_adopted_root_is_renewed_with_its_own_key_subject_and_identifi
 def test_an_intermediate_is_never_renewed_by_citadel(world):
     adopt(world, world.intermediate("A"))
     with pytest.raises(CitadelError, match="only its issuer can renew"):
-        wishes.renewed_wish(world.state, world.now)
+        targets.renewed_wish(world.state, world.now)
 
 
 @pytest.mark.parametrize("origin", ["generated", "adopted", "expired before adoption"])
@@ -408,12 +408,12 @@ def test_an_emergency_refuses_files_that_hold_a_key_it_drops(world):
 
 def test_the_number_of_live_epochs_is_limited(world):
     generated(world)
-    for _ in range(wishes.MAX_EPOCHS - 1):
+    for _ in range(targets.MAX_EPOCHS - 1):
         world.rotate()
         world.sync()
     with pytest.raises(CitadelError, match="which is the limit"):
         world.rotate()
-    world.change(wishes.abort)
+    world.change(targets.abort)
 
 
 def test_export_is_refused_during_a_rotation_and_holds_the_epoch_otherwise(world):

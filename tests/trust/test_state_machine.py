@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from citadel.errors import CitadelError, Refusal
-from citadel.trust import holds, planner, rules, status, wishes
+from citadel.trust import holds, planner, rules, status, targets
 from citadel.trust.clock import ClockCheck
 from tests.testbed.authorities import cross_certificate
 from tests.trust.world import DAY, HOUR, MINUTE, Holder, Mount, World
@@ -108,7 +108,9 @@ class Mesh(RuleBasedStateMachine):
             if kind == "generated":
                 world.rotate()
             elif kind == "same key":
-                world.change(lambda state, now: wishes.want(state, *wishes.renewed_wish(state, now), None, now, "test"))
+                world.change(
+                    lambda state, now: targets.want(state, *targets.renewed_wish(state, now), None, now, "test")
+                )
             else:
                 root = ours if ours and kind == "same root" else self._outside_root()
                 cross = (
@@ -121,7 +123,7 @@ class Mesh(RuleBasedStateMachine):
     @rule(first=REPLICAS)
     def operator_aborts(self, first):
         with suppress(CitadelError):
-            self.world.change(wishes.abort)
+            self.world.change(targets.abort)
         self.world.sync(self.world.replicas[first])
         self._everyone_issues(DAY)
 
@@ -154,7 +156,7 @@ class Mesh(RuleBasedStateMachine):
     def state_is_bounded(self):
         if self.world.document:
             state = self.world.state
-            assert len(state.epochs) <= wishes.MAX_EPOCHS + 4
+            assert len(state.epochs) <= targets.MAX_EPOCHS + 4
             assert len(state.keys) <= len(state.epochs) + 2
             assert len(self.world.document) < 512 * 1024
 

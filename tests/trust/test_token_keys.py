@@ -16,7 +16,7 @@ from pkcs11 import Attribute
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.roots import make_root
-from citadel.trust import token_keys
+from citadel.keys import hsm
 from datetime import timedelta
 
 uri, key_type, skipped = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -33,10 +33,10 @@ def altered(session):
         return Public(public), private
     return SimpleNamespace(generate_keypair=generate_keypair)
 
-generate = token_keys._generate
-token_keys._generate = lambda session, *args: generate(altered(session), *args)
+generate = hsm._generate
+hsm._generate = lambda session, *args: generate(altered(session), *args)
 try:
-    root = make_root(token_keys.generate_token_key(uri, key_type)[1], "cluster.local", utc_now(), timedelta(1))
+    root = make_root(hsm.generate_token_key(uri, key_type)[1], "cluster.local", utc_now(), timedelta(1))
 except CitadelError as error:
     print(error)
 else:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.errors import CitadelError
-from citadel.trust.token_uri import TokenUri
+from citadel.keys.hsm_uri import TokenUri
 
 QUERY = "?module-path=/lib/hsm.so&pin-source=/run/pin"
 NAMES = st.text(min_size=1).filter(str.isprintable)

@@ -7,18 +7,18 @@ from datetime import UTC, datetime, timedelta
 from cryptography import x509
 from cryptography.x509 import verification
 
+from citadel.ca.reconciler import Replica
 from citadel.errors import CitadelError
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.leaf import Validity
 from citadel.pki.material import read_material
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust import rules, wishes
-from citadel.trust.document import decode, encode
-from citadel.trust.origin import Origin
-from citadel.trust.replica import Replica
+from citadel.store.base import Conflict, Reading, Stored
+from citadel.store.origin import Origin
+from citadel.trust import rules, targets
+from citadel.trust.codec import decode, encode
 from citadel.trust.state import Policy
-from citadel.trust.store import Conflict, Reading, Stored
 from tests.testbed.authorities import make_ca
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -179,14 +179,14 @@ class World:
         self.state = replace(changed, generation=changed.generation + 1)
 
     def rotate(self, to=None, *, cross=None, emergency=False, **files):
-        wish, key, crls = *wishes.generate_wish(self.policy, self.wall(), self.state.surely_past(self.wall())), None
+        wish, key, crls = *targets.generate_wish(self.policy, self.wall(), self.state.surely_past(self.wall())), None
         if to:
             material = read_material(to.files() | files, self.policy.trust_domain, self.now)
-            wish, key, crls = wishes.supplied_wish(self.state, material, cross), material.key, material.crls
+            wish, key, crls = targets.supplied_wish(self.state, material, cross), material.key, material.crls
         if emergency:
-            self.change(lambda state, now: wishes.emergency(state, wish, key, crls, now))
+            self.change(lambda state, now: targets.emergency(state, wish, key, crls, now))
         else:
-            self.change(lambda state, now: wishes.want(state, wish, key, crls, now, "test"))
+            self.change(lambda state, now: targets.want(state, wish, key, crls, now, "test"))
         return wish.authority.root
 
     def shape(self):

@@ -4,10 +4,10 @@ from functools import lru_cache
 
 from cryptography import x509
 
+from citadel.keys.hsm_uri import TokenUri
 from citadel.pki.keys import KeyType, PrivateKey, check_key, generate_key, key_pem
 from citadel.pki.material import TOKEN_SCHEME
 from citadel.pki.pem import parse_key
-from citadel.trust.token_uri import TokenUri
 
 
 def in_token(reference: str) -> bool:
@@ -17,7 +17,7 @@ def in_token(reference: str) -> bool:
 
 def open_key(reference: str, certificate: x509.Certificate) -> PrivateKey:
     if in_token(reference):
-        from citadel.trust.token_keys import token_key
+        from citadel.keys.hsm import token_key
 
         return token_key(reference, check_key(certificate.public_key()))
     return _software_key(reference)
@@ -26,7 +26,7 @@ def open_key(reference: str, certificate: x509.Certificate) -> PrivateKey:
 def create_key(key_type: KeyType, key_store: str) -> tuple[str, PrivateKey]:
     """A new key and its reference."""
     if key_store:
-        from citadel.trust.token_keys import generate_token_key
+        from citadel.keys.hsm import generate_token_key
 
         return generate_token_key(key_store, key_type)
     key = generate_key(key_type)
@@ -35,7 +35,7 @@ def create_key(key_type: KeyType, key_store: str) -> tuple[str, PrivateKey]:
 
 def check_key_store(key_store: str) -> None:
     """Logs in, and leaves nothing behind."""
-    from citadel.trust.token_session import in_session
+    from citadel.keys.hsm_session import in_session
 
     in_session(TokenUri.parse(key_store), lambda session: None, seconds=1)
 

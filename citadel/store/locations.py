@@ -9,7 +9,7 @@ from citadel.errors import CitadelError
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
-    from citadel.trust.store import Files, Store
+    from citadel.store.base import Files, Store
 
 _SECRET = re.compile(r"secret://([a-z0-9](?:[a-z0-9-]{0,62}))/([a-z0-9][a-z0-9.-]{0,252})")
 
@@ -46,20 +46,20 @@ def parse_place(text: str) -> Place:
 
 def open_store(place: Place, api: "Api | None") -> "Store":
     if isinstance(place, Path):
-        from citadel.trust.folder import FolderStore
+        from citadel.store.folder import FolderStore
 
         return FolderStore(place)
-    from citadel.kube.state import SecretStore
+    from citadel.store.secret import SecretStore
 
     return SecretStore(_needed(api, place), place.namespace, place.name)
 
 
 def open_files(place: Place, api: "Api | None") -> "Files":
     if isinstance(place, Path):
-        from citadel.trust.folder import FolderFiles
+        from citadel.store.folder import FolderFiles
 
         return FolderFiles(place)
-    from citadel.kube.state import SecretFiles
+    from citadel.store.secret import SecretFiles
 
     return SecretFiles(_needed(api, place), place.namespace, place.name)
 
@@ -74,11 +74,11 @@ def left_by_istiod(state: Place, api: "Api | None") -> "list[Files]":
 async def published_roots(state: Place, api: "Api | None", names: RootNames) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
     if isinstance(state, Path):
-        from citadel.trust.folder import FolderStore
+        from citadel.store.folder import FolderStore
 
         found |= await FolderStore(state).published_roots()
     if api:
-        from citadel.kube import state as cluster
+        from citadel.store import secret as cluster
 
         found |= await cluster.published_roots(api, names.istio_namespace, names.config_map, names.trust_bundle)
     return found

@@ -13,9 +13,9 @@ from citadel.errors import CitadelError
 from citadel.files import exists, make_folder, read_file, write_file
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.material import FILE_NAMES
-from citadel.trust.document import MAX_BYTES, decode, encode
+from citadel.store.base import Conflict, Reading, Stored
+from citadel.trust.codec import MAX_BYTES, decode, encode
 from citadel.trust.state import State
-from citadel.trust.store import Conflict, Reading, Stored
 
 STATE_FILE = "state.json"
 ROOTS_FILE = "root-cert.pem"

@@ -12,18 +12,18 @@ from typing import Generic, TypeVar
 
 import structlog
 
+from citadel.ca.signer import prepare_issuer
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_file, read_secret
+from citadel.keys.manager import in_token
 from citadel.pki.material import Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.pem import BadFile, read_certificates
+from citadel.store.base import Files
 from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
-from citadel.trust.issuer import prepare_issuer
-from citadel.trust.keyring import in_token
 from citadel.trust.offers import with_offer
 from citadel.trust.state import Answer, Offer, State, Wish
-from citadel.trust.store import Files
 
 log = structlog.get_logger()
 _Raw = TypeVar("_Raw")

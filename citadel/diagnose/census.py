@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import yaml
 
+from citadel.auth.workloads import containers_of, find, projected_tokens, read_pod
 from citadel.kube.client import Api, Json
-from citadel.kube.mirror import key_of, pages
-from citadel.kube.publish.istiod import ISTIOD_TLS
-from citadel.kube.publish.objects import Family, blocks_of
-from citadel.kube.workloads import containers_of, find, projected_tokens, read_pod
+from citadel.kube.informer import key_of, pages
+from citadel.publish.istiod import ISTIOD_TLS
+from citadel.publish.objects import Family, blocks_of
 
 # No real setting is longer, and a pod's author must not decide how much the census holds or prints.
 _LONGEST_SETTING = 300

@@ -12,16 +12,16 @@ import structlog
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from citadel.ca.reconciler import Replica
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
-from citadel.kube.mirror import Mirror
-from citadel.kube.publish.istiod import ISTIOD_TLS, chain_in
-from citadel.kube.publish.lease import PUBLISHER_LEASE, Lease
-from citadel.kube.publish.settings import MOUNTED_CRL_CONFIG_MAP
-from citadel.kube.publish.term import IstiodSecret, Scope, Term
+from citadel.kube.informer import Mirror
+from citadel.kube.lease import PUBLISHER_LEASE, Lease
+from citadel.publish.istiod import ISTIOD_TLS, chain_in
+from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP
+from citadel.publish.term import IstiodSecret, Scope, Term
 from citadel.tasks import background
-from citadel.trust.replica import Replica
 
 log = structlog.get_logger()
 

@@ -9,13 +9,13 @@ from typing import Any
 import structlog
 
 from citadel.auth.cluster import is_local, resolve_remote
+from citadel.auth.cluster_cache import WatchedCluster
 from citadel.auth.settings import AuthSettings
 from citadel.durations import format_duration
 from citadel.errors import CitadelError, Unauthenticated, Unavailable
 from citadel.kube.client import Api, Json, connect_to
-from citadel.kube.cluster import WatchedCluster
+from citadel.kube.informer import Mirror
 from citadel.kube.kubeconfig import read_kubeconfig
-from citadel.kube.mirror import Mirror
 
 # How long a cluster's old kubeconfig may go on serving while the new one loads its pods.
 _HANDOVER_SECONDS = 30

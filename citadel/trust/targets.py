@@ -8,6 +8,8 @@ from cryptography import x509
 
 from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
+from citadel.keys.hsm_uri import TokenUri
+from citadel.keys.manager import create_key, in_token, open_key
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, gaps, revoked
@@ -16,13 +18,11 @@ from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
 from citadel.pki.roots import make_root, renew_root
 from citadel.trust.admission import check_change, check_material
+from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross
-from citadel.trust.document import check_room
 from citadel.trust.extra_roots import without_barred
-from citadel.trust.keyring import create_key, in_token, open_key
 from citadel.trust.revocation import check_still_in_force, crls_in_force, with_crls
 from citadel.trust.state import Answer, Epoch, Policy, State, Wish
-from citadel.trust.token_uri import TokenUri
 
 MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left

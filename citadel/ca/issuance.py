@@ -10,16 +10,16 @@ from functools import partial
 
 from cryptography import x509
 
+from citadel.auth.authenticator import Gatekeeper
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
-from citadel.auth.gatekeeper import Gatekeeper
+from citadel.ca.reconciler import Replica
 from citadel.durations import format_duration, utc_now
 from citadel.errors import InvalidRequest, Unavailable
+from citadel.keys.manager import in_token
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.leaf import Validity
 from citadel.server.batches import next_step
-from citadel.trust.keyring import in_token
-from citadel.trust.replica import Replica
 from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State
 

@@ -8,12 +8,12 @@ from typing import Literal, TypeAlias
 
 from citadel.auth.cluster import is_local
 from citadel.auth.settings import AuthSettings
+from citadel.diagnose.census import Census, Proxy
 from citadel.durations import format_time
-from citadel.kube.census import Census, Proxy
-from citadel.kube.publish.istiod import chain_in, hosts_of
-from citadel.kube.publish.objects import Family, blocks_of
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.paths import Certificates, issued_by
+from citadel.publish.istiod import chain_in, hosts_of
+from citadel.publish.objects import Family, blocks_of
 from citadel.trust import status
 from citadel.trust.state import State
 

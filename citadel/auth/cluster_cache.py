@@ -8,13 +8,13 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from citadel.auth.cluster import Account, Bearer, Forbidden, Placement, Pod
-from citadel.auth.keyring import Keyring
+from citadel.auth.jwks import Keyring
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import KeySet
+from citadel.auth.workloads import find, look_up_placement, read_account, read_dataplane_mode, read_pod
 from citadel.errors import Unavailable
 from citadel.kube.client import Api, ApiError, Json
-from citadel.kube.mirror import MALFORMED, Mirror
-from citadel.kube.workloads import find, look_up_placement, read_account, read_dataplane_mode, read_pod
+from citadel.kube.informer import MALFORMED, Mirror
 from citadel.pki.spiffe import SpiffeId
 
 T = TypeVar("T")

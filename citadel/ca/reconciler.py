@@ -10,21 +10,21 @@ from functools import partial
 
 import structlog
 
+from citadel.ca.signer import Issuer, prepare_issuer
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
 from citadel.pki.certificates import label_of, name_of
+from citadel.store.base import Conflict, Reading, Store, Stored, update
+from citadel.store.inputs import Inputs
+from citadel.store.origin import Origin
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, ClockCheck
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import has_moved_past, lost_denials, with_lost_denials
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import check_same_mesh, hold_all, with_policy
-from citadel.trust.inputs import Inputs
-from citadel.trust.issuer import Issuer, prepare_issuer
-from citadel.trust.origin import Origin
 from citadel.trust.planner import plan, plan_in_doubt
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
 from citadel.trust.state import Answer, Policy, State
-from citadel.trust.store import Conflict, Reading, Store, Stored, update
 
 log = structlog.get_logger()
 

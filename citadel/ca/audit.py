@@ -1,10 +1,10 @@
 """One log line for each decision. No token or key is ever passed in here."""
 
 from citadel.auth.caller import Grant
+from citadel.ca.issuance import Issued
 from citadel.durations import format_time
 from citadel.errors import Refusal, Unavailable
 from citadel.logs import audit_logger, log_problem
-from citadel.server.issuance import Issued
 
 log = audit_logger()
 _MAX_TEXT = 1000

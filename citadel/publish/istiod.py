@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 
 from cryptography import x509
 
+from citadel.ca.signer import issue_server_certificate, servable_hosts
 from citadel.errors import CitadelError
-from citadel.kube.publish.objects import Family, blocks_of
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.paths import issued_by
 from citadel.pki.pem import parse_certificates, parse_key
+from citadel.publish.objects import Family, blocks_of
 from citadel.trust.crossing import serving_chain
-from citadel.trust.issuer import issue_server_certificate, servable_hosts
 from citadel.trust.state import State
 
 ISTIOD_TLS = Family("Secret", "istiod-tls", ("tls.crt", "tls.key", "ca.crt"))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import structlog
 
+from citadel.store.base import Files
+from citadel.store.inputs import load_extra_roots, load_material
 from citadel.trust.adoption import Published, adopted_state, generated_state
-from citadel.trust.inputs import load_extra_roots, load_material
 from citadel.trust.state import Policy, State
-from citadel.trust.store import Files
 
 log = structlog.get_logger()
 

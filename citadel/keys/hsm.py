@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from citadel.errors import CannotSign, CitadelError
+from citadel.keys.hsm_session import in_session
+from citadel.keys.hsm_uri import TokenUri
 from citadel.pki.keys import KeyType, PrivateKey, PublicKey, check_key, signature_hash
-from citadel.trust.token_session import in_session
-from citadel.trust.token_uri import TokenUri
 
 # isort: split
 import pkcs11  # after token_session, which says what to install when this is missing

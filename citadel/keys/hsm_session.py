@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_secret
-from citadel.trust.token_uri import TokenUri
+from citadel.keys.hsm_uri import TokenUri
 
 try:
     import pkcs11

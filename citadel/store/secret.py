@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from citadel.errors import CitadelError
 from citadel.kube.client import TIMEOUT, Api, ApiError, Json, Reply
 from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
-from citadel.trust.document import DamagedState, decode, encode
-from citadel.trust.folder import ROOTS_FILE, STATE_FILE
+from citadel.store.base import Conflict, Reading, Stored
+from citadel.store.folder import ROOTS_FILE, STATE_FILE
+from citadel.trust.codec import DamagedState, decode, encode
 from citadel.trust.state import State
-from citadel.trust.store import Conflict, Reading, Stored
 
 _ISTIO_ROOT_TYPE = "istio.io/ca-root"
 

@@ -12,10 +12,7 @@ from citadel.auth.deny import check_not_denied
 from citadel.auth.service_accounts import check_not_deleted
 from citadel.auth.settings import AuthSettings
 from citadel.auth.tokens import check_audience
-from citadel.errors import CitadelError, Refusal, Unauthenticated
-from citadel.kube.client import Api, Json
-from citadel.kube.mirror import key_of
-from citadel.kube.workloads import (
+from citadel.auth.workloads import (
     containers_of,
     find,
     look_up_placement,
@@ -24,6 +21,9 @@ from citadel.kube.workloads import (
     read_pod,
     select,
 )
+from citadel.errors import CitadelError, Refusal, Unauthenticated
+from citadel.kube.client import Api, Json
+from citadel.kube.informer import key_of
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.state import Denial
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from citadel.auth.cluster import Account, Bearer, Placement, Pod
 from citadel.auth.impersonation import DATAPLANE_MODE
 from citadel.kube.client import Api, Json
-from citadel.kube.mirror import pages
+from citadel.kube.informer import pages
 from citadel.pki.spiffe import SpiffeId
 
 T = TypeVar("T")

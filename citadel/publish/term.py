@@ -10,18 +10,18 @@ from typing import Any
 
 import structlog
 
+from citadel.ca.reconciler import Replica
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
-from citadel.kube.mirror import Mirror
-from citadel.kube.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
-from citadel.kube.publish.objects import Edition, Family, Seen, crl_config_maps, takes_config_maps
-from citadel.kube.publish.settings import PublishSettings
-from citadel.kube.publish.writer import Survey, Writer
+from citadel.kube.informer import Mirror
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.crl import crls_pem
+from citadel.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
+from citadel.publish.objects import Edition, Family, Seen, crl_config_maps, takes_config_maps
+from citadel.publish.settings import PublishSettings
+from citadel.publish.writer import Survey, Writer
 from citadel.trust.holds import mark_published
-from citadel.trust.replica import Replica
 from citadel.trust.revocation import crls_in_force
 from citadel.trust.state import State
 

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from cryptography import x509
 
 from citadel.errors import CannotSign
+from citadel.keys.manager import in_token, open_key
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key, key_pem
@@ -15,7 +16,6 @@ from citadel.pki.names import allowed_hosts
 from citadel.pki.paths import InvalidPath, issued_by, verify_leaf
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.crossing import serving_chain
-from citadel.trust.keyring import in_token, open_key
 from citadel.trust.state import Answer, State
 
 

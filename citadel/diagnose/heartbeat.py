@@ -8,11 +8,11 @@ from typing import NoReturn
 
 import structlog
 
+from citadel.ca.reconciler import Replica
+from citadel.diagnose.doctor import Finding
 from citadel.durations import format_time, utc_now
-from citadel.kube.checkup import Finding
 from citadel.kube.client import Api, ApiError, Json
-from citadel.kube.publish.lease import PUBLISHER_LEASE, leases_in
-from citadel.trust.replica import Replica
+from citadel.kube.lease import PUBLISHER_LEASE, leases_in
 from citadel.trust.state import State
 
 log = structlog.get_logger()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import structlog
 
 from citadel.kube.client import Api, ApiError
-from citadel.kube.publish.objects import Edition, Seen, Standing
+from citadel.publish.objects import Edition, Seen, Standing
 
 log = structlog.get_logger()
 

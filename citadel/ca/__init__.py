@@ -1,0 +1,1 @@
+"""The trusted core: issuance, the signer, the audit log and the reconciler."""

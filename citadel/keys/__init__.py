@@ -1,0 +1,1 @@
+"""Private CA keys, in the trust state or in an HSM. Only the signer in `ca/` uses them."""

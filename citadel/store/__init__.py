@@ -1,0 +1,1 @@
+"""Where the trust state and CA files are kept: a folder, or a Secret."""
