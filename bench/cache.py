@@ -27,7 +27,7 @@ from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.kube.client import Page, Reply
 from citadel.kube.decoding import decode_list
-from citadel.server.authentication import open_gatekeeper
+from citadel.server.authentication import open_authenticator
 from citadel.trust.adoption import generated_state
 from citadel.trust.state import Policy
 
@@ -129,21 +129,21 @@ class StandInApi:
 async def load(stack, api):
     """The gatekeeper once its caches are full, and the CPU time of each turn of the event loop until then."""
     settings = AuthSettings(trusted_node_accounts=("namespace-0/service-0",))
-    opening = open_gatekeeper(settings, api=api, registry=CollectorRegistry())
-    keeper, turns = await stack.enter_async_context(opening), []
-    while keeper.unready():
+    opening = open_authenticator(settings, api=api, registry=CollectorRegistry())
+    authenticator, turns = await stack.enter_async_context(opening), []
+    while authenticator.unready():
         started = time.process_time()
         await asyncio.sleep(0)
         if (turn := time.process_time() - started) > 0.001:
             turns.append(turn)
-    return keeper, turns
+    return authenticator, turns
 
 
-async def cost(keeper, requests):
+async def cost(authenticator, requests):
     state = generated_state(Policy(), (), {}, now := utc_now())
     started = time.process_time()
     for credentials in requests:
-        await keeper.admit(credentials, state, now)
+        await authenticator.admit(credentials, state, now)
     return (time.process_time() - started) / len(requests)
 
 

@@ -21,11 +21,11 @@ RSA_KEYS = 64
 def populate(cluster, pods):
     """The load generator's callers. Each pod is a sidecar, and also a workload of the ztunnel on its node."""
     nodes = [f"node-{number}" for number in range(max(1, pods // PODS_PER_NODE))]
-    places = [
+    queue = [
         (f"team-{number // PODS_PER_NAMESPACE}", f"service-{number // PODS_PER_ACCOUNT}", f"pod-{number}", node)
         for number, node in zip(range(pods), cycle(nodes))
     ]
-    for namespace in {SYSTEM, *(place[0] for place in places)}:
+    for namespace in {SYSTEM, *(place[0] for place in queue)}:
         cluster.create_namespace(namespace)
     for node in nodes:
         cluster.create_node(node)
@@ -35,12 +35,12 @@ def populate(cluster, pods):
         return cluster.pod_token(namespace, name, account=account, node=node)
 
     with ThreadPoolExecutor(4) as pool:
-        tokens = list(pool.map(start_pod, places))
+        tokens = list(pool.map(start_pod, queue))
     ztunnels = {
         node: {"token": start_pod((SYSTEM, ZTUNNEL, f"ztunnel-{node}", node)), "workloads": []} for node in nodes
     }
     sidecars, keys = [], cycle([rsa_key() for _ in range(min(pods, RSA_KEYS))])
-    for (namespace, account, _, node), token in zip(places, tokens, strict=True):
+    for (namespace, account, _, node), token in zip(queue, tokens, strict=True):
         identity = f"spiffe://cluster.local/ns/{namespace}/sa/{account}"
         sidecars.append({"token": token, **workload(identity, next(keys))})
         ztunnels[node]["workloads"].append(workload(identity, ec_key()))

@@ -12,7 +12,7 @@ from citadel.addresses import Address
 from citadel.durations import format_duration, parse_duration
 from citadel.errors import CitadelError
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
-from citadel.store.locations import SecretName, parse_place
+from citadel.store.locations import SecretName, parse_location
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_other_addresses_are_refused(text):
 
 
 def test_a_mistyped_secret_is_never_taken_for_a_folder():
-    assert (parse_place("secret://a/b.c"), parse_place("./secret")) == (SecretName("a", "b.c"), Path("secret"))
+    assert (parse_location("secret://a/b.c"), parse_location("./secret")) == (SecretName("a", "b.c"), Path("secret"))
     for text in (
         "secret://a",
         "secret:/a/b",
@@ -56,7 +56,7 @@ def test_a_mistyped_secret_is_never_taken_for_a_folder():
         "k8s://a/b",
     ):
         with pytest.raises(CitadelError, match="neither a folder nor"):
-            parse_place(text)
+            parse_location(text)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,6 @@ def test_an_identity_that_parses_is_written_back_unchanged(text):
 
 @given(st.text() | st.text("0123456789.hms:[]/secrt~"))
 def test_any_text_gives_a_value_or_a_message(text):
-    for parse, kind in ((parse_duration, timedelta), (Address.parse, Address), (parse_place, Path | SecretName)):
+    for parse, kind in ((parse_duration, timedelta), (Address.parse, Address), (parse_location, Path | SecretName)):
         with suppress(CitadelError):
             assert isinstance(parse(text), kind)

@@ -22,7 +22,7 @@ log = structlog.get_logger()
 COMMAND_SECONDS = 30
 
 
-class Mirror:
+class OutputWriter:
     def __init__(self, folder: Path, key_mode: int, command: str | None) -> None:
         self._folder, self._key_mode, self._command = folder, key_mode, command
         self._offers = Changes()

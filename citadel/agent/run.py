@@ -12,7 +12,7 @@ from citadel.agent.foreign_roots import ForeignRoots
 from citadel.agent.identity import Identity, handover
 from citadel.agent.issuer import Issuer
 from citadel.agent.listener import Listener
-from citadel.agent.mirror import Mirror
+from citadel.agent.mirror import OutputWriter
 from citadel.agent.renewal import Renewer
 from citadel.agent.schedule import TICK
 from citadel.agent.sds import SecretDiscovery
@@ -35,12 +35,12 @@ class Agent:
         self.listener = Listener(settings.socket, settings.socket_mode, handlers)
         self.renewer = Renewer(settings, Issuer(settings), self._deliver)
         folder = settings.output_certs
-        self._mirror = Mirror(folder, settings.key_mode, settings.on_change) if folder else None
+        self._output = OutputWriter(folder, settings.key_mode, settings.on_change) if folder else None
         self._foreign_roots = ForeignRoots() if settings.spiffe_validator else None
 
     def steps(self) -> list[Step]:
         """Each runs in its own task, so that a CA or a command that hangs holds up nothing else."""
-        return [self.renewer.step, self._look_around, *([self._mirror.step] if self._mirror else [])]
+        return [self.renewer.step, self._look_around, *([self._output.step] if self._output else [])]
 
     async def first_identity(self) -> SpiffeId:
         await self.catalog.changes.until(lambda: self.catalog.identity)
@@ -52,7 +52,7 @@ class Agent:
             identity = self.catalog.identity
             state = f"the certificate expired at {format_time(identity.expires)}" if identity else "no certificate yet"
             return f"{state}: {self.renewer.problem or 'waiting for the CA'}"
-        if self._mirror and not (self._mirror.written and utc_now() < self._mirror.written.expires):
+        if self._output and not (self._output.written and utc_now() < self._output.written.expires):
             return "--output-certs does not hold a valid certificate yet"
         return self.listener.problem or None
 
@@ -62,16 +62,16 @@ class Agent:
             self.catalog.publish(step)
             await self.sds.delivered()
         self.catalog.publish(last)
-        if self._mirror:
-            self._mirror.offer(last)
+        if self._output:
+            self._output.offer(last)
         if self._foreign_roots:
             self._foreign_roots.check(last)
         release_unused()
 
     async def _look_around(self) -> timedelta:
         await self.catalog.poll_files(self.sds.names_in_use())
-        if self._mirror:
-            await self._mirror.rewrite_if_lost()
+        if self._output:
+            await self._output.rewrite_if_lost()
         await self.listener.reopen_if_lost()
         return TICK
 

@@ -38,7 +38,7 @@ class Kubernetes:
 
 
 @dataclass(frozen=True)
-class Gatekeeper:
+class AuthenticatorChain:
     settings: AuthSettings
     kubernetes: Kubernetes | None = None
     oidc: "OidcIssuer | None" = None

@@ -48,13 +48,13 @@ class _Flight(Generic[_Result]):
     begun: bool = False
 
 
-class Lane(Generic[_Result]):
-    """At most `running` calls at once and `places` requests waiting; `failures` bounds all senders together."""
+class Bulkhead(Generic[_Result]):
+    """At most `running` calls at once and `queue` requests waiting; `failures` bounds all senders together."""
 
-    def __init__(self, what: str, *, running: int, places: int, failures: Budget | None = None) -> None:
+    def __init__(self, what: str, *, running: int, queue: int, failures: Budget | None = None) -> None:
         self._what = what
         self._running = asyncio.Semaphore(running)
-        self._places = places
+        self._queue = queue
         self._waiting = 0
         self._flights: dict[object, _Flight[_Result]] = {}
         self._each_sender = Budget(per_second=5, burst=20)
@@ -63,8 +63,8 @@ class Lane(Generic[_Result]):
 
     async def run(self, key: object, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
         """Requests with the same key share one call, which is dropped when the last of them leaves."""
-        if self._waiting >= self._places:
-            raise self._turned_away(f"{self._places} requests already wait for {self._what}")
+        if self._waiting >= self._queue:
+            raise self._turned_away(f"{self._queue} requests already wait for {self._what}")
         flight = self._flights.get(key)
         if flight is None or flight.task.done():
             self._charge(sender)

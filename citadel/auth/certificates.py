@@ -24,7 +24,7 @@ _JOIN_AGAIN = "get a new certificate with a token"
 
 def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
     """TLS checked it once, against roots that others may sign under too. A connection can outlast both facts."""
-    paths = {epoch.answer.authority.signer: epoch.answer.authority.path for epoch in state.live(now)}
+    paths = {epoch.config.authority.signer: epoch.config.authority.path for epoch in state.live(now)}
     try:
         path = paths[verify_leaf(leaf, (), list(paths), state.policy.trust_domain, now)[0]]
     except InvalidPath:

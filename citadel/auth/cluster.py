@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Protocol
 
-from citadel.auth.jwks import Keyring
+from citadel.auth.jwks import JwksCache
 from citadel.auth.settings import AuthSettings
 from citadel.errors import Unauthenticated
 from citadel.pki.spiffe import SpiffeId
@@ -57,7 +57,7 @@ class Cluster(Protocol):
     """Plain methods read caches. Coroutines ask the API server, and raise `Unavailable` if it does not answer."""
 
     name: str
-    keyring: Keyring
+    jwks: JwksCache
 
     def pod(self, namespace: str, name: str) -> Pod | None: ...
 

@@ -8,13 +8,13 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from citadel.auth.cluster import Account, Bearer, Forbidden, Placement, Pod
-from citadel.auth.jwks import Keyring
+from citadel.auth.jwks import JwksCache
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import KeySet
 from citadel.auth.workloads import find, look_up_placement, read_account, read_dataplane_mode, read_pod
 from citadel.errors import Unavailable
 from citadel.kube.client import Api, ApiError, Json
-from citadel.kube.informer import MALFORMED, Mirror
+from citadel.kube.informer import MALFORMED, Informer
 from citadel.pki.spiffe import SpiffeId
 
 T = TypeVar("T")
@@ -35,29 +35,29 @@ class WatchedCluster:
         self._retired = False
         self._by_place: dict[tuple[str, str, str], tuple[Pod, ...]] = {}
 
-        self.keyring = Keyring(self._fetch_keys, 2 * settings.watch_period)
+        self.jwks = JwksCache(self._fetch_keys, 2 * settings.watch_period)
         self._pods = self._mirror("pods", read_pod, self._pod_changed)
         self._accounts = self._mirror("serviceaccounts", read_account, self._changed)
         self._namespaces = self._mirror("namespaces", read_dataplane_mode)
 
         # What the settings do not need is never run, and so takes neither memory nor a permission.
         local = settings.token_check is TokenCheck.LOCAL
-        self.mirrors: dict[str, Mirror[Any]] = {}
+        self.informers: dict[str, Informer[Any]] = {}
         if local or settings.trusted_node_accounts:
-            self.mirrors["pods"] = self._pods
+            self.informers["pods"] = self._pods
         if local:
-            self.mirrors["serviceaccounts"] = self._accounts
+            self.informers["serviceaccounts"] = self._accounts
         if settings.trusted_node_accounts and settings.ambient_only:
-            self.mirrors["namespaces"] = self._namespaces
+            self.informers["namespaces"] = self._namespaces
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.keyring.run())
-            for mirror in self.mirrors.values():
-                tasks.create_task(mirror.run())
+            tasks.create_task(self.jwks.run())
+            for informer in self.informers.values():
+                tasks.create_task(informer.run())
 
     async def pods_synced(self) -> None:
-        if "pods" in self.mirrors:
+        if "pods" in self.informers:
             await self._pods.synced.wait()
 
     def pod(self, namespace: str, name: str) -> Pod | None:
@@ -81,7 +81,7 @@ class WatchedCluster:
             raise Unavailable("auth_unavailable", f"cluster {self.name} has just been removed or changed", "retry")
 
     def token_age(self) -> timedelta:
-        return max(self.keyring.age(), self._pods.age(), self._accounts.age())
+        return max(self.jwks.age(), self._pods.age(), self._accounts.age())
 
     def placement(self, bearer: Bearer, target: SpiffeId) -> Placement:
         caller = self.pod(bearer.identity.namespace, bearer.pod)
@@ -122,9 +122,9 @@ class WatchedCluster:
         resource: str,
         keep: Callable[[Json], T],
         on_change: Callable[[str, T | None, T | None], None] | None = None,
-    ) -> Mirror[T]:
+    ) -> Informer[T]:
         period, fresh_for = self._settings.watch_period, self._settings.fresh_for
-        return Mirror(self._api, f"/api/v1/{resource}", keep, on_change=on_change, period=period, fresh_for=fresh_for)
+        return Informer(self._api, f"/api/v1/{resource}", keep, on_change=on_change, period=period, fresh_for=fresh_for)
 
     @contextmanager
     def _asking(self) -> Iterator[None]:

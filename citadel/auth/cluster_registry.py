@@ -14,7 +14,7 @@ from citadel.auth.settings import AuthSettings
 from citadel.durations import format_duration
 from citadel.errors import CitadelError, Unauthenticated, Unavailable
 from citadel.kube.client import Api, Json, connect_to
-from citadel.kube.informer import Mirror
+from citadel.kube.informer import Informer
 from citadel.kube.kubeconfig import read_kubeconfig
 
 # How long a cluster's old kubeconfig may go on serving while the new one loads its pods.
@@ -44,14 +44,14 @@ class _Remote:
         self.cluster, self.problem = cluster, problem
 
 
-class Fleet:
+class ClusterRegistry:
     def __init__(self, api: Api, settings: AuthSettings) -> None:
         self._settings = settings
         self._local = WatchedCluster(settings.cluster_id, api, settings)
         self._remotes: dict[str, _Remote] = {}
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
-        self._secrets = Mirror(
+        self._secrets = Informer(
             api,
             f"/api/v1/namespaces/{settings.istio_namespace}/secrets",
             _read_secret,
@@ -88,22 +88,22 @@ class Fleet:
             raise Unavailable("auth_unavailable", f"cluster {name!r} is being added", "retry")
         return remote.cluster
 
-    def caches(self) -> list[tuple[WatchedCluster, dict[str, Mirror[Any]]]]:
+    def caches(self) -> list[tuple[WatchedCluster, dict[str, Informer[Any]]]]:
         """Each cluster with its mirrors by resource, the local one first. Safe in another thread."""
         secrets = {"secrets": self._secrets} if self._settings.remote_clusters else {}
         remotes = [remote.cluster for remote in list(self._remotes.values())]
-        return [(self._local, self._local.mirrors | secrets), *((each, each.mirrors) for each in remotes if each)]
+        return [(self._local, self._local.informers | secrets), *((each, each.informers) for each in remotes if each)]
 
     def unready(self) -> str | None:
         """Only the local cluster counts: losing a remote one must not stop issuance for the rest."""
         limit = self._settings.max_staleness
-        local, mirrors = self.caches()[0]
-        for resource, mirror in mirrors.items():
-            if mirror.age() > limit:
-                state = f"over {format_duration(limit)} old" if mirror.synced.is_set() else "not loaded yet"
-                return f"the cache of {resource} is {state}" + (f": {mirror.problem}" if mirror.problem else "")
+        local, informers = self.caches()[0]
+        for resource, informer in informers.items():
+            if informer.age() > limit:
+                state = f"over {format_duration(limit)} old" if informer.synced.is_set() else "not loaded yet"
+                return f"the cache of {resource} is {state}" + (f": {informer.problem}" if informer.problem else "")
         # A cluster may keep its keys private. TokenReview then does all the work.
-        if local.keyring.age() > limit and not local.keyring.problem:
+        if local.jwks.age() > limit and not local.jwks.problem:
             return "the cluster's token signing keys are not loaded yet"
         return None
 

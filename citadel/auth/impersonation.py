@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from citadel.auth.bulkhead import Lane
+from citadel.auth.bulkhead import Bulkhead
 from citadel.auth.cluster import Bearer, Cluster, Placement, Pod
 from citadel.auth.settings import AuthSettings
 from citadel.errors import Unauthenticated, Unavailable
@@ -16,7 +16,9 @@ DATAPLANE_MODE = "istio.io/dataplane-mode"
 class Impersonation:
     def __init__(self, settings: AuthSettings) -> None:
         self._settings = settings
-        self._look_ups: dict[str, Lane[Placement]] = defaultdict(lambda: Lane("a pod look-up", running=8, places=64))
+        self._look_ups: dict[str, Bulkhead[Placement]] = defaultdict(
+            lambda: Bulkhead("a pod look-up", running=8, queue=64)
+        )
 
     async def authorise(self, bearer: Bearer, requested: str, cluster: Cluster) -> SpiffeId:
         settings = self._settings

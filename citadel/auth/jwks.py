@@ -18,7 +18,7 @@ _PAUSE_SECONDS = 2.0
 log = structlog.get_logger()
 
 
-class Keyring:
+class JwksCache:
     """Fetches once a period, and sooner when asked. Each fetch replaces the whole set, so a withdrawn key goes."""
 
     def __init__(self, fetch: Callable[[], Awaitable[KeySet]], period: timedelta) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import aiohttp
 import jwt
 
-from citadel.auth.bulkhead import Lane
-from citadel.auth.jwks import Keyring
+from citadel.auth.bulkhead import Bulkhead
+from citadel.auth.jwks import JwksCache
 from citadel.auth.settings import AuthSettings, JwtRule, check_key_url
 from citadel.auth.tokens import (
     KeySet,
@@ -30,23 +30,23 @@ _TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 class OidcIssuer:
-    """It works while `keyring.run` does."""
+    """It works while `jwks.run` does."""
 
     def __init__(self, rule: JwtRule, settings: AuthSettings) -> None:
         self.rule = rule
-        self.keyring = Keyring(self._fetch_keys, 2 * settings.watch_period)
+        self.jwks = JwksCache(self._fetch_keys, 2 * settings.watch_period)
         self._settings = settings
-        self._refetches: Lane[None] = Lane("a fetch of the JWT_RULE issuer's keys", running=1, places=32)
+        self._refetches: Bulkhead[None] = Bulkhead("a fetch of the JWT_RULE issuer's keys", running=1, queue=32)
 
     async def authenticate(self, token: Token, peer: str, now: datetime) -> SpiffeId:
         check_algorithm(token)
         if not self._key_for(token):
             started = time.monotonic()
-            await self._refetches.run(None, peer, self.keyring.refetched)
+            await self._refetches.run(None, peer, self.jwks.refetched)
             now += timedelta(seconds=time.monotonic() - started)
         key = self._key_for(token)
-        if key is None and self.keyring.problem:
-            raise Unavailable("auth_unavailable", self.keyring.problem, "check the issuer, and JWT_RULE")
+        if key is None and self.jwks.problem:
+            raise Unavailable("auth_unavailable", self.jwks.problem, "check the issuer, and JWT_RULE")
         if key is None:
             detail = f"{self.rule.issuer} publishes no key with the ID {token.key_id!r:.100}"
             raise Unauthenticated("token_signature", detail, "check jwks_uri in JWT_RULE")
@@ -56,9 +56,9 @@ class OidcIssuer:
         return identity_of(token.claims.get("sub"), self._settings.trust_domain)
 
     def _key_for(self, token: Token) -> jwt.PyJWK | None:
-        if self.keyring.age() > self._settings.max_staleness:
+        if self.jwks.age() > self._settings.max_staleness:
             return None
-        keys = self.keyring.current.keys
+        keys = self.jwks.current.keys
         # An issuer with only one key need not name it.
         return next(iter(keys.values())) if len(keys) == 1 and not token.key_id else keys.get(token.key_id)
 

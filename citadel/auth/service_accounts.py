@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from citadel.auth.bulkhead import Budget, Lane
+from citadel.auth.bulkhead import Budget, Bulkhead
 from citadel.auth.cluster import Account, Bearer, Cluster, Forbidden, Pod
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import (
@@ -47,9 +47,9 @@ class TokenChecker:
         self._settings = settings
         self._count_review = count_review
         # Anyone can make up a token, but not a signature by the cluster's key: a flood gets only the narrow lane.
-        self._signed: dict[str, Lane[Bearer]] = defaultdict(lambda: Lane("TokenReview", running=16, places=128))
-        self._strangers: Lane[Bearer] = Lane(
-            "TokenReview with an unknown key", running=8, places=32, failures=Budget(per_second=20, burst=60)
+        self._signed: dict[str, Bulkhead[Bearer]] = defaultdict(lambda: Bulkhead("TokenReview", running=16, queue=128))
+        self._strangers: Bulkhead[Bearer] = Bulkhead(
+            "TokenReview with an unknown key", running=8, queue=32, failures=Budget(per_second=20, burst=60)
         )
 
     async def authenticate(self, token: Token, cluster: Cluster, peer: str, now: datetime) -> tuple[Bearer, str]:
@@ -88,9 +88,9 @@ class TokenChecker:
 
     def _is_signed(self, token: Token, cluster: Cluster) -> bool:
         check_algorithm(token)
-        key = cluster.keyring.current.keys.get(token.key_id)
+        key = cluster.jwks.current.keys.get(token.key_id)
         if key is None:
-            cluster.keyring.refetch_soon()
+            cluster.jwks.refetch_soon()
             return False
         if self._settings.token_check is TokenCheck.LOCAL:
             check_signature(token, key)
@@ -143,7 +143,7 @@ def check_locally(token: Token, cluster: Cluster, settings: AuthSettings, now: d
 
 def _binding_of(token: Token, cluster: Cluster, settings: AuthSettings, now: datetime) -> _Binding | None:
     """Makes the checks that need only the token. None means that it is not of a form that Citadel knows."""
-    if token.issuer != cluster.keyring.current.issuer:
+    if token.issuer != cluster.jwks.current.issuer:
         return None
     check_dates(token, now)
     check_audience(token.claims.get("aud"), settings.audiences, "TOKEN_AUDIENCES")

@@ -28,7 +28,7 @@ def audit_issued(request_id: str, issued: Issued) -> None:
         serial=f"{issued.leaf.serial_number:x}",
         not_after=format_time(issued.leaf.not_valid_after_utc),
         epoch=issued.epoch.number,
-        signer=issued.epoch.answer.authority.key_id,
+        signer=issued.epoch.config.authority.key_id,
         **fields,
     )
 

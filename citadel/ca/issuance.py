@@ -10,13 +10,13 @@ from functools import partial
 
 from cryptography import x509
 
-from citadel.auth.authenticator import Gatekeeper
+from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.durations import format_duration, utc_now
 from citadel.errors import InvalidRequest, Unavailable
-from citadel.keys.manager import in_token
+from citadel.keys.manager import in_hsm
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.leaf import Validity
 from citadel.server.batches import next_step
@@ -49,13 +49,13 @@ class Request:
 class Issuance:
     def __init__(
         self,
-        replica: Replica,
-        gatekeeper: Gatekeeper,
+        reconciler: Reconciler,
+        authenticator: AuthenticatorChain,
         default_lifetime: timedelta,
         max_lifetime: timedelta,
         clock: Callable[[], datetime] = utc_now,
     ) -> None:
-        self._replica, self._gatekeeper, self._clock = replica, gatekeeper, clock
+        self._reconciler, self._authenticator, self._clock = reconciler, authenticator, clock
         self._default_lifetime, self._max_lifetime = default_lifetime, max_lifetime
         # Its own thread, so that a token that hangs holds up nothing else.
         self._token_thread = ThreadPoolExecutor(1, "token")
@@ -66,15 +66,15 @@ class Issuance:
         may_wait = True
         while True:
             now = self._clock()
-            state = self._replica.current(now).state
-            request.grant = grant = await self._gatekeeper.admit(request.credentials, state, now)
+            state = self._reconciler.current(now).state
+            request.grant = grant = await self._authenticator.admit(request.credentials, state, now)
             check_not_denied(state.denials, grant, now)
             await next_step()
             csr, lifetime = verify_csr(request.csr), self._lifetime(request.seconds)
             await next_step()
-            if may_wait and await self._replica.make_room(lifetime):
+            if may_wait and await self._reconciler.make_room(lifetime):
                 # Tokens expire and pods go in that time too. A wait that changed nothing is not repeated.
-                may_wait = self._replica.current(self._clock()).state != state
+                may_wait = self._reconciler.current(self._clock()).state != state
             elif issued := await self._sign(state, grant, csr, lifetime, request.credentials.peer):
                 return issued
             else:
@@ -84,17 +84,17 @@ class Issuance:
         self, state: State, grant: Grant, csr: VerifiedCsr, lifetime: timedelta, peer: str
     ) -> Issued | None:
         """None if `state` is no longer the replica's."""
-        in_hsm = in_token(state.keys[state.newest.answer.authority.key_id])
+        is_slow = in_hsm(state.keys[state.newest.config.authority.key_id])
         # A request waits for the HSM before it looks at the state, so that none is signed by a state that has gone.
-        async with self._turn_at_token() if in_hsm else nullcontext():
+        async with self._turn_at_token() if is_slow else nullcontext():
             now = self._clock()
-            snapshot = self._replica.current(now)
+            snapshot = self._reconciler.current(now)
             if snapshot.state != state or snapshot.issuer is None:
                 return None
             validity = Validity.between(now, leaf_end(state, lifetime, now))
             issuer = snapshot.usable_issuer()
             sign = partial(issuer.signer.sign_workload, grant.identity, csr, validity)
-            leaf = await asyncio.wrap_future(self._token_thread.submit(sign)) if in_hsm else sign()
+            leaf = await asyncio.wrap_future(self._token_thread.submit(sign)) if is_slow else sign()
         return Issued(now, grant, csr, leaf, state.newest, issuer.reply_tail, peer)
 
     def _lifetime(self, seconds: int) -> timedelta:

@@ -24,7 +24,7 @@ from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import check_same_mesh, hold_all, with_policy
 from citadel.trust.planner import plan, plan_in_doubt
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
-from citadel.trust.state import Answer, Policy, State
+from citadel.trust.state import Policy, SigningConfig, State
 
 log = structlog.get_logger()
 
@@ -55,7 +55,7 @@ class Snapshot:
         raise type(refusal)(refusal.reason, refusal.detail, refusal.fix)  # a copy, or its traceback would grow for ever
 
 
-class Replica:
+class Reconciler:
     def __init__(
         self,
         store: Store,
@@ -252,7 +252,7 @@ class Replica:
         issuer = before.issuer if before and same_signer else None
         self.snapshot = Snapshot(state, confirmed, issuer)
         _log_news(before.state if before else None, state)
-        if not isinstance(issuer, Issuer) or (issuer.in_token and abs(now - self._tried) > _TOKEN_TRIAL_INTERVAL):
+        if not isinstance(issuer, Issuer) or (issuer.in_hsm and abs(now - self._tried) > _TOKEN_TRIAL_INTERVAL):
             self._issuer_known.clear()
             self.snapshot, self._tried = Snapshot(state, confirmed, await self._prepare(state, now)), now
             self._issuer_known.set()
@@ -267,9 +267,9 @@ class Replica:
             return Unavailable("signer_unavailable", str(error) or "the signing key did not answer in time")
 
 
-def _signer_of(state: State) -> tuple[Answer, str]:
-    answer = state.newest.answer
-    return answer, state.keys[answer.authority.key_id]
+def _signer_of(state: State) -> tuple[SigningConfig, str]:
+    config = state.newest.config
+    return config, state.keys[config.authority.key_id]
 
 
 def _proven_plan(planner: Callable[[State, datetime], State], state: State, now: datetime) -> State:
@@ -278,13 +278,13 @@ def _proven_plan(planner: Callable[[State, datetime], State], state: State, now:
     Its key may be in an HSM that only the operator can reach, or that has been lost since it took over.
     """
     planned = planner(state, now)
-    answer, key = _signer_of(planned)
-    drops_a_key = state.keys.keys() - planned.keys.keys() and now < answer.authority.expiry
+    config, key = _signer_of(planned)
+    drops_a_key = state.keys.keys() - planned.keys.keys() and now < config.authority.expiry
     if planned.newest.number != state.newest.number or drops_a_key:
         try:
-            prepare_issuer(answer, key, planned.policy.trust_domain, now)
+            prepare_issuer(config, key, planned.policy.trust_domain, now)
         except Unavailable as refusal:
-            if answer.authority.key_id != state.newest.answer.authority.key_id or answer.stands_alone:
+            if config.authority.key_id != state.newest.config.authority.key_id or config.stands_alone:
                 raise
             raise CitadelError(f"it needs the present signer's key: {refusal.detail}; {ONLY_AN_EMERGENCY}") from None
     return planned
@@ -292,10 +292,10 @@ def _proven_plan(planner: Callable[[State, datetime], State], state: State, now:
 
 def _with_proven_keys(state: State, now: datetime) -> State:
     """Takes the new reference of each key that has moved, once it has signed here."""
-    authorities = (*(epoch.answer.authority for epoch in state.epochs), state.wanted.authority)
+    authorities = (*(epoch.config.authority for epoch in state.epochs), state.wanted.authority)
     for name, authority in {authority.key_id: authority for authority in authorities}.items():
         if reference := state.moved_keys.get(name):
-            prepare_issuer(Answer(authority), reference, state.policy.trust_domain, now)
+            prepare_issuer(SigningConfig(authority), reference, state.policy.trust_domain, now)
             moved = {other: key for other, key in state.moved_keys.items() if other != name}
             state = replace(state, keys={**state.keys, name: reference}, moved_keys=moved)
             state = state.noting(now, f"The key of {label_of(authority.signer)} is used from its new place")

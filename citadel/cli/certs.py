@@ -73,7 +73,7 @@ def certs(
     from citadel.cli.terminal import print_json
 
     search = filters.search(expired, utc_now())
-    with ledger.open(where.place) as database:
+    with ledger.open(where.location) as database:
         found = find(database, search, limit + 1)
     if output is Output.JSON:
         print_json([_as_json(entry) for entry in found[:limit]])

@@ -15,16 +15,18 @@ from citadel.cli.options import (
     plain_option,
     with_option_groups,
 )
-from citadel.cli.state_options import PLACE_HELP, PassphraseOption, place_option
+from citadel.cli.state_options import LOCATION_HELP, PassphraseOption, location_option
 from citadel.errors import CitadelError
-from citadel.store.locations import parse_place
+from citadel.store.locations import parse_location
 
 
 @with_option_groups
 def check(
-    files: Annotated[Any, typer.Argument(metavar="FILES", parser=parsed_by(parse_place), help=PLACE_HELP)],
+    files: Annotated[Any, typer.Argument(metavar="FILES", parser=parsed_by(parse_location), help=LOCATION_HELP)],
     cluster: ClusterOptions,
-    state: Annotated[Any, place_option("--state", "CITADEL_STATE", "STATE", "Also print the plan for this CA.")] = None,
+    state: Annotated[
+        Any, location_option("--state", "CITADEL_STATE", "STATE", "Also print the plan for this CA.")
+    ] = None,
     passphrase_file: PassphraseOption = None,
     trust_domain: TrustDomainOption = "cluster.local",
     hostname: HostnameOption = None,
@@ -57,7 +59,7 @@ def check(
     from citadel.trust import status, targets
     from citadel.trust.adoption import adopted_state
     from citadel.trust.revocation import crl_cautions, crl_problems
-    from citadel.trust.state import Answer, Policy
+    from citadel.trust.state import Policy, SigningConfig
 
     async def main() -> None:
         now = utc_now()
@@ -79,7 +81,7 @@ def check(
             )
         check_dates(authority.path, now)
         alone = adopted_state(policy, material, (), {}, now)
-        prepare_issuer(Answer(authority), material.key, domain, now)
+        prepare_issuer(SigningConfig(authority), material.key, domain, now)
         warnings = [*material.damage, *material.warnings]
         for ca in authority.path if not policy.server_names else ():
             if constrains(ca, x509.DNSName) or constrains(ca, x509.IPAddress):
@@ -89,7 +91,7 @@ def check(
             warnings.append("these files have been at --cacerts before, so only `citadel root rotate --to` takes them")
         if before:
             after = targets.want(
-                before, targets.supplied_wish(before, material), material.key, material.crls, now, "Check"
+                before, targets.supplied_target(before, material), material.key, material.crls, now, "Check"
             )
         if material.crls:
             warnings += [*crl_problems(after or alone, now), *crl_cautions(after or alone)]

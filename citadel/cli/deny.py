@@ -16,7 +16,7 @@ from citadel.errors import CitadelError
 from citadel.pki.spiffe import SpiffeId
 
 if TYPE_CHECKING:
-    from citadel.trust.denials import Target
+    from citadel.trust.denials import DenialKey
     from citadel.trust.state import State
 
 MAX_REASON = 200
@@ -91,25 +91,25 @@ def add(
     import asyncio
 
     from citadel.cli.terminal import confirm, say, when
-    from citadel.trust.denials import find_denial, target_of, with_denial
+    from citadel.trust.denials import denial_key, find_denial, with_denial
     from citadel.trust.state import Denial
 
     kind, value = subject.chosen()
     if len(reason) > MAX_REASON or not reason.isprintable():
         raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
-    state, now, target = asyncio.run(where.load()), utc_now(), target_of(kind, value)
+    state, now, key = asyncio.run(where.load()), utc_now(), denial_key(kind, value)
     denial = Denial(kind, value, reason, now, expires)
     with_denial(state, denial, now)  # a full list is refused before the question
     say(f"New certificates will be refused to the {kind} {value}: {_REACH[kind]}.", "bold")
     say(f"That lasts until {when(expires, now) if expires else '`citadel deny remove`'}.")
-    if earlier := find_denial(state, target, now):
+    if earlier := find_denial(state, key, now):
         say(f"It replaces the entry of {when(earlier.added, now)}: {earlier.reason}")
     confirm("Go on?", yes)
     state = _store(where, lambda latest: with_denial(latest, denial, utc_now()))
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
     # Only now, so that a ledger that is slow or down cannot delay the denial.
     _print_bound(state)
-    _print_outstanding(ledger, where, target)
+    _print_outstanding(ledger, where, key)
 
 
 @deny.command()
@@ -119,14 +119,14 @@ def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> Non
     import asyncio
 
     from citadel.cli.terminal import confirm, say
-    from citadel.trust.denials import target_of, without_denial
+    from citadel.trust.denials import denial_key, without_denial
 
     kind, value = subject.chosen()
-    target = target_of(kind, value)
-    without_denial(asyncio.run(where.load()), target, utc_now())  # a mistyped name is refused before the question
+    key = denial_key(kind, value)
+    without_denial(asyncio.run(where.load()), key, utc_now())  # a mistyped name is refused before the question
     say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
     confirm("Go on?", yes)
-    _store(where, lambda latest: without_denial(latest, target, utc_now()))
+    _store(where, lambda latest: without_denial(latest, key, utc_now()))
     say("Stored. Running replicas follow within 5 seconds.", "green")
 
 
@@ -177,21 +177,21 @@ def _print_bound(state: "State") -> None:
         say("An epoch is held: neither this denial nor that date binds istiod or another CA with this root.", "red")
 
 
-def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, target: "Target") -> None:
-    from citadel.auth.deny import targets_covering
+def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, key: "DenialKey") -> None:
+    from citadel.auth.deny import keys_covering
     from citadel.cli.terminal import say, when
     from citadel.ledger.entry import time_of
     from citadel.ledger.queries import holdings
 
     now = utc_now()
     try:
-        with ledger.open_if_kept(where.place) as database:
+        with ledger.open_if_kept(where.location) as database:
             if database is None:
                 return
             covered = [
                 each
                 for each in holdings(database, now)
-                if target in targets_covering(SpiffeId.parse(each.identity), SpiffeId.parse(each.caller), each.node)
+                if key in keys_covering(SpiffeId.parse(each.identity), SpiffeId.parse(each.caller), each.node)
             ]
     except CitadelError as error:
         say(f"The ledger cannot say which they are: {error}", "red")

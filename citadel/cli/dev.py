@@ -20,7 +20,7 @@ from citadel.files import write_file
 from citadel.pki.spiffe import SpiffeId
 
 if TYPE_CHECKING:
-    from citadel.ca.reconciler import Replica
+    from citadel.ca.reconciler import Reconciler
 
 _IDENTITY = SpiffeId("cluster.local", "default", "dev")
 _TOKEN_LIFETIME = timedelta(hours=1)
@@ -88,7 +88,7 @@ def dev(
     async def main() -> None:
         async with (
             running_ca(server, None, wait_for_state=False) as ca,
-            background(_keep_token(ca.replica, token_file)),
+            background(_keep_token(ca.reconciler, token_file)),
         ):
             settings = AgentSettings(
                 ca_addr=ca.address,
@@ -113,7 +113,7 @@ def dev(
     run_until_signalled(main())
 
 
-async def _keep_token(replica: "Replica", path: Path) -> None:
+async def _keep_token(reconciler: "Reconciler", path: Path) -> None:
     """Does for the agent what a kubelet would. It goes by the wall clock, as laptops sleep."""
     import asyncio
 
@@ -122,7 +122,7 @@ async def _keep_token(replica: "Replica", path: Path) -> None:
 
     key, minted = b"", utc_now()
     while True:
-        now, snapshot = utc_now(), replica.snapshot
+        now, snapshot = utc_now(), reconciler.snapshot
         if snapshot and (snapshot.state.join_key != key or abs(now - minted) > _TOKEN_LIFETIME / 2):
             key, minted = snapshot.state.join_key, now
             token = mint_join_token(key, _IDENTITY, _TOKEN_LIFETIME, now)

@@ -8,7 +8,7 @@ import typer
 
 from citadel.cli.auth_options import AuthOptions
 from citadel.cli.options import ClusterOptions, Output, OutputOption, with_option_groups
-from citadel.cli.state_options import place_option
+from citadel.cli.state_options import location_option
 from citadel.errors import CitadelError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def explain(
     pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="The pod that needs a certificate.")],
     cluster: ClusterOptions,
     auth: AuthOptions,
-    state: Annotated[Any, place_option("--state", "CITADEL_STATE", "STATE", "Check its deny list too.")] = None,
+    state: Annotated[Any, location_option("--state", "CITADEL_STATE", "STATE", "Check its deny list too.")] = None,
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Say whether a pod, or the ztunnel on its node, would get its certificate. Give the server's settings."""

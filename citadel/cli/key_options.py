@@ -9,9 +9,9 @@ from citadel.pki.keys import KeyType
 
 
 def _token(text: str) -> str:
-    from citadel.keys.hsm_uri import TokenUri
+    from citadel.keys.hsm_uri import HsmUri
 
-    return str(TokenUri.parse(text).without_key())
+    return str(HsmUri.parse(text).without_key())
 
 
 KeyTypeOption = Annotated[

@@ -15,7 +15,7 @@ from citadel.ledger.location import locate, parse_choice
 
 if TYPE_CHECKING:
     from citadel.server.recording import LedgerSettings
-    from citadel.store.locations import Place
+    from citadel.store.locations import Location
 
 _LedgerOption = Annotated[
     Any,
@@ -56,17 +56,17 @@ class LedgerQueryOptions:
     ledger: _LedgerOption = None
 
     @contextmanager
-    def open(self, place: "Place") -> Iterator[Database]:
-        location = locate(self.ledger, place)
+    def open(self, state: "Location") -> Iterator[Database]:
+        location = locate(self.ledger, state)
         if location is None:
             raise CitadelError("no ledger is named: give the --ledger that `citadel serve` has, or read its audit log")
         with closing(connector(location, writing=False)()) as database:
             yield database
 
     @contextmanager
-    def open_if_kept(self, place: "Place") -> Iterator[Database | None]:
+    def open_if_kept(self, state: "Location") -> Iterator[Database | None]:
         """For commands that can do without. Only a ledger that was named is missed."""
-        location = locate(self.ledger, place)
+        location = locate(self.ledger, state)
         try:
             database = connector(location, writing=False)() if location else None
         except NoLedger:

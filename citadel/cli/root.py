@@ -30,7 +30,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
     problems, holders = warnings(state, now), None
     if state.rotating or (state.split_until and now < state.split_until):
         try:
-            with ledger.open_if_kept(where.place) as database:
+            with ledger.open_if_kept(where.location) as database:
                 holders = count_holders(database, state, now) if database else None
         except CitadelError as error:
             problems.append(f"the ledger cannot say who has moved: {error}")
@@ -53,8 +53,8 @@ def bundle(
 
     from citadel.pki.certificates import certificates_pem
 
-    answer = asyncio.run(where.load()).newest.answer
-    sys.stdout.buffer.write(certificates_pem(answer.own_roots if own else answer.bundle))
+    config = asyncio.run(where.load()).newest.config
+    sys.stdout.buffer.write(certificates_pem(config.own_roots if own else config.bundle))
 
 
 for command in (root_change.rotate, root_change.abort, root_change.release, root_change.confirm_clock):

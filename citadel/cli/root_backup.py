@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from citadel.cli.options import YesOption, with_option_groups
-from citadel.cli.state_options import IstioNamespaceOption, RootConfigMapOption, StateOptions, place_option
+from citadel.cli.state_options import IstioNamespaceOption, RootConfigMapOption, StateOptions, location_option
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 
@@ -15,7 +15,7 @@ from citadel.errors import CitadelError
 @with_option_groups
 def export(
     where: StateOptions,
-    to: Annotated[Any, place_option("--to", "CITADEL_EXPORT_TO", "FILES", "Where to write. It must not exist yet.")],
+    to: Annotated[Any, location_option("--to", "CITADEL_EXPORT_TO", "FILES", "Where to write. It must not exist yet.")],
     yes: YesOption = False,
 ) -> None:
     """Write the signer and its key in Istio's `cacerts` layout, for istiod or another cluster."""
@@ -35,13 +35,13 @@ def export(
             state = hold_for_export(await load(store), utc_now())
             if await files.read():
                 raise CitadelError(f"{files} already holds CA files: remove them, or choose another place")
-            say(f"The private key of {name_of(state.newest.answer.authority.signer)} will be copied to {files}.")
+            say(f"The private key of {name_of(state.newest.config.authority.signer)} will be copied to {files}.")
             say("Another CA can then sign with it, so this epoch is held until `citadel root release`.")
             confirm("Go on?", yes)
             state = await update(store, lambda latest: hold_for_export(latest, utc_now()))
-            answer = state.newest.answer
-            key = state.keys[answer.authority.key_id]
-            await files.create(istio_layout(answer.authority, answer.bundle, key, crls_in_force(state)))
+            config = state.newest.config
+            key = state.keys[config.authority.key_id]
+            await files.create(istio_layout(config.authority, config.bundle, key, crls_in_force(state)))
             say(f"Exported to {files}.", "green")
 
     asyncio.run(main())
@@ -111,7 +111,7 @@ def restore(
                     f"there is a state at {store}, which is never overwritten. To replace it, {REPLACING}"
                 )
             names = RootNames(istio_namespace, root_configmap)
-            published = {} if force else await published_roots(where.place, api, names)
+            published = {} if force else await published_roots(where.location, api, names)
             state = restored_state(copy, published, utc_now())
             check_matches(state, published, "use a newer backup, or pass --force")
             say(f"State {state.id} will be restored: {describe(state.newest)}")

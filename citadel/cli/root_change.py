@@ -10,7 +10,7 @@ import typer
 from citadel.cli.key_options import KeyStoreOption
 from citadel.cli.options import with_option_groups
 from citadel.cli.root_procedure import Procedure
-from citadel.cli.state_options import PassphraseOption, StateOptions, place_option
+from citadel.cli.state_options import PassphraseOption, StateOptions, location_option
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.keys import KeyType
@@ -18,7 +18,7 @@ from citadel.pki.keys import KeyType
 if TYPE_CHECKING:
     from citadel.kube.client import Api
     from citadel.pki.crl import Crls
-    from citadel.trust.state import State, Wish
+    from citadel.trust.state import State, Target
 
 _EMERGENCY = """\
 This is an emergency rotation. It breaks connections, and cannot be aborted.
@@ -32,8 +32,10 @@ This is an emergency rotation. It breaks connections, and cannot be aborted.
 
 
 @dataclass(frozen=True)
-class Target:
-    to: Annotated[Any, place_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = None
+class RotateOptions:
+    to: Annotated[Any, location_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = (
+        None
+    )
     passphrase_file: PassphraseOption = None
     cross_cert: Annotated[
         Path | None,
@@ -59,7 +61,7 @@ class Target:
         if self.cross_cert and (not self.to or self.emergency):
             raise CitadelError("--cross-cert vouches for supplied files: give it with --to, and without --emergency")
 
-    async def wish(self, state: "State", api: "Api | None", *, trial: bool) -> tuple["Wish", str, "Crls | None"]:
+    async def target(self, state: "State", api: "Api | None", *, trial: bool) -> tuple["Target", str, "Crls | None"]:
         """A trial leaves nothing behind in a token."""
         from citadel.files import read_file
         from citadel.keys.manager import check_key_store
@@ -70,7 +72,7 @@ class Target:
 
         now = utc_now()
         if self.same_key:
-            return (*targets.renewed_wish(state, now), None)
+            return (*targets.renewed_target(state, now), None)
         if self.to:
             material = await load_material(
                 open_files(self.to, api), self.passphrase_file, state.policy.trust_domain, now
@@ -78,46 +80,48 @@ class Target:
             cross = read_certificates(str(self.cross_cert), read_file(self.cross_cert))[0] if self.cross_cert else None
             for warning in (*material.damage, *material.warnings) if trial else ():
                 typer.echo(f"warning: {warning}", err=True)
-            return targets.supplied_wish(state, material, cross), material.key, material.crls
+            return targets.supplied_target(state, material, cross), material.key, material.crls
         policy = targets.successor_policy(state)
         key_store = self.key_store or policy.key_store
         if key_store and trial:
             check_key_store(key_store)
         policy = replace(policy, key_type=self.key_type or policy.key_type, key_store="" if trial else key_store)
-        return (*targets.generate_wish(policy, now, state.surely_past(now)), None)
+        return (*targets.generated_target(policy, now, state.surely_past(now)), None)
 
 
 @with_option_groups
-def rotate(where: StateOptions, target: Target, procedure: Procedure) -> None:
+def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) -> None:
     """Move to a new root or intermediate, with no failed handshake."""
     import asyncio
 
     from citadel.store.base import load
     from citadel.trust import targets
 
-    def change(state: "State", now: datetime, wish: "Wish", key: str, crls: "Crls | None") -> "State":
-        if target.emergency:
-            return targets.emergency(state, wish, key, crls, now)
-        return targets.want(state, wish, key, crls, now, "Rotation asked for")
+    def change(state: "State", now: datetime, target: "Target", key: str, crls: "Crls | None") -> "State":
+        if options.emergency:
+            return targets.emergency(state, target, key, crls, now)
+        return targets.want(state, target, key, crls, now, "Rotation asked for")
 
     async def main() -> None:
         async with where.open() as (store, api):
             state = await load(store)
-            chosen = await target.wish(state, api, trial=True)
-            preface = _departure(state, chosen[0]) + (_EMERGENCY if target.emergency else "")
+            chosen = await options.target(state, api, trial=True)
+            preface = _departure(state, chosen[0]) + (_EMERGENCY if options.emergency else "")
             if not procedure.agreed(state, change(state, utc_now(), *chosen), preface):
                 return
-            if not (target.to or target.same_key) and (target.key_store or targets.successor_policy(state).key_store):
-                chosen = await target.wish(state, api, trial=False)
+            if not (options.to or options.same_key) and (
+                options.key_store or targets.successor_policy(state).key_store
+            ):
+                chosen = await options.target(state, api, trial=False)
             await procedure.carry_out(store, state, lambda latest, now: change(latest, now, *chosen))
 
     asyncio.run(main())
 
 
-def _departure(state: "State", wish: "Wish") -> str:
+def _departure(state: "State", target: "Target") -> str:
     from citadel.pki.certificates import name_of
 
-    if state.wanted.generated or not wish.generated:
+    if state.wanted.generated or not target.generated:
         return ""
     return (
         f"This leaves the root {name_of(state.wanted.authority.root)} for a new self-signed one.\n"

@@ -22,7 +22,7 @@ class Holders:
 
 
 def count_holders(database: Database, state: State, now: datetime) -> Holders:
-    signer = fingerprint(state.newest.answer.authority.signer)
+    signer = fingerprint(state.newest.config.authority.signer)
     moved, total, behind = progress(database, state.newest.number, signer, now, _MOST_NAMED)
     return Holders(moved, total, tuple(map(_describe_holder, behind)))
 

@@ -9,7 +9,7 @@ from cryptography import x509
 from citadel.cli.root_holders import Holders
 from citadel.cli.terminal import console, plain, say, table, when
 from citadel.durations import format_time
-from citadel.keys.manager import in_token
+from citadel.keys.manager import in_hsm
 from citadel.pki.certificates import fingerprint, label_of
 from citadel.pki.keys import describe_key
 from citadel.trust import status
@@ -32,7 +32,7 @@ def status_json(state: State, holders: Holders | None, warnings: list[str], now:
         "generation": state.generation,
         "trust_domain": state.policy.trust_domain,
         "phase": status.phase(state, now),
-        "signer": certificate_json(state.newest.answer.authority.signer),
+        "signer": certificate_json(state.newest.config.authority.signer),
         "wanted": certificate_json(state.wanted.authority.signer),
         "renews_at": renewal_time(state.wanted, state.policy),
         "can_abort": state.previous is not None,
@@ -43,9 +43,9 @@ def status_json(state: State, holders: Holders | None, warnings: list[str], now:
         "epochs": [
             {
                 "number": epoch.number,
-                "signer": fingerprint(epoch.answer.authority.signer),
-                "cross_signed": epoch.answer.cross is not None,
-                "bundle": [fingerprint(root) for root in epoch.answer.bundle],
+                "signer": fingerprint(epoch.config.authority.signer),
+                "cross_signed": epoch.config.cross is not None,
+                "bundle": [fingerprint(root) for root in epoch.config.bundle],
                 "horizon": epoch.horizon,
                 "held": epoch.held,
             }
@@ -66,10 +66,10 @@ def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:
 
 
 def print_status(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> None:
-    authority = state.newest.answer.authority
+    authority = state.newest.config.authority
     headline, colour = _PHASES[status.phase(state, now)]
     say(headline, "yellow" if warnings else colour)
-    custody = ", key in a PKCS#11 token" if in_token(state.keys[authority.key_id]) else ""
+    custody = ", key in a PKCS#11 token" if in_hsm(state.keys[authority.key_id]) else ""
     say(f"Signer: {label_of(authority.signer)}{custody}")
     say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
     for warning in warnings:
@@ -81,7 +81,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
         _print_step("done", when(event.at, now), event.text, "dim")
     _print_forecast(state, now)
     for epoch in () if state.rotating else state.older_live(now):
-        if epoch.answer.authority.key_id != authority.key_id and not (epoch.held or epoch.published):
+        if epoch.config.authority.key_id != authority.key_id and not (epoch.held or epoch.published):
             _print_step("next", when(epoch.live_until(state.policy.margin), now), f"Epoch {epoch.number} ends")
     if not state.rotating and (due := renewal_time(state.wanted, state.policy)):
         how = "replaced by a new one" if state.wanted.generated else "renewed with its own key"

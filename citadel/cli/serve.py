@@ -19,7 +19,7 @@ from citadel.cli.options import (
     with_option_groups,
 )
 from citadel.cli.publish_options import PublishOptions
-from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, place_option
+from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, location_option
 from citadel.memory import do_without_rich, share_one_heap
 from citadel.store.locations import RootNames
 
@@ -37,7 +37,7 @@ class TrustOptions:
     ] = duration_default("2160h")
     cacerts: Annotated[
         Any,
-        place_option("--cacerts", "CITADEL_CACERTS", "FILES", "Sign with these, and follow changes to them."),
+        location_option("--cacerts", "CITADEL_CACERTS", "FILES", "Sign with these, and follow changes to them."),
     ] = None
     passphrase_file: PassphraseOption = None
     extra_roots: Annotated[
@@ -105,7 +105,7 @@ def serve(
     auth_settings, publish = auth.settings(client_certificates=renews_by_certificate), publishing.settings()
     istiod_names = (f"istiod.{auth_settings.istio_namespace}.svc", *publish.istiod_hosts) if publish else ()
     settings = ServerSettings(
-        state=where.place,
+        state=where.location,
         listen=listeners.listen,
         monitoring=listeners.monitoring,
         mtls_listen=listeners.mtls_listen,

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from citadel.cli.options import ClusterOptions, parsed_by
-from citadel.store.locations import Place, open_store, parse_place
+from citadel.store.locations import Location, open_store, parse_location
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
     from citadel.store.base import Store
     from citadel.trust.state import State
 
-PLACE_HELP = "A folder, or secret://NAMESPACE/NAME."
+LOCATION_HELP = "A folder, or secret://NAMESPACE/NAME."
 
 
-def place_option(flag: str, envvar: str, metavar: str, text: str) -> Any:
+def location_option(flag: str, envvar: str, metavar: str, text: str) -> Any:
     """Declare its type as Any: typer cannot take a union."""
     return typer.Option(
-        flag, envvar=envvar, parser=parsed_by(parse_place), metavar=metavar, help=f"{text} {PLACE_HELP}"
+        flag, envvar=envvar, parser=parsed_by(parse_location), metavar=metavar, help=f"{text} {LOCATION_HELP}"
     )
 
 
@@ -41,17 +41,17 @@ RootConfigMapOption = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class StateOptions(ClusterOptions):
-    state: Annotated[Any, place_option("--state", "CITADEL_STATE", "STATE", "The trust state.")]
+    state: Annotated[Any, location_option("--state", "CITADEL_STATE", "STATE", "The trust state.")]
 
     @property
-    def place(self) -> Place:
-        place: Place = self.state
-        return place
+    def location(self) -> Location:
+        location: Location = self.state
+        return location
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[tuple["Store", "Api | None"]]:
         async with self.connect() as api:
-            yield open_store(self.place, api), api
+            yield open_store(self.location, api), api
 
     async def load(self) -> "State":
         from citadel.store.base import load

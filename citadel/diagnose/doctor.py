@@ -133,7 +133,7 @@ class Checkup:
         if not (chain := chain_in(files or {})):
             yield "failed", "istiod-tls is missing or holds no certificate", fix
             return
-        if not issued_by(chain[0], self.state.newest.answer.authority.signer):
+        if not issued_by(chain[0], self.state.newest.config.authority.signer):
             yield "failed", "istiod-tls is not from the current signer", fix
         if chain[0].not_valid_after_utc <= self.now:
             yield "failed", f"istiod-tls expired at {format_time(chain[0].not_valid_after_utc)}", fix
@@ -143,10 +143,10 @@ class Checkup:
 
     def _roots(self) -> _Problems:
         family, published = self.roots, self.census.roots
-        answers = [epoch.answer for epoch in self.state.live(self.now)]
+        configs = [epoch.config for epoch in self.state.live(self.now)]
         # Extra roots change within an epoch, so an object that lacks only those is behind and not foreign.
-        bounds = [(_blocks(answer.own_roots), _blocks(answer.bundle)) for answer in answers]
-        current = _blocks(self.state.newest.answer.bundle)
+        bounds = [(_blocks(config.own_roots), _blocks(config.bundle)) for config in configs]
+        current = _blocks(self.state.newest.config.bundle)
         ours = {key for key, held in published.items() if any(least <= held <= most for least, most in bounds)}
         namespaces = {self.auth.istio_namespace, *self.census.proxy_namespaces}
         needed = sorted({family.key_in(namespace if family.kind == "ConfigMap" else "") for namespace in namespaces})

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import structlog
 
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.diagnose.doctor import Finding
 from citadel.durations import format_time, utc_now
 from citadel.kube.client import Api, ApiError, Json
@@ -27,14 +27,16 @@ _CLOCK_SKEW = timedelta(minutes=5)
 _WRITE_DELAY = timedelta(seconds=10)
 
 
-async def keep_heartbeat(api: Api, namespace: str, replica: Replica, unready: Callable[[], str | None]) -> NoReturn:
+async def keep_heartbeat(
+    api: Api, namespace: str, reconciler: Reconciler, unready: Callable[[], str | None]
+) -> NoReturn:
     """Renews the Lease while this replica is ready. Only doctor depends on it, so a failure stops nothing."""
     failing = False
     while True:
         pause = _POLL_SECONDS
-        if replica.snapshot and not unready():
+        if reconciler.snapshot and not unready():
             try:
-                await _beat(api, namespace, replica.snapshot.state.id)
+                await _beat(api, namespace, reconciler.snapshot.state.id)
                 failing, pause = False, _BEAT_SECONDS
             except ApiError as error:
                 if not failing:
@@ -98,4 +100,4 @@ def _horizon_is_overdue(state: State, now: datetime) -> bool:
     """A running replica keeps the horizon over one lifetime ahead, as far as its signer lasts."""
     newest, lifetime = state.newest, state.policy.lifetime
     least = now + lifetime - min(lifetime / 2, _CLOCK_SKEW) - _WRITE_DELAY
-    return newest.opened + _WRITE_DELAY < now and newest.horizon < min(least, newest.answer.authority.expiry)
+    return newest.opened + _WRITE_DELAY < now and newest.horizon < min(least, newest.config.authority.expiry)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from citadel.errors import CannotSign, CitadelError
 from citadel.keys.hsm_session import in_session
-from citadel.keys.hsm_uri import TokenUri
+from citadel.keys.hsm_uri import HsmUri
 from citadel.pki.keys import KeyType, PrivateKey, PublicKey, check_key, signature_hash
 
 # isort: split
@@ -27,11 +27,11 @@ _UNUSED_SECONDS = 3600
 
 # A replica that cannot store a new root tries again every second, and must not fill the token with keys. So until a
 # key has been opened by its reference, which shows that it was stored, it is offered again in place of a new one.
-_unused: dict[tuple[TokenUri, KeyType], tuple[TokenUri, PublicKey, float]] = {}
+_unused: dict[tuple[HsmUri, KeyType], tuple[HsmUri, PublicKey, float]] = {}
 
 
-def token_key(reference: str, public_key: PublicKey) -> PrivateKey:
-    uri = TokenUri.parse(reference)
+def hsm_key(reference: str, public_key: PublicKey) -> PrivateKey:
+    uri = HsmUri.parse(reference)
     if uri.label is None and uri.id is None:
         raise CitadelError(f"{uri} names no key: add object= or id=")
     for kind, (unused, _, _) in _unused.copy().items():
@@ -40,10 +40,10 @@ def token_key(reference: str, public_key: PublicKey) -> PrivateKey:
     return _key(uri, public_key)
 
 
-def generate_token_key(key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
-    token = TokenUri.parse(key_store).without_key()
+def generate_hsm_key(key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+    token = HsmUri.parse(key_store).without_key()
 
-    def generate(session: Any) -> tuple[TokenUri, PublicKey, float]:
+    def generate(session: Any) -> tuple[HsmUri, PublicKey, float]:
         made = _unused.get((token, key_type))
         if made is None or time.monotonic() - made[2] > _UNUSED_SECONDS:
             key_id = secrets.token_bytes(8)
@@ -55,7 +55,7 @@ def generate_token_key(key_store: str, key_type: KeyType) -> tuple[str, PrivateK
     return str(uri), _key(uri, public_key)
 
 
-def _generate(session: Any, uri: TokenUri, key_type: KeyType) -> PublicKey:
+def _generate(session: Any, uri: HsmUri, key_type: KeyType) -> PublicKey:
     common = {
         "store": True,
         "label": uri.label,
@@ -92,14 +92,14 @@ def _public_key(public: Any, key_type: KeyType) -> PublicKey:
         raise CitadelError(f"the public half of the {key_type} key that it made is unreadable: {error}") from None
 
 
-def _key(uri: TokenUri, public_key: PublicKey) -> PrivateKey:
+def _key(uri: HsmUri, public_key: PublicKey) -> PrivateKey:
     return _RsaKey(uri, public_key) if isinstance(public_key, rsa.RSAPublicKey) else _EcKey(uri, public_key)
 
 
-class _TokenKey:
+class _HsmKey:
     """What both kinds share. Only signing is possible."""
 
-    def __init__(self, uri: TokenUri, public_key: Any) -> None:
+    def __init__(self, uri: HsmUri, public_key: Any) -> None:
         self._uri = uri
         self._public_key = public_key
         self._found: Any = None
@@ -140,7 +140,7 @@ class _TokenKey:
         return self
 
 
-class _EcKey(_TokenKey, ec.EllipticCurvePrivateKey):
+class _EcKey(_HsmKey, ec.EllipticCurvePrivateKey):
     @property
     def curve(self) -> ec.EllipticCurve:
         curve: ec.EllipticCurve = self._public_key.curve
@@ -154,7 +154,7 @@ class _EcKey(_TokenKey, ec.EllipticCurvePrivateKey):
         return self._verified(encode_ecdsa_signature(raw), data, signature_algorithm)
 
 
-class _RsaKey(_TokenKey, rsa.RSAPrivateKey):
+class _RsaKey(_HsmKey, rsa.RSAPrivateKey):
     def sign(self, data: Any, padding: object, algorithm: object) -> bytes:
         mechanism = pkcs11.Mechanism.SHA256_RSA_PKCS  # what `signature_hash` always picks for RSA
         return self._verified(self._sign(data, pkcs11.KeyType.RSA, mechanism), data, padding, algorithm)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_secret
-from citadel.keys.hsm_uri import TokenUri
+from citadel.keys.hsm_uri import HsmUri
 
 try:
     import pkcs11
@@ -32,7 +32,7 @@ _modules: dict[str, "_Module"] = {}
 _modules_lock = threading.Lock()
 
 
-def in_session(uri: TokenUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
+def in_session(uri: HsmUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
     """Runs `work` on a session that is logged in, twice if that turns out to be stale. Raises `Unavailable`."""
     with _modules_lock:
         if uri.module_path not in _modules:
@@ -53,14 +53,14 @@ class _Module:
     def __init__(self, path: str) -> None:
         self._path = path
         self._library: Any = None
-        self._sessions: dict[TokenUri, Any] = {}
-        self._wrong_pins: set[tuple[TokenUri, str, int]] = set()
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], TokenUri, Callable[[Any], Any], float]] = queue.SimpleQueue()
+        self._sessions: dict[HsmUri, Any] = {}
+        self._wrong_pins: set[tuple[HsmUri, str, int]] = set()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], HsmUri, Callable[[Any], Any], float]] = queue.SimpleQueue()
         self._due: float | None = None
         """When the call in progress should have ended."""
         threading.Thread(target=self._run, name="pkcs11", daemon=True).start()
 
-    def call(self, token: TokenUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
+    def call(self, token: HsmUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
         if (due := self._due) and time.monotonic() > due:
             raise TimeoutError
         seconds += 0 if token in self._sessions else _LOGIN_SECONDS
@@ -82,7 +82,7 @@ class _Module:
                     result.set_exception(error)
                 self._due = None
 
-    def _do(self, token: TokenUri, work: Callable[[Any], _Result]) -> _Result:
+    def _do(self, token: HsmUri, work: Callable[[Any], _Result]) -> _Result:
         if token in self._sessions:
             try:
                 return work(self._sessions[token])
@@ -95,7 +95,7 @@ class _Module:
             self._reset()
             raise
 
-    def _log_in(self, uri: TokenUri) -> Any:
+    def _log_in(self, uri: HsmUri) -> Any:
         pin_file = Path(uri.pin_file)
         try:
             pin = read_secret(pin_file).decode()

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from citadel.errors import CitadelError
-from citadel.pki.material import TOKEN_SCHEME
+from citadel.pki.material import HSM_SCHEME
 
 _TOKEN_ATTRIBUTES = ("token", "serial", "manufacturer", "model")
 _EXAMPLE = "pkcs11:token=NAME;object=KEY?module-path=/path/to/module.so&pin-source=/path/to/pin"
 
 
 @dataclass(frozen=True, slots=True)
-class TokenUri:
+class HsmUri:
     token: tuple[tuple[str, str], ...]
     module_path: str
     pin_file: str
@@ -19,11 +19,11 @@ class TokenUri:
     id: bytes | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "TokenUri":
+    def parse(cls, text: str) -> "HsmUri":
         """Errors quote no value, since a PIN may have been put anywhere by mistake."""
-        if not text.startswith(TOKEN_SCHEME):
+        if not text.startswith(HSM_SCHEME):
             raise CitadelError(f"that is not a PKCS#11 URI: write it like {_EXAMPLE}")
-        path_text, _, query_text = "".join(text.removeprefix(TOKEN_SCHEME).splitlines()).partition("?")
+        path_text, _, query_text = "".join(text.removeprefix(HSM_SCHEME).splitlines()).partition("?")
         path = _attributes(path_text, ";", (*_TOKEN_ATTRIBUTES, "object", "id", "type"))
         query = _attributes(query_text, "&", ("module-path", "pin-source"))
         if path.get("type", "private") != "private":
@@ -41,7 +41,7 @@ class TokenUri:
             raise CitadelError("other processes use the PKCS#11 URI too: make module-path and pin-source absolute")
         return uri
 
-    def without_key(self) -> "TokenUri":
+    def without_key(self) -> "HsmUri":
         return replace(self, label=None, id=None)
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class TokenUri:
             path.append(f"object={quote(self.label, safe='')}")
         if self.id is not None:
             path.append("id=" + "".join(f"%{byte:02X}" for byte in self.id))
-        return f"{TOKEN_SCHEME}{';'.join(path)}?module-path={quote(self.module_path)}&pin-source={quote(self.pin_file)}"
+        return f"{HSM_SCHEME}{';'.join(path)}?module-path={quote(self.module_path)}&pin-source={quote(self.pin_file)}"
 
 
 def _attributes(text: str, separator: str, known: tuple[str, ...]) -> dict[str, str]:

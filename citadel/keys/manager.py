@@ -4,31 +4,31 @@ from functools import lru_cache
 
 from cryptography import x509
 
-from citadel.keys.hsm_uri import TokenUri
+from citadel.keys.hsm_uri import HsmUri
 from citadel.pki.keys import KeyType, PrivateKey, check_key, generate_key, key_pem
-from citadel.pki.material import TOKEN_SCHEME
+from citadel.pki.material import HSM_SCHEME
 from citadel.pki.pem import parse_key
 
 
-def in_token(reference: str) -> bool:
+def in_hsm(reference: str) -> bool:
     """Such a key may be slow or lost, so it is never used on the event loop."""
-    return reference.startswith(TOKEN_SCHEME)
+    return reference.startswith(HSM_SCHEME)
 
 
 def open_key(reference: str, certificate: x509.Certificate) -> PrivateKey:
-    if in_token(reference):
-        from citadel.keys.hsm import token_key
+    if in_hsm(reference):
+        from citadel.keys.hsm import hsm_key
 
-        return token_key(reference, check_key(certificate.public_key()))
+        return hsm_key(reference, check_key(certificate.public_key()))
     return _software_key(reference)
 
 
 def create_key(key_type: KeyType, key_store: str) -> tuple[str, PrivateKey]:
     """A new key and its reference."""
     if key_store:
-        from citadel.keys.hsm import generate_token_key
+        from citadel.keys.hsm import generate_hsm_key
 
-        return generate_token_key(key_store, key_type)
+        return generate_hsm_key(key_store, key_type)
     key = generate_key(key_type)
     return key_pem(key).decode(), key
 
@@ -37,7 +37,7 @@ def check_key_store(key_store: str) -> None:
     """Logs in, and leaves nothing behind."""
     from citadel.keys.hsm_session import in_session
 
-    in_session(TokenUri.parse(key_store), lambda session: None, seconds=1)
+    in_session(HsmUri.parse(key_store), lambda session: None, seconds=1)
 
 
 @lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds

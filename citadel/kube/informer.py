@@ -69,7 +69,7 @@ async def pages(
         params["continue"], failures = page.more, 0
 
 
-class Mirror(Generic[T]):
+class Informer(Generic[T]):
     """Holds `keep(object)` in `items` for each object at `path`, for as long as `run` runs.
 
     `on_change(key, old, new)` is called after each change to `items`, with None for absent.

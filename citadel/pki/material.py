@@ -17,7 +17,7 @@ from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, sal
 from citadel.pki.verdict import path_faults
 from citadel.text import decode_text
 
-TOKEN_SCHEME = "pkcs11:"
+HSM_SCHEME = "pkcs11:"
 ISTIO_GENERATED = "istio-generated"
 CRL_FILE = "ca-crl.pem"
 
@@ -143,7 +143,7 @@ def _key_and_signer(
     layout: _Layout, files: Mapping[str, bytes], candidates: Certificates, passphrase: bytes | None
 ) -> tuple[str, x509.Certificate]:
     text = decode_text(files[layout.key]).strip()
-    if text.startswith(TOKEN_SCHEME):
+    if text.startswith(HSM_SCHEME):
         return text, candidates[0]  # whether they match is found when the token first signs
     key = read_key(layout.key, files[layout.key], passphrase)
     for certificate in candidates:

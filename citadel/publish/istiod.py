@@ -27,7 +27,7 @@ def istiod_hosts(namespace: str, services: Iterable[str], custom: Iterable[str])
 
 def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, str]], now: datetime) -> dict[str, str]:
     """Keeps the first of `known` that is still right. The signer may be in a token: call this off the event loop."""
-    roots = {"ca.crt": certificates_pem(state.newest.answer.bundle).decode()}
+    roots = {"ca.crt": certificates_pem(state.newest.config.bundle).decode()}
     hosts = servable_hosts(state, hosts, now)
     for files in known:
         # istiod before 1.31 reads ca.crt again only when tls.crt or tls.key changes.
@@ -57,7 +57,7 @@ def _still_right(files: Mapping[str, str], state: State, hosts: list[str], now: 
         key = parse_key("tls.key", files.get("tls.key", "").encode())
     except CitadelError:
         return False
-    leaf, authority = chain[0], state.newest.answer.authority
+    leaf, authority = chain[0], state.newest.config.authority
     start, end = leaf.not_valid_before_utc, leaf.not_valid_after_utc
     # One that ends with its signer cannot be bettered.
     renew_at = end if end >= authority.expiry else start + (end - start) / 2

@@ -12,11 +12,11 @@ import structlog
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
-from citadel.kube.informer import Mirror
+from citadel.kube.informer import Informer
 from citadel.kube.lease import PUBLISHER_LEASE, Lease
 from citadel.publish.istiod import ISTIOD_TLS, chain_in
 from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP
@@ -34,10 +34,10 @@ _REST_SECONDS = 6
 class Publisher(Collector):
     """`unready` and `collect` are called from other threads."""
 
-    def __init__(self, api: Api, scope: Scope, replica: Replica) -> None:
-        self._api, self._scope, self._replica = api, scope, replica
+    def __init__(self, api: Api, scope: Scope, reconciler: Reconciler) -> None:
+        self._api, self._scope, self._reconciler = api, scope, reconciler
         self._lease = Lease(api, scope.istio_namespace, PUBLISHER_LEASE)
-        self._secret = Mirror(
+        self._secret = Informer(
             api,
             ISTIOD_TLS.collection(scope.istio_namespace),
             lambda item: IstiodSecret(ISTIOD_TLS.read(item), ISTIOD_TLS.files(item)),
@@ -65,7 +65,7 @@ class Publisher(Collector):
 
     def unready(self) -> str | None:
         """istiod looks for its certificate only once. After that, trouble with publishing must not stop signing."""
-        snapshot = self._replica.snapshot
+        snapshot = self._reconciler.snapshot
         if snapshot and snapshot.state.id in self._stamps_seen:
             return None
         cause = self._lease.problem or self._secret.problem or (snapshot and snapshot.state.publication_problem)
@@ -91,7 +91,7 @@ class Publisher(Collector):
         """One that held the Lease without publishing would keep the others unready, and so stop the rollout that
         replaces it."""
         try:
-            self._replica.current(utc_now())
+            self._reconciler.current(utc_now())
         except Unavailable:
             return False
         return time.monotonic() >= self._rests_until
@@ -105,9 +105,9 @@ class Publisher(Collector):
             await asyncio.sleep(_STEP_SECONDS)
 
     async def _lead(self) -> None:
-        self._term = term = Term(self._api, self._scope, self._replica, self._secret, self._results)
+        self._term = term = Term(self._api, self._scope, self._reconciler, self._secret, self._results)
         failing, unhindered_at, patience = False, time.monotonic(), random.uniform(*_PATIENCE_SECONDS)
-        async with background(*(mirror.run() for mirror in term.mirrors)):
+        async with background(*(informer.run() for informer in term.informers)):
             while self._lease.held:
                 try:
                     more, failing = await term.step(), False

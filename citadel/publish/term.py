@@ -10,11 +10,11 @@ from typing import Any
 
 import structlog
 
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
-from citadel.kube.informer import Mirror
+from citadel.kube.informer import Informer
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.crl import crls_pem
 from citadel.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
@@ -51,12 +51,12 @@ class IstiodSecret:
 
 class Term:
     def __init__(
-        self, api: Api, scope: Scope, replica: Replica, secret: Mirror[IstiodSecret], results: Counter[str]
+        self, api: Api, scope: Scope, reconciler: Reconciler, secret: Informer[IstiodSecret], results: Counter[str]
     ) -> None:
         self.pending = self.conflicts = 0
         self.hindered = False
         """By something that another replica may be free of: its settings, or its way to the signing key."""
-        self._scope, self._replica, self._secret = scope, replica, secret
+        self._scope, self._reconciler, self._secret = scope, reconciler, secret
         self._changed = True
         self._basis: object = None
         self._stepped_at = self._reported_at = 0.0
@@ -66,35 +66,37 @@ class Term:
         families = [scope.roots, *([crl_config_maps(settings.crl_config_map)] if settings.crl_config_map else [])]
         self._writers = {family: Writer(api, results) for family in (*families, ISTIOD_TLS)}
         self._objects = {
-            family: Mirror(api, family.collection(), family.read, selectors=family.selectors, on_change=changed)
+            family: Informer(api, family.collection(), family.read, selectors=family.selectors, on_change=changed)
             for family in families
         }
         selectors = {"labelSelector": settings.namespace_selector}
-        self._namespaces = Mirror(api, "/api/v1/namespaces", takes_config_maps, selectors=selectors, on_change=changed)
-        self._services: Mirror[str] = Mirror(
+        self._namespaces = Informer(
+            api, "/api/v1/namespaces", takes_config_maps, selectors=selectors, on_change=changed
+        )
+        self._services: Informer[str] = Informer(
             api,
             f"/api/v1/namespaces/{scope.istio_namespace}/services",
             lambda service: service["metadata"]["name"],
             selectors=ISTIOD_SERVICES,
             on_change=changed,
         )
-        self.mirrors: list[Mirror[Any]] = [*self._objects.values(), self._services]
+        self.informers: list[Informer[Any]] = [*self._objects.values(), self._services]
         """To be run for the length of the term."""
         if any(family.kind == "ConfigMap" for family in families):
-            self.mirrors.append(self._namespaces)
+            self.informers.append(self._namespaces)
 
     async def step(self) -> bool:
         """Writes one batch, and says whether there is more to write at once."""
-        state = self._replica.current(utc_now()).state
+        state = self._reconciler.current(utc_now()).state
         basis = (state.generation, dict(self._secret.items))
         due = time.monotonic() - self._stepped_at >= (_PENDING_SECONDS if self.pending else _IDLE_SECONDS)
         if not due and not self._changed and basis == self._basis:
             return False
         self._changed, self._basis, self._stepped_at = False, basis, time.monotonic()
 
-        mirrors = (*self.mirrors, self._secret)
-        problems = [mirror.problem for mirror in mirrors if mirror.problem]
-        if not all(mirror.synced.is_set() for mirror in mirrors):
+        informers = (*self.informers, self._secret)
+        problems = [informer.problem for informer in informers if informer.problem]
+        if not all(informer.synced.is_set() for informer in informers):
             self._changed, self.hindered = True, bool(problems)
             await self._report(state, problems)
             return False
@@ -109,14 +111,14 @@ class Term:
         problems += [problem for survey in surveys for problem in (*survey.conflicts, *survey.failures)]
         if self.pending or problems:
             await self._report(state, problems)
-        elif all(mirror.age() < _FRESH for mirror in mirrors):
+        elif all(informer.age() < _FRESH for informer in informers):
             await self._confirm(state)
         return any(len(survey.due) > _BATCH for survey in surveys)
 
     async def _publish(self, family: Family, state: State) -> Survey:
         # Withdrawn CRLs leave an empty file, as with istiod: pilot-agent tells Envoy of the file only if it exists.
         is_roots = family == self._scope.roots
-        contents = certificates_pem(state.newest.answer.bundle) if is_roots else crls_pem(crls_in_force(state))
+        contents = certificates_pem(state.newest.config.bundle) if is_roots else crls_pem(crls_in_force(state))
         edition = Edition(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
         chosen = (name for name, active in self._namespaces.items.items() if active)
         namespaces = list(dict.fromkeys((self._scope.istio_namespace, *chosen))) if family.kind == "ConfigMap" else [""]
@@ -134,7 +136,7 @@ class Term:
                 self._issued = await asyncio.to_thread(istiod_files, state, hosts, known, utc_now())
         except (CitadelError, TimeoutError) as error:
             self.hindered = True
-            return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
+            return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not config'}"])
         self.hindered = False
         edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
         return await self._write(state, edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
@@ -152,7 +154,7 @@ class Term:
     def _still_wanted(self, state: State) -> bool:
         """Whether the replica may still act, and would publish now what `state` does."""
         try:
-            return _publish_alike(state, self._replica.current(utc_now()).state)
+            return _publish_alike(state, self._reconciler.current(utc_now()).state)
         except Unavailable:
             return False
 
@@ -161,7 +163,7 @@ class Term:
             return mark_published(latest, state.newest.number, utc_now()) if _publish_alike(state, latest) else latest
 
         if state.publication_problem or any(epoch.published for epoch in state.epochs):
-            await self._replica.update(confirmed)
+            await self._reconciler.update(confirmed)
 
     async def _report(self, state: State, problems: list[str]) -> None:
         """Progress is no problem, and stays out of the state."""
@@ -170,7 +172,7 @@ class Term:
             self._reported_at = time.monotonic()
             if text:
                 log.warning("publishing is blocked", problem=text)
-            await self._replica.update(lambda latest: replace(latest, publication_problem=text))
+            await self._reconciler.update(lambda latest: replace(latest, publication_problem=text))
 
     def _on_change(self, *_: object) -> None:
         self._changed = True
@@ -178,6 +180,6 @@ class Term:
 
 def _publish_alike(one: State, other: State) -> bool:
     def sources(state: State) -> tuple[object, ...]:
-        return state.id, state.newest.number, state.newest.answer, state.bridges, state.crls
+        return state.id, state.newest.number, state.newest.config, state.bridges, state.crls
 
     return one is other or sources(one) == sources(other)

@@ -11,40 +11,40 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from citadel.auth.authenticator import Gatekeeper, Kubernetes
+from citadel.auth.authenticator import AuthenticatorChain, Kubernetes
 from citadel.auth.impersonation import Impersonation
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
 from citadel.tasks import background
 
 if TYPE_CHECKING:
-    from citadel.auth.cluster_registry import Fleet
+    from citadel.auth.cluster_registry import ClusterRegistry
     from citadel.kube.client import Api
 
 log = structlog.get_logger()
 
 
 @asynccontextmanager
-async def open_gatekeeper(
+async def open_authenticator(
     settings: AuthSettings, *, api: "Api | None", registry: CollectorRegistry
-) -> AsyncIterator[Gatekeeper]:
+) -> AsyncIterator[AuthenticatorChain]:
     """Returns at once, whether or not the cluster answers."""
     # The HTTP client is slow and large to import, so a CA that calls nobody goes without.
     loops: list[Coroutine[None, None, None]] = []
     kubernetes = oidc = None
     if api:
-        from citadel.auth.cluster_registry import Fleet
+        from citadel.auth.cluster_registry import ClusterRegistry
 
-        fleet = Fleet(api, settings)
-        registry.register(_CacheMetrics(fleet))
+        clusters = ClusterRegistry(api, settings)
+        registry.register(_CacheMetrics(clusters))
         tokens = TokenChecker(settings, _review_counter(registry))
-        kubernetes = Kubernetes(fleet.find, tokens, Impersonation(settings), fleet.unready)
-        loops.append(fleet.run())
+        kubernetes = Kubernetes(clusters.find, tokens, Impersonation(settings), clusters.unready)
+        loops.append(clusters.run())
     if settings.jwt_rule:
         from citadel.auth.oidc import OidcIssuer
 
         oidc = OidcIssuer(settings.jwt_rule, settings)
-        loops.append(oidc.keyring.run())
+        loops.append(oidc.jwks.run())
     if settings.trust_domain_aliases:
         log.warning(
             "issuing in several trust domains; peers need them all in meshConfig.trustDomainAliases first",
@@ -52,7 +52,7 @@ async def open_gatekeeper(
         )
 
     async with background(*loops):
-        yield Gatekeeper(settings, kubernetes, oidc)
+        yield AuthenticatorChain(settings, kubernetes, oidc)
 
 
 def _review_counter(registry: CollectorRegistry) -> Callable[[str, str], None]:
@@ -61,16 +61,16 @@ def _review_counter(registry: CollectorRegistry) -> Callable[[str, str], None]:
 
 
 class _CacheMetrics(Collector):
-    def __init__(self, fleet: "Fleet") -> None:
-        self._fleet = fleet
+    def __init__(self, clusters: "ClusterRegistry") -> None:
+        self._clusters = clusters
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["cluster", "resource"]
         ages = GaugeMetricFamily("citadel_cache_age_seconds", "Time since a cache was proven current.", labels=labels)
         sizes = GaugeMetricFamily("citadel_cache_objects", "Objects in a cache.", labels=labels)
-        for cluster, mirrors in self._fleet.caches():
+        for cluster, mirrors in self._clusters.caches():
             rows = [(resource, mirror.age(), len(mirror.items)) for resource, mirror in mirrors.items()]
-            for resource, age, size in [*rows, ("keys", cluster.keyring.age(), len(cluster.keyring.current.keys))]:
+            for resource, age, size in [*rows, ("keys", cluster.jwks.age(), len(cluster.jwks.current.keys))]:
                 ages.add_metric([cluster.name, resource], math.inf if age == timedelta.max else age.total_seconds())
                 sizes.add_metric([cluster.name, resource], size)
         yield from (ages, sizes)

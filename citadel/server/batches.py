@@ -21,7 +21,7 @@ class Batches:
     def __init__(self) -> None:
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._arrivals = 0
-        self._usher: asyncio.Task[None] | None = None
+        self._dispatcher: asyncio.Task[None] | None = None
 
     def count_arrival(self) -> None:
         """For every call, even one that is refused at once."""
@@ -31,8 +31,8 @@ class Batches:
         """First come, first served. A call that comes alone waits for one tick."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
-        if self._usher is None or self._usher.done():
-            self._usher = asyncio.create_task(self._let_all_through())
+        if self._dispatcher is None or self._dispatcher.done():
+            self._dispatcher = asyncio.create_task(self._let_all_through())
         await turn
 
     async def _let_all_through(self) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.errors import CitadelError
 from citadel.publish.settings import PublishSettings
 from citadel.store.locations import RootNames
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def open_publisher(
-    settings: PublishSettings, names: RootNames, api: "Api | None", replica: Replica, registry: CollectorRegistry
+    settings: PublishSettings, names: RootNames, api: "Api | None", reconciler: Reconciler, registry: CollectorRegistry
 ) -> AbstractAsyncContextManager["Publisher"]:
     """Entering returns at once: the replica has not read the state yet."""
     if api is None:
@@ -28,6 +28,6 @@ def open_publisher(
     from citadel.publish.term import Scope
 
     roots = trust_bundle(names.trust_bundle) if settings.trust_bundle else root_config_maps(names.config_map)
-    publisher = Publisher(api, Scope(settings, names.istio_namespace, roots), replica)
+    publisher = Publisher(api, Scope(settings, names.istio_namespace, roots), reconciler)
     registry.register(publisher)
     return publisher.running()

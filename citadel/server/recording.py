@@ -17,7 +17,7 @@ from citadel.ledger.entry import Entry, stored_text, stored_time
 from citadel.ledger.location import Choice, locate
 from citadel.ledger.writer import Writer
 from citadel.pki.certificates import fingerprint, label_of
-from citadel.store.locations import Place
+from citadel.store.locations import Location
 from citadel.trust.state import Epoch
 
 log = structlog.get_logger()
@@ -35,7 +35,7 @@ class LedgerSettings:
 
 @asynccontextmanager
 async def open_recorder(
-    settings: LedgerSettings, state: Place, registry: CollectorRegistry
+    settings: LedgerSettings, state: Location, registry: CollectorRegistry
 ) -> AsyncIterator[Callable[[Issued], None]]:
     """The callable runs on the request path: it never blocks and never raises."""
     location = locate(settings.choice, state)
@@ -67,7 +67,7 @@ class _Entries:
     def __call__(self, record: _Record) -> Entry:
         serial, issued_at, expires_at, grant, peer, epoch = record
         if epoch is not self._epoch:
-            signer, root = epoch.answer.authority.signer, epoch.answer.authority.root
+            signer, root = epoch.config.authority.signer, epoch.config.authority.root
             self._epoch = epoch
             self._signed_by = stored_text(label_of(signer)), fingerprint(signer), fingerprint(root)
         return Entry(

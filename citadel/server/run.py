@@ -13,11 +13,11 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
 from citadel.ca.issuance import Issuance
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
-from citadel.server.authentication import open_gatekeeper
+from citadel.server.authentication import open_authenticator
 from citadel.server.listener import listening
 from citadel.server.publishing import open_publisher
 from citadel.server.recording import open_recorder
@@ -41,7 +41,7 @@ _UPKEEP_SECONDS = 0.25
 class RunningCa:
     address: Address
     monitoring: Address
-    replica: Replica
+    reconciler: Reconciler
 
 
 @dataclass
@@ -59,29 +59,29 @@ async def running_ca(
 ) -> AsyncIterator[RunningCa]:
     """Yields once it is listening. Until there is a state to sign from, only the monitoring port answers, with why."""
     registry, unready = CollectorRegistry(), _Readiness()
-    replica, own = _replica(settings, api), OwnCertificate(settings.hostnames)
-    unready.checks += [replica.unready, lambda: own.unready(utc_now()), log_problem]
+    reconciler, own = _reconciler(settings, api), OwnCertificate(settings.hostnames)
+    unready.checks += [reconciler.unready, lambda: own.unready(utc_now()), log_problem]
     ProcessCollector(registry=registry)
-    registry.register(TrustMetrics(replica, own, unready))
+    registry.register(TrustMetrics(reconciler, own, unready))
     metrics, checks = RequestMetrics(registry), health.aio.HealthServicer()
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         monitoring = stack.enter_context(serve_monitoring(settings.monitoring, registry, unready))
-        gatekeeper = await enter(open_gatekeeper(settings.auth, api=api, registry=registry))
+        authenticator = await enter(open_authenticator(settings.auth, api=api, registry=registry))
         record = await enter(open_recorder(settings.ledger, settings.state, registry))
-        unready.checks.append(gatekeeper.unready)
+        unready.checks.append(authenticator.unready)
         if settings.publish:
-            publisher = open_publisher(settings.publish, settings.root_names, api, replica, registry)
+            publisher = open_publisher(settings.publish, settings.root_names, api, reconciler, registry)
             unready.checks.append((await enter(publisher)).unready)
 
-        await replica.sync()
+        await reconciler.sync()
         if not wait_for_state:
-            replica.current(utc_now())
-        await enter(background(replica.run(), _keep_up(replica, own, checks, unready)))
+            reconciler.current(utc_now())
+        await enter(background(reconciler.run(), _keep_up(reconciler, own, checks, unready)))
         await own.first()
 
-        issuance = Issuance(replica, gatekeeper, settings.policy.lifetime, settings.max_lifetime)
+        issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime)
         service = CertificateService(issuance, metrics, record, settings.max_calls)
         address = await enter(listening(settings.listen, service, checks, own))
         if settings.mtls_listen:
@@ -90,16 +90,16 @@ async def running_ca(
         if api:
             from citadel.diagnose.heartbeat import keep_heartbeat
 
-            await enter(background(keep_heartbeat(api, settings.auth.istio_namespace, replica, unready)))
+            await enter(background(keep_heartbeat(api, settings.auth.istio_namespace, reconciler, unready)))
         log.info("serving", address=str(address), monitoring=str(monitoring), state=str(settings.state))
         try:
-            yield RunningCa(address, monitoring, replica)
+            yield RunningCa(address, monitoring, reconciler)
         finally:
             unready.not_listening = "the CA is shutting down"
             await checks.enter_graceful_shutdown()
 
 
-def _replica(settings: ServerSettings, api: "Api | None") -> Replica:
+def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:
     origin = Origin(
         published=partial(published_roots, settings.state, api, settings.root_names),
         left_by_istiod=left_by_istiod(settings.state, api),
@@ -108,17 +108,17 @@ def _replica(settings: ServerSettings, api: "Api | None") -> Replica:
         extra_roots=settings.extra_roots,
         new_root=settings.new_root,
     )
-    return Replica(open_store(settings.state, api), origin, settings.policy, settings.auth.max_staleness)
+    return Reconciler(open_store(settings.state, api), origin, settings.policy, settings.auth.max_staleness)
 
 
 async def _keep_up(
-    replica: Replica, own: OwnCertificate, checks: health.aio.HealthServicer, unready: _Readiness
+    reconciler: Reconciler, own: OwnCertificate, checks: health.aio.HealthServicer, unready: _Readiness
 ) -> None:
     """Keeps the TLS certificate and the gRPC health status in step with the snapshot."""
     reported = None
     while True:
-        if replica.snapshot:
-            await own.refresh(replica.snapshot.state, utc_now())
+        if reconciler.snapshot:
+            await own.refresh(reconciler.snapshot.state, utc_now())
         status = health_pb2.HealthCheckResponse.NOT_SERVING if unready() else health_pb2.HealthCheckResponse.SERVING
         if status != reported:
             for name in ("", SERVICE):

@@ -10,7 +10,7 @@ from citadel.durations import format_duration
 from citadel.errors import CitadelError
 from citadel.publish.settings import PublishSettings
 from citadel.server.recording import LedgerSettings
-from citadel.store.locations import Place, RootNames
+from citadel.store.locations import Location, RootNames
 from citadel.trust.state import Policy
 
 _SHORTEST = timedelta(seconds=2)
@@ -18,7 +18,7 @@ _SHORTEST = timedelta(seconds=2)
 
 @dataclass(frozen=True)
 class ServerSettings:
-    state: Place
+    state: Location
     listen: Address
     monitoring: Address
     mtls_listen: Address | None = None
@@ -26,7 +26,7 @@ class ServerSettings:
     max_calls: int = 1000
     max_lifetime: timedelta = timedelta(days=90)
     policy: Policy = field(default_factory=Policy)
-    cacerts: Place | None = None
+    cacerts: Location | None = None
     passphrase_file: Path | None = None
     extra_roots: Path | None = None
     new_root: bool = False
@@ -54,5 +54,5 @@ class ServerSettings:
             )
 
 
-def _resolved(place: Place | None) -> Place | None:
+def _resolved(place: Location | None) -> Location | None:
     return place.resolve() if isinstance(place, Path) else place

@@ -41,9 +41,9 @@ class OwnCertificate:
 
     async def refresh(self, state: State, now: datetime) -> None:
         epochs = state.live(now)
-        self._client_roots = certificates_pem(dict.fromkeys(epoch.answer.authority.root for epoch in epochs))
+        self._client_roots = certificates_pem(dict.fromkeys(epoch.config.authority.root for epoch in epochs))
         hosts = servable_hosts(state, self._hosts, now)
-        made_from = (state.newest.answer.authority.path, serving_chain(state, now), hosts)
+        made_from = (state.newest.config.authority.path, serving_chain(state, now), hosts)
         if made_from == self._made_from and not self._due(state, now):
             return
         try:
@@ -79,4 +79,4 @@ class OwnCertificate:
             return True
         start, end = self.current.leaf.not_valid_before_utc, self.current.leaf.not_valid_after_utc
         # One that ends with its signer cannot be bettered.
-        return now < start or (now >= start + (end - start) / 2 and end < state.newest.answer.authority.expiry)
+        return now < start or (now >= start + (end - start) / 2 and end < state.newest.config.authority.expiry)

@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.pki.certificates import fingerprint
 from citadel.server.tls import OwnCertificate
@@ -17,13 +17,13 @@ from citadel.trust.state import State
 
 
 class TrustMetrics(Collector):
-    def __init__(self, replica: Replica, own: OwnCertificate, unready: Callable[[], str | None]) -> None:
-        self._replica, self._own, self._unready = replica, own, unready
+    def __init__(self, reconciler: Reconciler, own: OwnCertificate, unready: Callable[[], str | None]) -> None:
+        self._reconciler, self._own, self._unready = reconciler, own, unready
 
     def collect(self) -> Iterator[Metric]:
-        now, snapshot, own = utc_now(), self._replica.snapshot, self._own.current
+        now, snapshot, own = utc_now(), self._reconciler.snapshot, self._own.current
         yield _gauge("ready", "1 if this replica can sign.", not self._unready())
-        yield _by("input_rejected", "1 while a supplied file is refused.", "input", self._replica.inputs.rejected())
+        yield _by("input_rejected", "1 while a supplied file is refused.", "input", self._reconciler.inputs.rejected())
         if own:
             expiry = own.leaf.not_valid_after_utc.timestamp()
             yield _gauge("serving_certificate_expiry_timestamp_seconds", "When the CA's TLS certificate ends.", expiry)
@@ -35,7 +35,7 @@ class TrustMetrics(Collector):
 
 
 def _expiries(state: State, now: datetime) -> Iterator[Metric]:
-    authority = state.newest.answer.authority
+    authority = state.newest.config.authority
     for name, certificate in (("root_cert", authority.root), ("cert_chain", authority.signer)):
         expiry, what = certificate.not_valid_after_utc, "the signer's root" if name == "root_cert" else "the signer"
         yield _gauge(f"server_{name}_expiry_timestamp", f"When {what} expires.", expiry.timestamp())

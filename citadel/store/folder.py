@@ -47,7 +47,7 @@ class FolderStore:
 
     def _write(self, state: State, version: str | None) -> Stored:
         data = encode(state)
-        roots, roots_file = certificates_pem(state.newest.answer.bundle), self.folder / ROOTS_FILE
+        roots, roots_file = certificates_pem(state.newest.config.bundle), self.folder / ROOTS_FILE
         make_folder(self.folder)
         with self._locked():
             found = self._read()

@@ -15,7 +15,7 @@ import structlog
 from citadel.ca.signer import prepare_issuer
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_file, read_secret
-from citadel.keys.manager import in_token
+from citadel.keys.manager import in_hsm
 from citadel.pki.material import Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.pem import BadFile, read_certificates
@@ -23,7 +23,7 @@ from citadel.store.base import Files
 from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
 from citadel.trust.offers import with_offer
-from citadel.trust.state import Answer, Offer, State, Wish
+from citadel.trust.state import Offer, SigningConfig, State, Target
 
 log = structlog.get_logger()
 _Raw = TypeVar("_Raw")
@@ -58,7 +58,7 @@ class Inputs:
         self._watched = [watched for watched in (self._extra_roots, self._cacerts) if watched]
         self._has_extra_roots = extra_roots is not None
         self._first = True
-        self._refused_under: Wish | None = None
+        self._refused_under: Target | None = None
 
     def rejected(self) -> dict[str, bool]:
         return {
@@ -150,16 +150,18 @@ async def _read_ca_files(files: Files, passphrase_file: Path | None) -> _CaFiles
     return await files.read(), read_secret(passphrase_file) if passphrase_file else None
 
 
-def _parse_ca_files(place: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:
+def _parse_ca_files(location: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:
     try:
         material = read_material(raw[0], trust_domain, now, raw[1])
     except BadFile as error:
-        raise BadFile(f"{place}: {error}") from None
+        raise BadFile(f"{location}: {error}") from None
     authority = material.authority
-    if in_token(material.key):
+    if in_hsm(material.key):
         # Only a signature shows that the token holds the signer's key. Dates are judged later.
         start = max(certificate.not_valid_before_utc for certificate in authority.path)
-        prepare_issuer(Answer(authority), material.key, trust_domain, now if start <= now < authority.expiry else start)
+        prepare_issuer(
+            SigningConfig(authority), material.key, trust_domain, now if start <= now < authority.expiry else start
+        )
     return material
 
 

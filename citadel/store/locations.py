@@ -23,7 +23,7 @@ class SecretName:
         return f"secret://{self.namespace}/{self.name}"
 
 
-Place: TypeAlias = Path | SecretName
+Location: TypeAlias = Path | SecretName
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class RootNames:
     trust_bundle: str = "istio.io:istiod-ca:root-cert"
 
 
-def parse_place(text: str) -> Place:
+def parse_location(text: str) -> Location:
     if match := _SECRET.fullmatch(text):
         return SecretName(*match.groups())
     # A mistyped Secret must not quietly become a new folder, with a new root in it.
@@ -44,34 +44,34 @@ def parse_place(text: str) -> Place:
     return Path(text)
 
 
-def open_store(place: Place, api: "Api | None") -> "Store":
-    if isinstance(place, Path):
+def open_store(location: Location, api: "Api | None") -> "Store":
+    if isinstance(location, Path):
         from citadel.store.folder import FolderStore
 
-        return FolderStore(place)
+        return FolderStore(location)
     from citadel.store.secret import SecretStore
 
-    return SecretStore(_needed(api, place), place.namespace, place.name)
+    return SecretStore(_needed(api, location), location.namespace, location.name)
 
 
-def open_files(place: Place, api: "Api | None") -> "Files":
-    if isinstance(place, Path):
+def open_files(location: Location, api: "Api | None") -> "Files":
+    if isinstance(location, Path):
         from citadel.store.folder import FolderFiles
 
-        return FolderFiles(place)
+        return FolderFiles(location)
     from citadel.store.secret import SecretFiles
 
-    return SecretFiles(_needed(api, place), place.namespace, place.name)
+    return SecretFiles(_needed(api, location), location.namespace, location.name)
 
 
-def left_by_istiod(state: Place, api: "Api | None") -> "list[Files]":
+def left_by_istiod(state: Location, api: "Api | None") -> "list[Files]":
     """In the order of istiod's own preference."""
     if isinstance(state, Path):
         return []
     return [open_files(SecretName(state.namespace, name), api) for name in ("cacerts", "istio-ca-secret")]
 
 
-async def published_roots(state: Place, api: "Api | None", names: RootNames) -> dict[str, bytes]:
+async def published_roots(state: Location, api: "Api | None", names: RootNames) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
     if isinstance(state, Path):
         from citadel.store.folder import FolderStore
@@ -84,7 +84,7 @@ async def published_roots(state: Place, api: "Api | None", names: RootNames) -> 
     return found
 
 
-def _needed(api: "Api | None", place: SecretName) -> "Api":
+def _needed(api: "Api | None", location: SecretName) -> "Api":
     if api is None:
-        raise CitadelError(f"{place} is in a cluster: pass --kubeconfig FILE or --in-cluster")
+        raise CitadelError(f"{location} is in a cluster: pass --kubeconfig FILE or --in-cluster")
     return api

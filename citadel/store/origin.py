@@ -31,7 +31,7 @@ class Origin:
         extra_roots = load_extra_roots(self.extra_roots)
         files = self.cacerts
         if not files and not self.new_root:
-            files = next(iter([place for place in self.left_by_istiod if await place.read()]), None)
+            files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
         if not files:
             state = await asyncio.to_thread(generated_state, policy, extra_roots, published, now)
             log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")

@@ -12,7 +12,7 @@ from citadel.pki.authority import Authority
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates, InvalidPath, issued_by
 from citadel.pki.verdict import Fault, bundle_faults, link_faults, path_faults, rival_faults, root_faults, stale_copies
-from citadel.trust.state import Answer, Policy, State
+from citadel.trust.state import Policy, SigningConfig, State
 
 
 def check_material(material: Material, policy: Policy) -> None:
@@ -59,16 +59,19 @@ def _fatal(faults: Iterable[Fault], policy: Policy) -> Iterator[Fault]:
 
 
 def _faults_in(state: State, now: datetime) -> Iterator[Fault]:
-    answers = [Answer(state.wanted.authority), *(e.answer for e in state.live(now) if now < e.answer.authority.expiry)]
-    authorities = list(dict.fromkeys(answer.authority for answer in answers))
-    bundle = tuple(dict.fromkeys((*(root for answer in answers for root in answer.own_roots), *state.extra_roots)))
+    configs = [
+        SigningConfig(state.wanted.authority),
+        *(e.config for e in state.live(now) if now < e.config.authority.expiry),
+    ]
+    authorities = list(dict.fromkeys(config.authority for config in configs))
+    bundle = tuple(dict.fromkeys((*(root for config in configs for root in config.own_roots), *state.extra_roots)))
     for authority in authorities:
         yield from _own_faults(authority, state.policy)
         yield from stale_copies(authority.path, bundle, now)
-    for answer in answers:
+    for config in configs:
         for root in bundle:
-            if answer.cross and issued_by(answer.cross, root):
-                yield from _path_faults(Authority((*answer.chain, root), (root,)), state.policy)
+            if config.cross and issued_by(config.cross, root):
+                yield from _path_faults(Authority((*config.chain, root), (root,)), state.policy)
     for root in state.extra_roots:
         yield from root_faults(root)
     yield from _shared_faults(authorities, bundle, state.policy)

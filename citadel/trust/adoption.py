@@ -14,8 +14,8 @@ from citadel.trust.admission import check_first_state, check_material
 from citadel.trust.holds import hold_all
 from citadel.trust.planner import describe, without_unused_keys
 from citadel.trust.revocation import with_crls
-from citadel.trust.state import Answer, Epoch, Policy, State, Wish
-from citadel.trust.targets import generate_wish
+from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
+from citadel.trust.targets import generated_target
 
 Published = Mapping[str, bytes]
 """The root bundles that clients have been given, by place."""
@@ -26,12 +26,12 @@ class ExistingMesh(CitadelError):
 
 
 def generated_state(policy: Policy, extra_roots: Certificates, published: Published, now: datetime) -> State:
-    for place in published:
+    for location in published:
         raise ExistingMesh(
-            f"there is no trust state, but {place} shows that a mesh exists, and a new root would split it: use "
+            f"there is no trust state, but {location} shows that a mesh exists, and a new root would split it: use "
             "`citadel root restore`, or give `citadel serve` its CA with --cacerts, or --new-root to start over"
         )
-    return _first_state(policy, *generate_wish(policy, now), extra_roots, now)
+    return _first_state(policy, *generated_target(policy, now), extra_roots, now)
 
 
 def adopted_state(
@@ -41,7 +41,7 @@ def adopted_state(
     if not (authority.is_root and now >= authority.expiry):  # the planner renews that one with its own key
         check_dates(authority.path, now)
     check_material(material, policy)
-    state = _first_state(policy, Wish(authority), material.key, extra_roots, now)
+    state = _first_state(policy, Target(authority), material.key, extra_roots, now)
     check_matches(
         state, published, "supply the CA that the mesh uses, with any other roots as --extra-roots; or pass --new-root"
     )
@@ -51,12 +51,12 @@ def adopted_state(
 
 def restored_state(backup: State, published: Published, now: datetime) -> State:
     state = backup
-    theirs = {root for place, data in published.items() for root in read_certificates(place, data)}
-    wanted = Answer(backup.wanted.authority, extra_roots=backup.extra_roots)
+    theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
+    wanted = SigningConfig(backup.wanted.authority, extra_roots=backup.extra_roots)
     if wanted.authority.root in theirs and theirs <= set(wanted.bundle):
         # Any rotation in the backup has since ended. Taking it up again would bring a retired root back into trust.
         def needed(epoch: Epoch) -> bool:
-            return set(epoch.answer.own_roots) <= theirs
+            return set(epoch.config.own_roots) <= theirs
 
         epochs = tuple(filter(needed, backup.epochs))
         if not needed(backup.newest):
@@ -69,32 +69,39 @@ def restored_state(backup: State, published: Published, now: datetime) -> State:
 
 def check_matches(state: State, published: Published, fix: str) -> None:
     """Clients must already trust the signer, and must not lose a root that something else may be signing under."""
-    answer = state.newest.answer
-    for place, data in published.items():
-        theirs = read_certificates(place, data)
+    config = state.newest.config
+    for location, data in published.items():
+        theirs = read_certificates(location, data)
         try:
-            signer_path(answer.authority.signer, answer.chain, theirs, state.policy.trust_domain, None)
+            signer_path(config.authority.signer, config.chain, theirs, state.policy.trust_domain, None)
         except InvalidPath:
             raise ExistingMesh(
-                f"{place} does not hold {name_of(answer.authority.root)}, so the mesh would refuse what it signs: {fix}"
+                f"{location} does not hold {name_of(config.authority.root)}, so the mesh would refuse what it signs: "
+                f"{fix}"
             ) from None
         for root in theirs:
-            if not any(same_authority(root, ours) for ours in answer.bundle):
-                raise ExistingMesh(f"{place} also holds {name_of(root)}, which the mesh would stop trusting: {fix}")
+            if not any(same_authority(root, ours) for ours in config.bundle):
+                raise ExistingMesh(f"{location} also holds {name_of(root)}, which the mesh would stop trusting: {fix}")
 
 
-def _first_state(policy: Policy, wish: Wish, key: str, extra_roots: Certificates, now: datetime) -> State:
-    answer = Answer(wish.authority, extra_roots=extra_roots)
+def _first_state(
+    policy: Policy,
+    target: Target,
+    key: str,
+    extra_roots: Certificates,
+    now: datetime,
+) -> State:
+    config = SigningConfig(target.authority, extra_roots=extra_roots)
     state = State(
         id=secrets.token_hex(8),
         generation=1,
         policy=policy,
-        wanted=wish,
-        epochs=(Epoch(1, answer, opened=now, horizon=now),),
-        keys={wish.authority.key_id: key},
+        wanted=target,
+        epochs=(Epoch(1, config, opened=now, horizon=now),),
+        keys={target.authority.key_id: key},
         join_key=secrets.token_bytes(32),
         extra_roots=extra_roots,
         written=now,
     )
     check_first_state(state, now)
-    return state.noting(now, f"{'Generated' if wish.generated else 'Adopted'}: {describe(state.newest)}")
+    return state.noting(now, f"{'Generated' if target.generated else 'Adopted'}: {describe(state.newest)}")

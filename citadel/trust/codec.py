@@ -18,7 +18,7 @@ from citadel.pki.keys import KeyType
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, parse_certificates, parse_crls
 from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
-from citadel.trust.state import Answer, Denial, Epoch, Event, Offer, Policy, State, Wish
+from citadel.trust.state import Denial, Epoch, Event, Offer, Policy, SigningConfig, State, Target
 
 FORMAT = 1
 MAX_BYTES = 16 << 20
@@ -52,8 +52,8 @@ def encode(state: State) -> bytes:
             "key_store": policy.key_store,
             **_if_set(aliases=policy.aliases, node_proxies=policy.node_proxies, server_names=policy.server_names),
         },
-        "wanted": _encode_wish(state.wanted),
-        "previous": _maybe(_encode_wish, state.previous),
+        "wanted": _encode_target(state.wanted),
+        "previous": _maybe(_encode_target, state.previous),
         "epochs": [_encode_epoch(epoch) for epoch in state.epochs],
         "keys": dict(state.keys),
         "join_key": base64.b64encode(state.join_key).decode(),
@@ -80,17 +80,17 @@ def encode(state: State) -> bytes:
 
 
 @lru_cache(maxsize=1)  # a replica reads the same bytes many times
-def decode(data: bytes, place: str, fix: str = REPLACING) -> State:
+def decode(data: bytes, location: str, fix: str = REPLACING) -> State:
     try:
         document = json.loads(data)
         if _typed(int, document["format"]) > FORMAT:
-            raise DamagedState(f"{place} is in format {document['format']}, from a later Citadel: upgrade this one")
+            raise DamagedState(f"{location} is in format {document['format']}, from a later Citadel: upgrade this one")
         return _checked(_decode_state(document))
     except (*UNREADABLE, AttributeError, OverflowError, RecursionError, BadFile, InvalidIdentity) as error:
         # Only messages known to quote nothing from the document are passed on: it holds keys.
         cause = f"{error} is missing" if isinstance(error, KeyError) else type(error).__name__
         cause = str(error) if isinstance(error, _Inconsistent | json.JSONDecodeError) else cause
-        raise DamagedState(f"{place} is not a whole trust state ({cause}), and is left as it is: {fix}") from None
+        raise DamagedState(f"{location} is not a whole trust state ({cause}), and is left as it is: {fix}") from None
 
 
 def check_room(state: State) -> State:
@@ -98,7 +98,7 @@ def check_room(state: State) -> State:
     roots = (
         *state.wanted.authority.path,
         *state.wanted.authority.roots,
-        *state.newest.answer.bundle,
+        *state.newest.config.bundle,
         *state.extra_roots,
     )
     if len(encode(replace(state, denials=()))) + 3 * len(certificates_pem(roots)) > _ROOM:
@@ -119,7 +119,7 @@ def _checked(state: State) -> State:
     numbers = [epoch.number for epoch in state.epochs]
     if not numbers or numbers != sorted(set(numbers)) or state.newest.replaced:
         raise _Inconsistent("its epochs are out of order")
-    for authority in (state.wanted.authority, *(epoch.answer.authority for epoch in state.epochs)):
+    for authority in (state.wanted.authority, *(epoch.config.authority for epoch in state.epochs)):
         if not authority.path or authority.root not in authority.roots or authority.key_id not in state.keys:
             raise _Inconsistent("a signer lacks its key or its root")
     if len(state.join_key) < 32 or state.policy.key_type not in get_args(KeyType):
@@ -147,8 +147,8 @@ def _decode_state(document: Any) -> State:
             node_proxies=_typed(bool, policy.get("node_proxies", False)),
             server_names=_each(_text, policy.get("server_names", [])),
         ),
-        wanted=_decode_wish(document["wanted"]),
-        previous=_maybe(_decode_wish, document["previous"]),
+        wanted=_decode_target(document["wanted"]),
+        previous=_maybe(_decode_target, document["previous"]),
         epochs=_each(_decode_epoch, document["epochs"]),
         keys={name: _text(key) for name, key in document["keys"].items()},
         join_key=base64.b64decode(document["join_key"], validate=True),
@@ -171,14 +171,14 @@ def _decode_state(document: Any) -> State:
     )
 
 
-def _encode_wish(wish: Wish) -> dict[str, object]:
-    signer = _encode_signer(wish.authority, wish.cross)
-    return {**signer, "generated": wish.generated, "signs_from": wish.signs_from}
+def _encode_target(target: Target) -> dict[str, object]:
+    signer = _encode_signer(target.authority, target.cross)
+    return {**signer, "generated": target.generated, "signs_from": target.signs_from}
 
 
-def _decode_wish(wish: Any) -> Wish:
-    authority, cross = _decode_signer(wish)
-    return Wish(authority, _typed(bool, wish["generated"]), cross, _maybe(_time, wish["signs_from"]))
+def _decode_target(target: Any) -> Target:
+    authority, cross = _decode_signer(target)
+    return Target(authority, _typed(bool, target["generated"]), cross, _maybe(_time, target["signs_from"]))
 
 
 def _encode_epoch(epoch: Epoch) -> dict[str, object]:
@@ -189,16 +189,18 @@ def _encode_epoch(epoch: Epoch) -> dict[str, object]:
         "replaced": epoch.replaced,
         "held": epoch.held,
         "published": epoch.published,
-        **_encode_signer(epoch.answer.authority, epoch.answer.cross),
-        "guests": _pem(epoch.answer.guests),
-        "extra_roots": _pem(epoch.answer.extra_roots),
+        **_encode_signer(epoch.config.authority, epoch.config.cross),
+        "guests": _pem(epoch.config.guests),
+        "extra_roots": _pem(epoch.config.extra_roots),
     }
 
 
 def _decode_epoch(epoch: Any) -> Epoch:
     return Epoch(
         number=_typed(int, epoch["number"]),
-        answer=Answer(*_decode_signer(epoch), _certificates(epoch["guests"]), _certificates(epoch["extra_roots"])),
+        config=SigningConfig(
+            *_decode_signer(epoch), _certificates(epoch["guests"]), _certificates(epoch["extra_roots"])
+        ),
         opened=_time(epoch["opened"]),
         horizon=_time(epoch["horizon"]),
         replaced=_maybe(_time, epoch["replaced"]),

@@ -16,7 +16,7 @@ from citadel.pki.roots import cross_sign
 from citadel.pki.signatures import signature_fault
 from citadel.trust.admission import check_crossed, check_crossing
 from citadel.trust.rules import acceptance_lapses
-from citadel.trust.state import Answer, Epoch, State
+from citadel.trust.state import Epoch, SigningConfig, State
 
 MAX_BRIDGES = 4
 ONLY_AN_EMERGENCY = "if it is lost for good, only `citadel root rotate --emergency` is left, with --to or --key-store"
@@ -32,7 +32,7 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
     Only one: given two issuers of the same name, OpenSSL and BoringSSL follow the first and never come back.
     """
     policy = state.policy
-    strangers = [epoch for epoch in others if acceptance_lapses(Answer(authority), [epoch], policy, now)]
+    strangers = [epoch for epoch in others if acceptance_lapses(SigningConfig(authority), [epoch], policy, now)]
     obstacle = "Citadel does not have the key of a root that every workload trusts, and no --cross-cert was given"
     if state.wanted.cross and authority == state.wanted.authority:
         try:
@@ -40,14 +40,14 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
         except NoCrossing as why:
             obstacle = str(why)
 
-    current = state.newest.answer
+    current = state.newest.config
     if current.cross and current.authority == authority:
         lapse = acceptance_lapses(current, strangers, policy, now)
         fresh_until = now + 1.5 * policy.reach
         if current.cross.not_valid_after_utc >= fresh_until and (lapse is None or lapse >= fresh_until):
             return current.cross
 
-    for issuer in (epoch.answer.authority for epoch in others):
+    for issuer in (epoch.config.authority for epoch in others):
         if issuer.is_root and all(_trusts(epoch, issuer.root) for epoch in strangers):
             try:
                 return _sign(state, authority, issuer, now, now + max(3 * policy.lifetime, 2 * policy.reach))
@@ -66,8 +66,8 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
             f"the cross-certificate is for {name_of(cross)}, not for the name and key of {name_of(authority.root)}: "
             "have the old root sign the new root"
         )
-    old_roots = tuple(root for root in state.newest.answer.own_roots if root not in authority.roots)
-    chain = Answer(authority, cross).chain
+    old_roots = tuple(root for root in state.newest.config.own_roots if root not in authority.roots)
+    chain = SigningConfig(authority, cross).chain
     try:
         path = signer_path(authority.signer, chain, old_roots, state.policy.trust_domain, None)
         check_crossed(path, old_roots, state.policy)
@@ -86,7 +86,7 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
 
 def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
     """The last use of a root's key. A running pilot-agent checks the CA against the root that it started with."""
-    authority = state.newest.answer.authority
+    authority = state.newest.config.authority
     try:
         signer_path(authority.signer, authority.intermediates, [leaving.root], state.policy.trust_domain, now)
     except InvalidPath:
@@ -101,10 +101,10 @@ def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
 
 def serving_chain(state: State, now: datetime) -> Certificates:
     """The chain for the CA's own TLS certificate: that of a leaf, then back through earlier roots."""
-    answer = state.newest.answer
-    chain, top = list(answer.chain), answer.cross or answer.authority.root
+    config = state.newest.config
+    chain, top = list(config.chain), config.cross or config.authority.root
     for bridge in state.bridges:
-        repeats = any(bridge.issuer == link.subject for link in (*chain, answer.authority.root))
+        repeats = any(bridge.issuer == link.subject for link in (*chain, config.authority.root))
         if bridge.subject == top.issuer and now < bridge.not_valid_after_utc and not repeats:
             chain.append(top := bridge)
     return tuple(chain)
@@ -112,9 +112,9 @@ def serving_chain(state: State, now: datetime) -> Certificates:
 
 def _supplied(state: State, cross: x509.Certificate, strangers: Sequence[Epoch], now: datetime) -> x509.Certificate:
     """It cannot be renewed, so it must last until the old leaves are gone, wherever that date is known."""
-    answer, policy = Answer(state.wanted.authority, cross), state.policy
+    config, policy = SigningConfig(state.wanted.authority, cross), state.policy
     for epoch in strangers:
-        lapse = acceptance_lapses(answer, [epoch], policy, now)
+        lapse = acceptance_lapses(config, [epoch], policy, now)
         if lapse == now:
             raise NoCrossing(f"the supplied cross-certificate does not verify under the roots of epoch {epoch.number}")
         if lapse and (lapse < now + policy.reach or not (epoch.held or epoch.published)):
@@ -123,7 +123,7 @@ def _supplied(state: State, cross: x509.Certificate, strangers: Sequence[Epoch],
 
 
 def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
-    return any(same_authority(root, trusted) for trusted in epoch.answer.own_roots)
+    return any(same_authority(root, trusted) for trusted in epoch.config.own_roots)
 
 
 def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> x509.Certificate:

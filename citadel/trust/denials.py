@@ -12,11 +12,11 @@ from citadel.trust.state import MAX_HISTORY, Denial, State
 
 MAX_LIST_BYTES = 256 << 10  # it shares a Secret with the horizon, which must always have room to be written
 
-Target: TypeAlias = tuple[str, str]
+DenialKey: TypeAlias = tuple[str, str]
 """A kind of denial, and what it names."""
 
 
-def target_of(kind: str, value: str) -> Target:
+def denial_key(kind: str, value: str) -> DenialKey:
     """An identity is named without its trust domain, or an alias would be a way round."""
     return kind, value.split("/", 3)[-1] if kind == "identity" else value
 
@@ -25,13 +25,13 @@ def in_force(denials: Iterable[Denial], now: datetime) -> tuple[Denial, ...]:
     return tuple(denial for denial in denials if denial.expires is None or now < denial.expires)
 
 
-def find_denial(state: State, target: Target, now: datetime) -> Denial | None:
-    return next((each for each in in_force(state.denials, now) if _target(each) == target), None)
+def find_denial(state: State, key: DenialKey, now: datetime) -> Denial | None:
+    return next((each for each in in_force(state.denials, now) if _key(each) == key), None)
 
 
 def with_denial(state: State, denial: Denial, now: datetime) -> State:
     """Adds a denial in place of any other of the same target. Entries that have expired go too."""
-    changed = replace(state, denials=(*_others(state, _target(denial), now), denial))
+    changed = replace(state, denials=(*_others(state, _key(denial), now), denial))
     if list_bytes(changed) > MAX_LIST_BYTES:
         raise CitadelError(
             f"the deny list would be over its limit of {MAX_LIST_BYTES >> 10} KiB: "
@@ -40,11 +40,11 @@ def with_denial(state: State, denial: Denial, now: datetime) -> State:
     return changed.noting(now, f"The {denial.kind} {denial.value} is denied")
 
 
-def without_denial(state: State, target: Target, now: datetime) -> State:
-    denial = find_denial(state, target, now)
+def without_denial(state: State, key: DenialKey, now: datetime) -> State:
+    denial = find_denial(state, key, now)
     if denial is None:
-        raise CitadelError(f"that {target[0]} is not on the deny list: see `citadel deny list`")
-    return replace(state, denials=_others(state, target, now)).noting(now, _lifted(denial))
+        raise CitadelError(f"that {key[0]} is not on the deny list: see `citadel deny list`")
+    return replace(state, denials=_others(state, key, now)).noting(now, _lifted(denial))
 
 
 def list_bytes(state: State) -> int:
@@ -57,11 +57,11 @@ def lost_denials(state: State, other: State, now: datetime) -> tuple[Denial, ...
     # Every change of the list is noted, so a copy that has the other's last note knows of all its denials.
     if not other.history or other.history[-1] in state.history:
         return ()
-    kept = {_target(denial): denial for denial in state.denials}
+    kept = {_key(denial): denial for denial in state.denials}
     since_parting = [event for event in state.history if event not in other.history]
 
     def is_lost(denial: Denial) -> bool:
-        if same := kept.get(_target(denial)):
+        if same := kept.get(_key(denial)):
             return same.added < denial.added
         earliest = denial.added - MAX_CLOCK_SKEW
         return not any(event.text == _lifted(denial) and event.at > earliest for event in since_parting)
@@ -75,17 +75,17 @@ def has_moved_past(state: State, other: State) -> bool:
 
 
 def with_lost_denials(state: State, other: State, now: datetime) -> State:
-    lost = {_target(denial): denial for denial in lost_denials(state, other, now)}
+    lost = {_key(denial): denial for denial in lost_denials(state, other, now)}
     if not lost:
         return state
-    state = replace(state, denials=(*(each for each in state.denials if _target(each) not in lost), *lost.values()))
+    state = replace(state, denials=(*(each for each in state.denials if _key(each) not in lost), *lost.values()))
     names = [f"{denial.kind} {denial.value}" for denial in lost.values()]
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return state.noting(now, f"Denials that only another copy of the state had are kept: {', '.join(names[:3])}{more}")
 
 
-def _target(denial: Denial) -> Target:
-    return target_of(denial.kind, denial.value)
+def _key(denial: Denial) -> DenialKey:
+    return denial_key(denial.kind, denial.value)
 
 
 def _lifted(denial: Denial) -> str:
@@ -93,5 +93,5 @@ def _lifted(denial: Denial) -> str:
     return f"The {denial.kind} {denial.value} is no longer denied"
 
 
-def _others(state: State, target: Target, now: datetime) -> tuple[Denial, ...]:
-    return tuple(each for each in in_force(state.denials, state.surely_past(now)) if _target(each) != target)
+def _others(state: State, key: DenialKey, now: datetime) -> tuple[Denial, ...]:
+    return tuple(each for each in in_force(state.denials, state.surely_past(now)) if _key(each) != key)

@@ -16,7 +16,7 @@ def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
     roots = without_barred(state, roots)
     if roots == state.extra_roots:
         return state
-    changed = state.with_epoch(replace(state.newest, answer=replace(state.newest.answer, extra_roots=roots)))
+    changed = state.with_epoch(replace(state.newest, config=replace(state.newest.config, extra_roots=roots)))
     changed = replace(changed, extra_roots=roots)
     check_change(state, changed, now, "--extra-roots")
     check_still_in_force(state, changed)
@@ -30,7 +30,7 @@ def without_barred(state: State, roots: Certificates) -> Certificates:
 
 def extra_root_problems(state: State) -> list[str]:
     """A root that this CA has left is only reported: another cluster may rightly still sign under it."""
-    left = {*state.retired, *(key_id(epoch.answer.authority.root.public_key()) for epoch in state.epochs)}
+    left = {*state.retired, *(key_id(epoch.config.authority.root.public_key()) for epoch in state.epochs)}
     left -= {key_id(root.public_key()) for root in state.wanted.authority.roots}
     problems = [
         f"{name_of(root)} is a former root of this CA, and stays trusted because --extra-roots holds it: unless "

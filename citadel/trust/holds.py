@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
-from citadel.keys.manager import in_token
+from citadel.keys.manager import in_hsm
 from citadel.trust.state import Epoch, Policy, State
 
 
@@ -31,7 +31,7 @@ def hold_for_export(state: State, now: datetime) -> State:
     """Whoever is given the key will answer as the newest epoch does."""
     if state.rotating:
         raise CitadelError("a rotation is under way, which istiod could not carry on: let it finish, or abort it")
-    if in_token(state.keys[state.wanted.authority.key_id]):
+    if in_hsm(state.keys[state.wanted.authority.key_id]):
         raise CitadelError("the key never leaves its PKCS#11 token: first rotate to CA files, with --to")
     return state.with_epoch(replace(state.newest, held=True)).noting(now, "The signing key was exported")
 

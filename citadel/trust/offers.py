@@ -6,7 +6,7 @@ from datetime import datetime
 from citadel.pki.material import Material
 from citadel.trust.revocation import with_crls
 from citadel.trust.state import State
-from citadel.trust.targets import check_no_root_lost, supplied_wish, want
+from citadel.trust.targets import check_no_root_lost, supplied_target, want
 
 _MAX_SEEN = 128
 
@@ -23,5 +23,5 @@ def with_offer(state: State, material: Material, now: datetime, *, witnessed: bo
     if material.authority.digest in state.seen:
         state = with_crls(state, material.crls, now)
     else:
-        state = want(state, supplied_wish(state, material), material.key, material.crls, now, "New --cacerts")
+        state = want(state, supplied_target(state, material), material.key, material.crls, now, "New --cacerts")
     return replace(state, seen=(*(digest for digest in state.seen if digest not in digests), *digests)[-_MAX_SEEN:])

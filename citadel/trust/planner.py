@@ -11,8 +11,15 @@ from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
 from citadel.trust.revocation import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
-from citadel.trust.state import Answer, Epoch, State
-from citadel.trust.targets import generate_wish, renewal_time, renewed_wish, successor_policy, unfit_to_sign, with_wish
+from citadel.trust.state import Epoch, SigningConfig, State
+from citadel.trust.targets import (
+    generated_target,
+    renewal_time,
+    renewed_target,
+    successor_policy,
+    unfit_to_sign,
+    with_target,
+)
 
 _MAX_RETIRED = 64
 
@@ -25,14 +32,14 @@ def plan_in_doubt(state: State, now: datetime) -> State:
     """Only the steps that do no harm if `now` turns out to be far ahead. None of them counts on a leaf having ended."""
     if state.live(now) != state.epochs:
         return state
-    if now < state.newest.answer.authority.expiry:
+    if now < state.newest.config.authority.expiry:
         return advance(state, now)
     if state.rotating or not state.wanted.authority.is_root:
         return state
     # The renewed root is valid at either time, so it can take the place of its old copy.
-    state = with_wish(state, *renewed_wish(state, now), now, "The root has expired")
+    state = with_target(state, *renewed_target(state, now), now, "The root has expired")
     return state.with_epoch(
-        replace(state.newest, answer=replace(state.newest.answer, authority=state.wanted.authority))
+        replace(state.newest, config=replace(state.newest.config, authority=state.wanted.authority))
     )
 
 
@@ -41,28 +48,28 @@ def advance(state: State, now: datetime) -> State:
     policy, newest = state.policy, state.newest
     outgoing = replace(newest, replaced=now, held=newest.held or policy.hold, published=policy.publishing)
     others = [epoch for epoch in (*state.epochs[:-1], outgoing) if now < epoch.live_until(policy.margin)]
-    for answer, note in _answers(state, others, now):
-        if answer == newest.answer:
+    for config, note in _configs(state, others, now):
+        if config == newest.config:
             return state
-        if not may_join(answer, others, policy, now):
+        if not may_join(config, others, policy, now):
             continue
-        if _only_renews_cross(state, answer):
-            return state.with_epoch(replace(newest, answer=answer))
-        opened = Epoch(newest.number + 1, answer, opened=now, horizon=now)
+        if _only_renews_cross(state, config):
+            return state.with_epoch(replace(newest, config=config))
+        opened = Epoch(newest.number + 1, config, opened=now, horizon=now)
         state = replace(state, epochs=(*state.epochs[:-1], outgoing, opened))
         return state.noting(now, describe(opened) + note)
     return state
 
 
 def describe(epoch: Epoch) -> str:
-    answer = epoch.answer
-    crossed = ", with a cross-certificate" if answer.cross else ""
-    trusted = ", ".join(map(label_of, answer.own_roots))
-    return f"Epoch {epoch.number}: {label_of(answer.authority.signer)} signs{crossed}. Trusted: {trusted}"
+    config = epoch.config
+    crossed = ", with a cross-certificate" if config.cross else ""
+    trusted = ", ".join(map(label_of, config.own_roots))
+    return f"Epoch {epoch.number}: {label_of(config.authority.signer)} signs{crossed}. Trusted: {trusted}"
 
 
 def without_unused_keys(state: State) -> State:
-    needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in state.epochs)}
+    needed = {state.wanted.authority.key_id, *(epoch.config.authority.key_id for epoch in state.epochs)}
     previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
     return replace(
         state,
@@ -86,16 +93,16 @@ def _renew_when_due(state: State, now: datetime) -> State:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
     if state.wanted.generated and now < state.wanted.authority.expiry:
-        wish, key = generate_wish(successor_policy(state), now, state.surely_past(now))
+        target, key = generated_target(successor_policy(state), now, state.surely_past(now))
     else:
-        wish, key = renewed_wish(state, now)
-    return with_wish(state, wish, key, now, "The root is near its end")
+        target, key = renewed_target(state, now)
+    return with_target(state, target, key, now, "The root is near its end")
 
 
-def _answers(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[tuple[Answer, str]]:
+def _configs(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[tuple[SigningConfig, str]]:
     """Nearest first: the wanted signer, then each signer still in use, with a note on why it is no nearer."""
     wanted = state.wanted
-    signers = [epoch.answer.authority for epoch in reversed(others)]
+    signers = [epoch.config.authority for epoch in reversed(others)]
     announced = wanted.authority.roots
     note = ""
     if problem := unfit_to_sign(state, wanted.authority, now):
@@ -107,33 +114,33 @@ def _answers(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[t
 
     for authority in dict.fromkeys(signers):
         guests = tuple(root for root in announced if root not in authority.roots)
-        answer = Answer(authority, None, guests, state.extra_roots)
+        config = SigningConfig(authority, None, guests, state.extra_roots)
         # A cross-signed epoch comes last: the root that another one needs may already vouch for it.
-        for epoch in sorted(others, key=lambda epoch: epoch.answer.cross is not None):
-            if not accepts(answer.own_roots, epoch, state.policy, now):
-                answer = replace(answer, guests=tuple(dict.fromkeys((*answer.guests, epoch.answer.authority.root))))
-        answer = _in_order_of(state.newest.answer, answer)
-        yield answer, note
-        if acceptance_lapses(answer, others, state.policy, now):
+        for epoch in sorted(others, key=lambda epoch: epoch.config.cross is not None):
+            if not accepts(config.own_roots, epoch, state.policy, now):
+                config = replace(config, guests=tuple(dict.fromkeys((*config.guests, epoch.config.authority.root))))
+        config = _in_order_of(state.newest.config, config)
+        yield config, note
+        if acceptance_lapses(config, others, state.policy, now):
             try:
-                yield replace(answer, cross=find_cross(state, authority, others, now)), note
+                yield replace(config, cross=find_cross(state, authority, others, now)), note
             except NoCrossing as why:
                 note = note or f". This is the slow path: {why}"
 
 
-def _in_order_of(current: Answer, answer: Answer) -> Answer:
+def _in_order_of(current: SigningConfig, config: SigningConfig) -> SigningConfig:
     """The same roots in another order are no reason for a new epoch."""
-    return replace(answer, guests=current.guests) if set(answer.guests) == set(current.guests) else answer
+    return replace(config, guests=current.guests) if set(config.guests) == set(current.guests) else config
 
 
-def _only_renews_cross(state: State, answer: Answer) -> bool:
+def _only_renews_cross(state: State, config: SigningConfig) -> bool:
     """If the old copy outlives every leaf that it was sent with, the two are interchangeable."""
-    current = state.newest.answer
+    current = state.newest.config
     return bool(
         current.cross
-        and answer.cross
-        and answer == replace(current, cross=answer.cross)
-        and answer.cross.issuer == current.cross.issuer
+        and config.cross
+        and config == replace(current, cross=config.cross)
+        and config.cross.issuer == current.cross.issuer
         and state.newest.horizon + state.policy.margin <= current.cross.not_valid_after_utc
     )
 
@@ -141,13 +148,13 @@ def _only_renews_cross(state: State, answer: Answer) -> bool:
 def _retire(state: State, now: datetime) -> State:
     """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
     before, live = state, state.live(now)
-    needed = {state.wanted.authority.key_id, *(epoch.answer.authority.key_id for epoch in live)}
-    ended = [epoch for epoch in state.epochs if epoch.answer.authority.key_id not in needed]
-    for name, last in {epoch.answer.authority.key_id: epoch for epoch in ended}.items():
-        authority = last.answer.authority
+    needed = {state.wanted.authority.key_id, *(epoch.config.authority.key_id for epoch in live)}
+    ended = [epoch for epoch in state.epochs if epoch.config.authority.key_id not in needed]
+    for name, last in {epoch.config.authority.key_id: epoch for epoch in ended}.items():
+        authority = last.config.authority
         # A root that never stood alone was aborted, and no client can have started with only that one.
         if authority.is_root and any(
-            each.answer.stands_alone for each in ended if each.answer.authority.key_id == name
+            each.config.stands_alone for each in ended if each.config.authority.key_id == name
         ):
             try:
                 state = with_bridge(state, authority, now)
@@ -156,6 +163,6 @@ def _retire(state: State, now: datetime) -> State:
                 if now < last.live_until(state.policy.margin) + state.policy.margin:
                     return before
         state = state.noting(now, f"The last leaf of {label_of(authority.signer)} is gone; its key is dropped")
-    left = [key_id(epoch.answer.authority.root.public_key()) for epoch in ended]
+    left = [key_id(epoch.config.authority.root.public_key()) for epoch in ended]
     retired = tuple(dict.fromkeys((*state.retired, *left)))[-_MAX_RETIRED:]
     return without_unused_keys(replace(state, epochs=live, retired=retired))

@@ -60,7 +60,7 @@ def check_still_in_force(before: State, after: State) -> None:
 def awaits_crl(state: State, now: datetime) -> bool:
     """Whether the wanted signer must wait, because proxies may not have its CRL yet."""
     wanted = state.wanted
-    if wanted.signs_from is None or wanted.authority == state.newest.answer.authority:
+    if wanted.signs_from is None or wanted.authority == state.newest.config.authority:
         return False
     return now < wanted.signs_from or bool(state.publication_problem)
 
@@ -107,7 +107,7 @@ def _all_reasons(state: State) -> list[str]:
 
 
 def _in_use(state: State) -> list[Authority]:
-    return [state.wanted.authority, *(epoch.answer.authority for epoch in state.epochs)]
+    return [state.wanted.authority, *(epoch.config.authority for epoch in state.epochs)]
 
 
 def _own_cas(state: State) -> list[x509.Certificate]:
@@ -118,5 +118,5 @@ def _own_cas(state: State) -> list[x509.Certificate]:
 def _other_roots(state: State) -> list[x509.Certificate]:
     """Those that workloads trust and Citadel does not sign under."""
     own = _own_cas(state)
-    trusted = (*state.wanted.authority.roots, *state.newest.answer.authority.roots, *state.extra_roots)
+    trusted = (*state.wanted.authority.roots, *state.newest.config.authority.roots, *state.extra_roots)
     return [root for root in dict.fromkeys(trusted) if root not in own]

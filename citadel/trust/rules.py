@@ -12,41 +12,41 @@ from citadel.durations import format_time
 from citadel.errors import CannotSign, Unavailable
 from citadel.pki.certificates import earliest_expiry, name_of
 from citadel.pki.paths import Certificates, InvalidPath, signer_path
-from citadel.trust.state import Answer, Epoch, Policy, State
+from citadel.trust.state import Epoch, Policy, SigningConfig, State
 
 _SHORTEST_CUT_LEAF = timedelta(minutes=5)
 
 
-def accepted_until(answer: Answer, bundle: Certificates, policy: Policy, now: datetime) -> datetime:
-    """Until when a holder of `bundle` verifies the leaves of `answer`; `now` if it does not."""
+def accepted_until(config: SigningConfig, bundle: Certificates, policy: Policy, now: datetime) -> datetime:
+    """Until when a holder of `bundle` verifies the leaves of `config`; `now` if it does not."""
     try:
-        return earliest_expiry(signer_path(answer.authority.signer, answer.chain, bundle, policy.trust_domain, now))
+        return earliest_expiry(signer_path(config.authority.signer, config.chain, bundle, policy.trust_domain, now))
     except InvalidPath:
         return now
 
 
 def accepts(bundle: Certificates, epoch: Epoch, policy: Policy, now: datetime) -> bool:
     """Whether a holder of `bundle` verifies every leaf of a replaced epoch to its end."""
-    return accepted_until(epoch.answer, bundle, policy, now) >= epoch.live_until(policy.margin)
+    return accepted_until(epoch.config, bundle, policy, now) >= epoch.live_until(policy.margin)
 
 
-def acceptance_lapses(answer: Answer, others: Iterable[Epoch], policy: Policy, now: datetime) -> datetime | None:
-    """When holders of a live epoch's bundle will first refuse leaves of `answer` that are otherwise good."""
+def acceptance_lapses(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now: datetime) -> datetime | None:
+    """When holders of a live epoch's bundle will first refuse leaves of `config` that are otherwise good."""
     lapses = [
         until
         for epoch in others
-        if (until := accepted_until(answer, epoch.answer.own_roots, policy, now))
-        < min(epoch.live_until(policy.margin), answer.authority.expiry)
+        if (until := accepted_until(config, epoch.config.own_roots, policy, now))
+        < min(epoch.live_until(policy.margin), config.authority.expiry)
     ]
     return min(lapses, default=None)
 
 
-def may_join(answer: Answer, others: Iterable[Epoch], policy: Policy, now: datetime) -> bool:
+def may_join(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now: datetime) -> bool:
     """Rule 2, for a new epoch. A later lapse is no bar: a cross-certificate is renewed, and the horizon stops short."""
     others = list(others)
-    lapse = acceptance_lapses(answer, others, policy, now)
+    lapse = acceptance_lapses(config, others, policy, now)
     return (lapse is None or lapse >= now + policy.reach) and all(
-        accepts(answer.own_roots, epoch, policy, now) for epoch in others
+        accepts(config.own_roots, epoch, policy, now) for epoch in others
     )
 
 
@@ -59,17 +59,17 @@ def raise_horizon(state: State, lifetime: timedelta, now: datetime) -> State:
     """Makes room for a leaf of `lifetime`, as far as rule 2 allows. The result must be stored before it is used."""
     newest, policy = state.newest, state.policy
     needed = now + allowed_lifetime(state, lifetime)
-    if newest.horizon >= min(needed + policy.slack / 2, newest.answer.authority.expiry):
+    if newest.horizon >= min(needed + policy.slack / 2, newest.config.authority.expiry):
         return state
     horizon = needed + policy.slack
-    if lapse := acceptance_lapses(newest.answer, state.older_live(now), policy, now):
+    if lapse := acceptance_lapses(newest.config, state.older_live(now), policy, now):
         horizon = min(horizon, lapse - policy.margin)
     return state.with_epoch(replace(newest, horizon=horizon)) if horizon > newest.horizon else state
 
 
 def leaf_end(state: State, requested: timedelta, now: datetime) -> datetime:
     """Rule 1: when a leaf issued now from this stored state must end."""
-    authority, horizon = state.newest.answer.authority, state.newest.horizon
+    authority, horizon = state.newest.config.authority, state.newest.horizon
     expiry = authority.expiry
     if expiry - now < timedelta(seconds=1):
         first = min(authority.path, key=lambda certificate: certificate.not_valid_after_utc)

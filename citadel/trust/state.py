@@ -48,7 +48,7 @@ class Policy:
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class Target:
     authority: Authority
     generated: bool = False
     cross: x509.Certificate | None = None
@@ -58,7 +58,7 @@ class Wish:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class SigningConfig:
     """One way of answering a signing request: who signs, the chain sent with each leaf, and the roots to trust."""
 
     authority: Authority
@@ -88,7 +88,7 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class Epoch:
     number: int
-    answer: Answer
+    config: SigningConfig
     opened: datetime
     horizon: datetime
     """None of its workload leaves outlives this."""
@@ -100,7 +100,7 @@ class Epoch:
 
     def live_until(self, margin: timedelta) -> datetime:
         """For a replaced epoch. Whatever holds it, nothing outlives the signer's own path."""
-        expiry = self.answer.authority.expiry
+        expiry = self.config.authority.expiry
         if self.held or self.published or self.replaced is None:
             return expiry
         return min(expiry, max(self.horizon, self.replaced) + margin)
@@ -135,13 +135,13 @@ class State:
     id: str
     generation: int
     policy: Policy
-    wanted: Wish
+    wanted: Target
     epochs: tuple[Epoch, ...]
     """Oldest first, and never empty."""
     keys: Mapping[str, str] = field(repr=False)
     """By key ID: PEM, or a PKCS#11 URI."""
     join_key: bytes = field(repr=False)
-    previous: Wish | None = None
+    previous: Target | None = None
     extra_roots: Certificates = ()
     bridges: Certificates = ()
     """Long-lived cross-certificates for the CA's own TLS chain, newest first."""
@@ -175,8 +175,8 @@ class State:
 
     @property
     def rotating(self) -> bool:
-        answer = self.newest.answer
-        return answer.authority != self.wanted.authority or not answer.stands_alone
+        config = self.newest.config
+        return config.authority != self.wanted.authority or not config.stands_alone
 
     @property
     def progress(self) -> tuple[int, int, datetime, int]:

@@ -16,7 +16,7 @@ from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
 from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
 from citadel.trust.rules import acceptance_lapses, accepts
-from citadel.trust.state import Answer, Epoch, State
+from citadel.trust.state import Epoch, SigningConfig, State
 from citadel.trust.targets import renewal_time, unfit_to_sign
 
 Phase: TypeAlias = Literal["steady", "pending", "announcing", "overlapping", "draining"]
@@ -45,11 +45,11 @@ class Step:
 
 
 def phase(state: State, now: datetime) -> Phase:
-    if state.newest.answer.authority != state.wanted.authority:
-        return "announcing" if state.newest.answer.guests and _in_the_way(state, now) else "pending"
+    if state.newest.config.authority != state.wanted.authority:
+        return "announcing" if state.newest.config.guests and _in_the_way(state, now) else "pending"
     if state.rotating:
         return "overlapping"
-    signers = {epoch.answer.authority.key_id for epoch in state.older_live(now)}
+    signers = {epoch.config.authority.key_id for epoch in state.older_live(now)}
     return "draining" if signers - {state.wanted.authority.key_id} else "steady"
 
 
@@ -107,13 +107,13 @@ def forecast(state: State, now: datetime) -> list[Step]:
 def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
     """Every CA certificate that is in use or wanted."""
     found: dict[x509.Certificate, Role] = {}
-    for answer in (Answer(state.wanted.authority), state.newest.answer):
-        found |= dict.fromkeys(answer.authority.intermediates, "intermediate")
-        found |= dict.fromkeys(answer.bundle, "root")
+    for config in (SigningConfig(state.wanted.authority), state.newest.config):
+        found |= dict.fromkeys(config.authority.intermediates, "intermediate")
+        found |= dict.fromkeys(config.bundle, "root")
     for epoch in state.epochs:
-        found |= {certificate: "retiring" for certificate in epoch.answer.authority.path if certificate not in found}
-    if state.newest.answer.cross:
-        found[state.newest.answer.cross] = "cross"
+        found |= {certificate: "retiring" for certificate in epoch.config.authority.path if certificate not in found}
+    if state.newest.config.cross:
+        found[state.newest.config.cross] = "cross"
     found |= dict.fromkeys(state.bridges, "bridge")
     return [(role, certificate) for certificate, role in found.items()]
 
@@ -138,7 +138,7 @@ def warnings(state: State, now: datetime) -> list[str]:
             f"says so in its log; {CONFIRM}"
         )
     elif newest.opened + _IDLE < now and newest.horizon < min(
-        now + state.policy.lifetime / 2, newest.answer.authority.expiry
+        now + state.policy.lifetime / 2, newest.config.authority.expiry
     ):
         found.append("no replica has written the state lately: check that one is running, and may write it")
     for certificate in dict.fromkeys((*wanted.path, *wanted.roots, *state.extra_roots)):
@@ -161,13 +161,12 @@ def warnings(state: State, now: datetime) -> list[str]:
 
 def _in_the_way(state: State, now: datetime) -> list[Epoch]:
     """The live epochs that would refuse the wanted signer, or, once it signs, that need another root trusted."""
-    target, policy = Answer(state.wanted.authority), state.policy
-    signs = state.newest.answer.authority == target.authority
+    goal, policy = SigningConfig(state.wanted.authority), state.policy
+    signs = state.newest.config.authority == goal.authority
     return [
         epoch
         for epoch in state.older_live(now)
-        if acceptance_lapses(target, [epoch], policy, now)
-        or (signs and not accepts(target.own_roots, epoch, policy, now))
+        if acceptance_lapses(goal, [epoch], policy, now) or (signs and not accepts(goal.own_roots, epoch, policy, now))
     ]
 
 

@@ -8,8 +8,8 @@ from cryptography import x509
 
 from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
-from citadel.keys.hsm_uri import TokenUri
-from citadel.keys.manager import create_key, in_token, open_key
+from citadel.keys.hsm_uri import HsmUri
+from citadel.keys.manager import create_key, in_hsm, open_key
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, gaps, revoked
@@ -22,23 +22,23 @@ from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross
 from citadel.trust.extra_roots import without_barred
 from citadel.trust.revocation import check_still_in_force, crls_in_force, with_crls
-from citadel.trust.state import Answer, Epoch, Policy, State, Wish
+from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
 
 MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
 
 
-def generate_wish(policy: Policy, now: datetime, start: datetime | None = None) -> tuple[Wish, str]:
+def generated_target(policy: Policy, now: datetime, start: datetime | None = None) -> tuple[Target, str]:
     """A new root that is valid from `start`, and the reference to its key."""
     start = start or now
     reference, key = create_key(policy.key_type, policy.key_store)
     root = make_root(key, policy.trust_domain, start, now - start + policy.root_lifetime)
-    return Wish(Authority.of_root(root), generated=True), reference
+    return Target(Authority.of_root(root), generated=True), reference
 
 
-def renewal_time(wish: Wish, policy: Policy) -> datetime | None:
+def renewal_time(target: Target, policy: Policy) -> datetime | None:
     """When a root is replaced or renewed unasked. An intermediate is its issuer's to renew."""
-    authority = wish.authority
+    authority = target.authority
     if not authority.is_root:
         return None
     life = min(authority.expiry - authority.root.not_valid_before_utc, policy.root_lifetime)
@@ -48,12 +48,12 @@ def renewal_time(wish: Wish, policy: Policy) -> datetime | None:
 def successor_policy(state: State) -> Policy:
     """A key that is in a token is never succeeded by one in the state."""
     key = state.keys[state.wanted.authority.key_id]
-    if state.policy.key_store or not in_token(key):
+    if state.policy.key_store or not in_hsm(key):
         return state.policy
-    return replace(state.policy, key_store=str(TokenUri.parse(key).without_key()))
+    return replace(state.policy, key_store=str(HsmUri.parse(key).without_key()))
 
 
-def renewed_wish(state: State, now: datetime) -> tuple[Wish, str]:
+def renewed_target(state: State, now: datetime) -> tuple[Target, str]:
     authority = state.wanted.authority
     if not authority.is_root:
         raise CitadelError(
@@ -67,7 +67,7 @@ def renewed_wish(state: State, now: datetime) -> tuple[Wish, str]:
     return replace(state.wanted, authority=Authority((root,), roots)), reference
 
 
-def supplied_wish(state: State, material: Material, cross: x509.Certificate | None = None) -> Wish:
+def supplied_target(state: State, material: Material, cross: x509.Certificate | None = None) -> Target:
     authority = material.authority
     check_no_root_lost(state, material)
     if authority != state.wanted.authority:
@@ -76,7 +76,7 @@ def supplied_wish(state: State, material: Material, cross: x509.Certificate | No
         check_supplied_cross(state, cross, authority)
     if authority == state.wanted.authority:
         return replace(state.wanted, cross=cross or state.wanted.cross)
-    return Wish(authority, cross=cross)
+    return Target(authority, cross=cross)
 
 
 def check_no_root_lost(state: State, material: Material) -> None:
@@ -84,34 +84,34 @@ def check_no_root_lost(state: State, material: Material) -> None:
         raise CitadelError(f"{material.damage[0]}. Until then no root is removed, in case it is the damaged one")
 
 
-def want(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
+def want(state: State, target: Target, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
     """Starts a planned change, or raises with the reason not to."""
-    if wish == state.wanted:
-        return with_crls(_with_key(state, wish.authority.key_id, key), crls, now)
+    if target == state.wanted:
+        return with_crls(_with_key(state, target.authority.key_id, key), crls, now)
     if len(state.epochs) >= MAX_EPOCHS:
         raise CitadelError(
             f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
         )
     in_force = crls_in_force(state)
     changed = with_crls(state, crls, now)
-    if problem := unfit_to_sign(changed, wish.authority, now):
+    if problem := unfit_to_sign(changed, target.authority, now):
         raise CitadelError(problem)
-    if in_force and changed.crls and gaps(in_force, wish.authority.path):
-        wish = replace(wish, signs_from=now + state.policy.margin)
-    changed = with_wish(changed, wish, key, now, cause)
+    if in_force and changed.crls and gaps(in_force, target.authority.path):
+        target = replace(target, signs_from=now + state.policy.margin)
+    changed = with_target(changed, target, key, now, cause)
     check_change(state, changed, now, "the new CA cannot be trusted beside those in use")
     check_still_in_force(state, changed)
     return check_room(changed)
 
 
-def with_wish(state: State, wish: Wish, key: str, now: datetime, cause: str) -> State:
+def with_target(state: State, target: Target, key: str, now: datetime, cause: str) -> State:
     # A wish that never came to sign loses its key, so `abort` goes back to the one before it.
-    has_signed = any(epoch.answer.authority == state.wanted.authority for epoch in state.epochs)
-    previous = state.wanted if has_signed and wish.authority != state.wanted.authority else state.previous
-    state = replace(state, wanted=wish, previous=previous)
-    if state.keys.get(wish.authority.key_id) != key:
-        state = _with_key(state, wish.authority.key_id, key)
-    return state.noting(now, f"{cause}: {label_of(wish.authority.signer)} is wanted")
+    has_signed = any(epoch.config.authority == state.wanted.authority for epoch in state.epochs)
+    previous = state.wanted if has_signed and target.authority != state.wanted.authority else state.previous
+    state = replace(state, wanted=target, previous=previous)
+    if state.keys.get(target.authority.key_id) != key:
+        state = _with_key(state, target.authority.key_id, key)
+    return state.noting(now, f"{cause}: {label_of(target.authority.signer)} is wanted")
 
 
 def _with_key(state: State, name: str, reference: str) -> State:
@@ -132,7 +132,7 @@ def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | No
     for certificate in (*authority.path, *authority.roots):
         if key_id(certificate.public_key()) in state.barred:
             return f"the key of {name_of(certificate)} was dropped in an emergency and is barred: use a new key"
-    current = state.newest.answer.authority
+    current = state.newest.config.authority
     if authority == current:
         return None
     for certificate in revoked(state.crls, authority.path):
@@ -160,28 +160,28 @@ def abort(state: State, now: datetime) -> State:
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
 
 
-def emergency(state: State, wish: Wish, key: str, crls: Crls | None, now: datetime) -> State:
+def emergency(state: State, target: Target, key: str, crls: Crls | None, now: datetime) -> State:
     """The one change that breaks rule 2."""
     state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys))))
-    if wish.authority.key_id in state.keys:
+    if target.authority.key_id in state.keys:
         raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
-    if problem := unfit_to_sign(state, wish.authority, now):
+    if problem := unfit_to_sign(state, target.authority, now):
         raise CitadelError(problem)
     before, extra_roots = state, without_barred(state, state.extra_roots)
-    answer = Answer(wish.authority, extra_roots=extra_roots)
-    epoch = Epoch(state.newest.number + 1, answer, opened=now, horizon=now)
+    config = SigningConfig(target.authority, extra_roots=extra_roots)
+    epoch = Epoch(state.newest.number + 1, config, opened=now, horizon=now)
     state = replace(
         state,
-        wanted=wish,
+        wanted=target,
         previous=None,
         epochs=(epoch,),
-        keys={wish.authority.key_id: key},
+        keys={target.authority.key_id: key},
         moved_keys={},
         join_key=secrets.token_bytes(32),
         extra_roots=extra_roots,
         bridges=(),
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
-    text = f"Emergency, epoch {epoch.number}: {label_of(wish.authority.signer)} signs, and every other key is barred"
+    text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is barred"
     check_change(before, state, now, "the new CA cannot be trusted beside --extra-roots")
     return with_crls(state, crls, now).noting(now, text)

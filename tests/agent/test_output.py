@@ -40,7 +40,7 @@ def test_what_root_writes_belongs_to_the_folders_owner(tmp_path):
     assert {path.stat().st_uid for path in tmp_path.iterdir()} == {1337}
 
 
-def test_s9_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
+def test_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
     old, new = Root().identity(), Root().identity()
     for failing in itertools.count():
         write_identity(tmp_path, old)

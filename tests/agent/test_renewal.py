@@ -113,7 +113,7 @@ async def test_the_agent_recovers_as_its_token_root_and_ca_appear(ca, start, set
     assert await agent.first_identity() == WEB
 
 
-async def test_s11_a_new_root_file_brings_an_early_renewal_under_the_new_root(ca, start, settings):
+async def test_a_new_root_file_brings_an_early_renewal_under_the_new_root(ca, start, settings):
     agent = await start()
     ca.root = Root()
     ca.bundle = [ca.root]
@@ -146,7 +146,7 @@ async def written(agent, vm):
     return agent.catalog.identity
 
 
-async def test_s12_a_vm_shows_its_token_once_and_its_certificate_after_that(ca, start, vm):
+async def test_a_vm_shows_its_token_once_and_its_certificate_after_that(ca, start, vm):
     agent = await start(**vm)
     first = await written(agent, vm)
     await renew(agent)
@@ -157,7 +157,7 @@ async def test_s12_a_vm_shows_its_token_once_and_its_certificate_after_that(ca, 
 
 
 @pytest.mark.parametrize("by_certificate", [True, False])
-async def test_s13_an_agent_starts_from_its_files_without_a_token_or_a_ca(ca, start, settings, vm, by_certificate):
+async def test_an_agent_starts_from_its_files_without_a_token_or_a_ca(ca, start, settings, vm, by_certificate):
     stored = ca.root.identity()
     write_identity(vm["output_certs"], stored)
     settings.token_file.unlink()
@@ -166,7 +166,7 @@ async def test_s13_an_agent_starts_from_its_files_without_a_token_or_a_ca(ca, st
     assert agent.catalog.identity == stored
 
 
-async def test_s13_expired_files_are_not_served_and_a_new_token_is_asked_for(ca, start, settings, vm, logs):
+async def test_expired_files_are_not_served_and_a_new_token_is_asked_for(ca, start, settings, vm, logs):
     write_identity(vm["output_certs"], ca.root.identity(now=utc_now() - 2 * DAY))
     settings.token_file.unlink()
     agent = await start(wait=False, **vm)
@@ -183,7 +183,7 @@ async def test_a_token_outranks_files_that_another_workload_left(ca, start, vm):
     assert await agent.first_identity() == WEB
 
 
-async def test_s14_a_certificate_replaced_on_disk_is_shown_at_the_next_renewal(ca, start, vm):
+async def test_a_certificate_replaced_on_disk_is_shown_at_the_next_renewal(ca, start, vm):
     agent = await start(**vm)
     await written(agent, vm)
     replacement = ca.root.identity()

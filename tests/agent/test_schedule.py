@@ -107,7 +107,7 @@ async def test_a_year_of_renewals_suspends_and_outages_has_no_lapse_and_no_loop(
     assert len(world.attempts) - len(world.issued) < down / (0.8 * LONGEST_RETRY) + 30 * events.total()
 
 
-async def test_s1_a_jump_of_the_wall_clock_is_seen_within_a_second_and_later_renewals_are_on_time():
+async def test_a_jump_of_the_wall_clock_is_seen_within_a_second_and_later_renewals_are_on_time():
     world = World()
     await world.run(HOUR)
     assert await world.renewer.step() == SECOND
@@ -127,7 +127,7 @@ async def test_a_clock_that_is_set_back_does_not_postpone_a_retry():
     assert len(world.issued) == 1
 
 
-async def test_s3_the_leaf_is_served_through_an_outage_and_replaced_after_it():
+async def test_the_leaf_is_served_through_an_outage_and_replaced_after_it():
     world = World()
     await world.run(HOUR)
     first = world.catalog.secret("default")
@@ -139,7 +139,7 @@ async def test_s3_the_leaf_is_served_through_an_outage_and_replaced_after_it():
     assert world.catalog.secret("default") not in (first, None)
 
 
-def test_s5_agents_that_start_together_renew_evenly_over_a_window():
+def test_agents_that_start_together_renew_evenly_over_a_window():
     now, chance = utc_now(), random.Random(5)
     plans = [after_success(now, now + DAY, 0.5, 0.01, chance.random()) for _ in range(1000)]
     by_minute = Counter((plan.due - now - 12 * HOUR) // MINUTE for plan in plans)
@@ -148,7 +148,7 @@ def test_s5_agents_that_start_together_renew_evenly_over_a_window():
 
 
 @pytest.mark.parametrize("fault", [CitadelError("the CA is down"), RuntimeError("a fault of our own")])
-async def test_s15_retries_stay_at_the_cap_however_long_the_outage(fault):
+async def test_retries_stay_at_the_cap_however_long_the_outage(fault):
     world = World()
     world.fault = fault
     await world.run(6 * HOUR)

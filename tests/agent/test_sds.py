@@ -44,7 +44,7 @@ async def test_a_stream_that_opens_before_the_ca_waits_for_it(ca, start, connect
     assert agent.unready() is None
 
 
-async def test_s7_neither_an_ack_nor_a_nack_causes_a_push_or_a_signing(ca, start, connect, logs):
+async def test_neither_an_ack_nor_a_nack_causes_a_push_or_a_signing(ca, start, connect, logs):
     agent = await start()
     stream = await connect().subscribe(*BOTH)
     await stream.receive()
@@ -160,7 +160,7 @@ async def test_a_client_that_never_reads_delays_no_other_and_is_forgotten_when_i
     await until(lambda: len(agent.sds.subscriptions) == 1)
 
 
-async def test_s10_when_root_and_leaf_change_together_both_arrive_in_a_safe_order(ca, start, connect, monkeypatch):
+async def test_when_root_and_leaf_change_together_both_arrive_in_a_safe_order(ca, start, connect, monkeypatch):
     monkeypatch.setattr(sds, "_ANSWER_PATIENCE", timedelta(minutes=1))
     agent = await start()
     leaves, roots = await connect().subscribe("default"), await connect().subscribe("ROOTCA")

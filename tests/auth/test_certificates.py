@@ -23,7 +23,7 @@ from citadel.pki.leaf import LeafSigner, Validity
 from citadel.pki.roots import cross_sign, make_root
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import targets
-from citadel.trust.state import Answer
+from citadel.trust.state import SigningConfig
 from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
 NOW, DAY = utc_now(), timedelta(days=1)
@@ -32,7 +32,7 @@ ROOT_KEY, KEY = generate_key(), generate_key()
 ROOT = make_root(ROOT_KEY, "cluster.local", NOW, 10 * DAY)
 INTERMEDIATE = cross_sign(make_root(KEY, "cluster.local", NOW, 10 * DAY), ROOT, ROOT_KEY, NOW, NOW + 5 * DAY)
 SIGNER = LeafSigner(INTERMEDIATE, KEY)
-OURS = STATE.with_epoch(replace(STATE.newest, answer=Answer(Authority((INTERMEDIATE, ROOT), (ROOT,)))))
+OURS = STATE.with_epoch(replace(STATE.newest, config=SigningConfig(Authority((INTERMEDIATE, ROOT), (ROOT,)))))
 GATEWAYS = (ip_network("10.1.0.0/16"),)
 
 
@@ -57,7 +57,7 @@ def escaped(*certificates):
     return quote(certificates_pem(certificates))
 
 
-async def test_s12_a_certificate_renews_its_own_identity_when_the_token_has_expired():
+async def test_a_certificate_renews_its_own_identity_when_the_token_has_expired():
     expired = mint_join_token(JOIN_KEY, SpiffeId.parse(DB), DAY, NOW - 2 * DAY)
     async with open_gate(state=OURS, client_certificates=True, trusted_node_accounts=("vm/db",)) as gate:
         grant = await gate.admit(expired, certificate=LEAF)
@@ -157,7 +157,7 @@ def test_no_subject_can_add_a_field(subject):
 
 async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
     state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
-    state = targets.emergency(state, *targets.generate_wish(state.policy, NOW), None, NOW)
+    state = targets.emergency(state, *targets.generated_target(state.policy, NOW), None, NOW)
     headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
     async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:
         verdicts = [await gate.verdict(headers=forwarded(header), peer="10.1.2.3") for header in headers]

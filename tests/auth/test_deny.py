@@ -88,7 +88,7 @@ def test_a_change_replaces_the_same_target_and_prunes_what_has_expired(state):
     again = denial("identity", replace(CART, trust_domain="alias"), "again")
     state = deny_list.with_denial(state, again, LATER)
     assert state.denials == (again,)
-    target = deny_list.target_of("identity", str(CART))
+    target = deny_list.denial_key("identity", str(CART))
     state = deny_list.without_denial(state, target, LATER)
     assert state.denials == ()
     with pytest.raises(CitadelError, match="not on the deny list"):
@@ -107,4 +107,4 @@ def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
 
 def test_denials_outlast_an_emergency_rotation(state):
     state = deny_list.with_denial(state, denial("node", "n1"), NOW)
-    assert targets.emergency(state, *targets.generate_wish(state.policy, NOW), None, NOW).denials == state.denials
+    assert targets.emergency(state, *targets.generated_target(state.policy, NOW), None, NOW).denials == state.denials

@@ -147,7 +147,7 @@ async def test_every_lifecycle_event_gets_token_reviews_verdict(each_cluster):
     assert later == {name: verdict.replace("revoked", "rejected") for name, verdict in verdicts.items()}
 
 
-async def test_t8_a_pod_is_refused_sixty_seconds_past_its_deletion_time(cluster, namespace):
+async def test_a_pod_is_refused_sixty_seconds_past_its_deletion_time(cluster, namespace):
     """Only etcd can hold a deletion time in the past, so it is written there instead of waiting a minute."""
     tokens = {}
     for name, seconds in (("within", 30), ("past", 61)):
@@ -158,13 +158,13 @@ async def test_t8_a_pod_is_refused_sixty_seconds_past_its_deletion_time(cluster,
         assert await compare(gate, cluster, tokens["past"]) == "token_revoked"
 
 
-async def test_t12_a_signed_token_with_no_expiry_is_refused(cluster, namespace):
+async def test_a_signed_token_with_no_expiry_is_refused(cluster, namespace):
     token = resign(cluster.pod_token(namespace, "p"), cluster.keys[0], exp=None)
     async with open_gate(least_kubeconfig(cluster)) as gate:
         assert await gate.verdict(token) == "token_expired"
 
 
-async def test_t7_verdicts_agree_while_a_key_is_added_and_the_old_one_withdrawn(second_cluster):
+async def test_verdicts_agree_while_a_key_is_added_and_the_old_one_withdrawn(second_cluster):
     cluster, namespace = second_cluster, second_cluster.create_namespace()
     old_keys, old = cluster.keys, cluster.pod_token(namespace, "p")
     async with open_gate(least_kubeconfig(cluster)) as gate:

@@ -49,7 +49,7 @@ async def test_a_known_pod_costs_no_call_and_counts_until_the_last_twin_goes(
         await gate.until("not_on_node", ztunnel, impersonate=app)
 
 
-async def test_z1_a_pod_that_the_cache_has_not_heard_of_is_served_in_the_same_call(
+async def test_a_pod_that_the_cache_has_not_heard_of_is_served_in_the_same_call(
     cluster, namespace, proxy, ztunnel, gate_for
 ):
     async with gate_for() as gate:
@@ -62,14 +62,14 @@ async def test_z1_a_pod_that_the_cache_has_not_heard_of_is_served_in_the_same_ca
         assert await gate.verdict(newer, impersonate=spiffe(namespace, "app")) == "token-review"
 
 
-async def test_z2_an_unlisted_proxy_is_refused_with_its_name_the_list_and_the_setting(namespace, ztunnel, gate_for):
+async def test_an_unlisted_proxy_is_refused_with_its_name_the_list_and_the_setting(namespace, ztunnel, gate_for):
     async with gate_for(trusted_node_accounts=("istio-system/ztunnel",)) as gate:
         refusal = await gate.refusal(ztunnel, impersonate=spiffe(namespace, "ztunnel"))
     assert refusal.reason == "caller_not_trusted"
     assert all(part in str(refusal) for part in (f"{namespace}/ztunnel", "istio-system/ztunnel", "CA_TRUSTED_NODE"))
 
 
-async def test_z3_another_node_and_a_replaced_caller_have_different_reasons(cluster, namespace, ztunnel, gate_for):
+async def test_another_node_and_a_replaced_caller_have_different_reasons(cluster, namespace, ztunnel, gate_for):
     cluster.create_pod(namespace, "app", account="app", node="two")
     # TokenReview repeats its yes for ten seconds, so the old token gets as far as the check of its pod.
     async with gate_for(watches=["pods"], token_check=TokenCheck.REVIEW) as gate:
@@ -116,7 +116,7 @@ async def test_refused_look_ups_do_not_open_the_stale_cache(cluster, namespace, 
     async with gate_for() as gate:
         proxy.hang(path="watch=true")
         cluster.delete_pod(namespace, "app")
-        gate.keeper.kubernetes.find_cluster("").placement_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.find_cluster("").placement_age = lambda: timedelta(minutes=5)
         asking = (gate.verdict(ztunnel, impersonate=spiffe(namespace, "app")) for _ in range(100))
         assert set(await asyncio.gather(*asking)) == {"not_on_node", "auth_overloaded"}
 
@@ -131,5 +131,5 @@ async def test_without_the_api_server_known_pods_last_until_the_limit(cluster, n
         await gate.until("auth_unavailable", ztunnel, impersonate=spiffe(namespace, "unknown"))
         await until(lambda: gate.metric("citadel_cache_age_seconds", resource="pods") > 3)
         assert await gate.verdict(ztunnel, impersonate=app) == "token-review"
-        await until(gate.keeper.unready)
+        await until(gate.authenticator.unready)
         assert await gate.verdict(ztunnel, impersonate=app) == "auth_unavailable"

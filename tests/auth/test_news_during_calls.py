@@ -23,7 +23,7 @@ def token(cluster, namespace):
 
 async def verdict_after(news, gate, proxy, token, answered):
     """Asks with a stale cache, and lets the review end only once `news` has."""
-    watched = gate.keeper.kubernetes.find_cluster("")
+    watched = gate.authenticator.kubernetes.find_cluster("")
     watched.token_age = lambda: timedelta(minutes=5)
     held = proxy.hold_reply(**REVIEW)
     asking = asyncio.create_task(gate.verdict(token))
@@ -57,7 +57,7 @@ async def test_a_token_that_expires_during_its_review_is_refused(cluster, proxy,
 @ENDINGS
 async def test_a_key_that_is_withdrawn_during_a_review_vouches_for_nobody(cluster, proxy, token, answered):
     async def withdrawal(watched):
-        watched.keyring.current = KeySet(cluster.issuer, {})
+        watched.jwks.current = KeySet(cluster.issuer, {})
 
     async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
         assert await verdict_after(withdrawal, gate, proxy, token, answered) == "token_signature"
@@ -70,7 +70,7 @@ async def node_proxy(cluster, namespace, proxy):
     async with open_gate(
         least_kubeconfig(cluster, proxy=proxy), trusted_node_accounts=(f"{namespace}/ztunnel",)
     ) as gate:
-        watched = gate.keeper.kubernetes.find_cluster("")
+        watched = gate.authenticator.kubernetes.find_cluster("")
         watched.placement_age = lambda: timedelta(minutes=5)
         yield watched, lambda: asyncio.create_task(gate.verdict(token, impersonate=spiffe(namespace, "app")))
 
@@ -116,7 +116,7 @@ async def test_a_review_that_fails_inside_the_api_server_is_an_outage(
     cluster, proxy, token, unreadable, check, verdict
 ):
     async with open_gate(least_kubeconfig(cluster, proxy=proxy), token_check=check) as gate:
-        gate.keeper.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
         proxy.answer({"status": {"error": "service account token has been invalidated"}}, **REVIEW)
         assert await gate.verdict(token) == "token_rejected", "with its storage readable, the server is believed"
         proxy.fail(500, path=f"{unreadable}.fieldSelector")

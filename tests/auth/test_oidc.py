@@ -74,7 +74,7 @@ async def test_a_token_needs_the_issuers_key_its_dates_an_audience_and_an_accoun
         assert str((await gate.admit(issuer.token())).identity) == spiffe("vm", "db")
 
 
-async def test_t7_a_new_key_causes_one_shared_fetch_that_also_drops_the_old_key(issuer):
+async def test_a_new_key_causes_one_shared_fetch_that_also_drops_the_old_key(issuer):
     old = issuer.token()
     async with open_gate(jwt_rule=issuer.rule()) as gate:
         assert await gate.verdict(old) == "oidc"

@@ -48,7 +48,7 @@ async def test_each_token_is_checked_only_by_the_cluster_that_its_caller_names(m
         assert gate.metric("citadel_cache_age_seconds", cluster="east", resource="pods") < 60
 
 
-async def test_z5_a_node_proxy_gets_only_pods_of_its_own_cluster_and_only_while_that_is_registered(mesh):
+async def test_a_node_proxy_gets_only_pods_of_its_own_cluster_and_only_while_that_is_registered(mesh):
     namespace = mesh.namespace
     ztunnel = mesh.remote.pod_token(namespace, "ztunnel", account="ztunnel", node="same-name")
     mesh.remote.create_pod(namespace, "there", account="there", node="same-name")
@@ -64,7 +64,7 @@ async def test_z5_a_node_proxy_gets_only_pods_of_its_own_cluster_and_only_while_
         assert gate.metric("citadel_cache_objects", cluster="east", resource="pods") is None
 
 
-async def test_t11_new_credentials_take_over_once_loaded_and_the_old_serve_until_then(mesh):
+async def test_new_credentials_take_over_once_loaded_and_the_old_serve_until_then(mesh):
     token = mesh.remote.pod_token(mesh.namespace, "p")
     with FaultProxy(mesh.remote) as old, FaultProxy(mesh.remote) as new:
         mesh.register("east", east=mesh.kubeconfig(proxy=old))
@@ -84,7 +84,7 @@ async def test_an_account_that_cannot_watch_accounts_is_served_by_token_review(m
     mesh.register("east", east=mesh.kubeconfig(watches=["pods"]))
     async with mesh.open() as gate:
         await until(lambda: gate.metric("citadel_cache_objects", cluster="east", resource="pods"))
-        assert (await gate.verdict(token, cluster_id="east"), gate.keeper.unready()) == ("token-review", None)
+        assert (await gate.verdict(token, cluster_id="east"), gate.authenticator.unready()) == ("token-review", None)
 
 
 async def test_a_secret_cannot_take_an_id_in_use_and_needs_its_label(mesh):
@@ -131,7 +131,7 @@ async def test_a_cluster_that_is_removed_during_a_call_to_it_vouches_for_nobody(
         mesh.register("east", east=mesh.kubeconfig(proxy=proxy))
         async with mesh.open(trusted_node_accounts=(f"{mesh.namespace}/ztunnel",)) as gate:
             await gate.until("token", token, **request)
-            setattr(gate.keeper.kubernetes.find_cluster("east"), stale, lambda: timedelta(minutes=5))
+            setattr(gate.authenticator.kubernetes.find_cluster("east"), stale, lambda: timedelta(minutes=5))
             held = proxy.hang(path=call)
             asking = asyncio.create_task(gate.verdict(token, **request))
             await until(lambda: held.hits)

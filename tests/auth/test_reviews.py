@@ -36,7 +36,7 @@ async def test_review_mode_needs_no_other_permission_and_merges_equal_tokens(clu
     assert proxy.count(**REVIEW) == 1
 
 
-async def test_t1_a_crowd_behind_slow_reviews_is_bounded_and_told_to_retry(cluster, namespace, proxy, token):
+async def test_a_crowd_behind_slow_reviews_is_bounded_and_told_to_retry(cluster, namespace, proxy, token):
     cluster.ensure(f"/api/v1/namespaces/{namespace}/secrets", {"metadata": {"name": "s"}})
     needs_review = cluster.token(namespace, "default", bound=("Secret", "s"))
     crowd = [resign(needs_review, cluster.keys[0], jti=str(number)) for number in range(600)]
@@ -46,13 +46,13 @@ async def test_t1_a_crowd_behind_slow_reviews_is_bounded_and_told_to_retry(clust
         await until(lambda: proxy.count(**REVIEW) >= 16)
         assert Counter(task.result() for task in asking if task.done()) == {"auth_overloaded": 600 - 128}
         assert proxy.count(**REVIEW) == 16
-        assert (await gate.verdict(token), gate.keeper.unready()) == ("token", None)
+        assert (await gate.verdict(token), gate.authenticator.unready()) == ("token", None)
         proxy.heal()
         assert set(await asyncio.gather(*asking)) - {"auth_unavailable"} == {"auth_overloaded", "token-review"}
 
 
 @pytest.mark.parametrize("status", [429, 503, 403, None])
-async def test_t2_a_failed_review_is_retryable_and_not_remembered(cluster, proxy, token, status, monkeypatch):
+async def test_a_failed_review_is_retryable_and_not_remembered(cluster, proxy, token, status, monkeypatch):
     async with reviewing(cluster, proxy) as gate:
         with monkeypatch.context() as patch:
             if status:
@@ -65,14 +65,14 @@ async def test_t2_a_failed_review_is_retryable_and_not_remembered(cluster, proxy
         assert await gate.verdict(token) == "token-review"
 
 
-async def test_t3_reviews_reuse_their_connections(cluster, proxy, token):
+async def test_reviews_reuse_their_connections(cluster, proxy, token):
     async with reviewing(cluster, proxy) as gate:
         assert {await gate.verdict(token) for _ in range(100)} == {"token-review"}
     assert proxy.count(**REVIEW) == 100
     assert proxy.connections <= 2
 
 
-async def test_t4_the_api_servers_audience_is_refused_until_it_is_listed(cluster, namespace, token):
+async def test_the_api_servers_audience_is_refused_until_it_is_listed(cluster, namespace, token):
     for_api, kubeconfig = cluster.token(namespace, "default", pod="p", audiences=()), least_kubeconfig(cluster)
     async with open_gate(kubeconfig) as gate:
         message = str(await gate.refusal(for_api))
@@ -81,14 +81,14 @@ async def test_t4_the_api_servers_audience_is_refused_until_it_is_listed(cluster
         assert await gate.verdict(for_api) == "token"
 
 
-async def test_t6_the_review_is_asked_about_our_audience(cluster, namespace, proxy, token):
+async def test_the_review_is_asked_about_our_audience(cluster, namespace, proxy, token):
     async with reviewing(cluster, proxy) as gate:
         for audiences in ((), ["vault"]):
             other = cluster.token(namespace, "default", pod="p", audiences=audiences)
             assert await gate.verdict(other) == "token_rejected"
 
 
-async def test_t7_t9_a_flood_of_bad_tokens_is_bounded_and_starves_nobody(cluster, namespace, proxy, token):
+async def test_a_flood_of_bad_tokens_is_bounded_and_starves_nobody(cluster, namespace, proxy, token):
     key = ec_key()
     flood = [resign(token, key, algorithm="ES256", kid=f"key-{number}") for number in range(1000)]
     cluster.create_node("n")
@@ -108,7 +108,7 @@ async def test_t7_t9_a_flood_of_bad_tokens_is_bounded_and_starves_nobody(cluster
     assert proxy.count("GET", "jwks") <= 2 + seconds / 2
 
 
-async def test_t8_a_deleted_pod_is_refused_though_token_review_still_remembers_it(cluster, namespace, token):
+async def test_a_deleted_pod_is_refused_though_token_review_still_remembers_it(cluster, namespace, token):
     async with open_gate(least_kubeconfig(cluster)) as gate:
         assert cluster.review(token)["authenticated"]
         cluster.delete_pod(namespace, "p")
@@ -116,7 +116,7 @@ async def test_t8_a_deleted_pod_is_refused_though_token_review_still_remembers_i
         assert cluster.review(token)["authenticated"]
 
 
-async def test_t10_an_unknown_cluster_id_is_refused_with_both_ids_and_never_tried(cluster, proxy, token):
+async def test_an_unknown_cluster_id_is_refused_with_both_ids_and_never_tried(cluster, proxy, token):
     async with reviewing(cluster, proxy, cluster_aliases={"home": "Kubernetes"}) as gate:
         message = str(await gate.refusal(token, cluster_id="east"))
         assert all(part in message for part in ("'east'", "'Kubernetes'", "CLUSTER_ID"))
@@ -150,10 +150,10 @@ async def test_a_cluster_that_hides_its_keys_is_served_by_token_review(cluster, 
 async def test_readiness_names_a_missing_permission_and_follows_its_grant(cluster, namespace):
     cluster.grant(namespace, "citadel", [watching("pods")])
     async with open_gate(cluster.kubeconfig(account=(namespace, "citadel")), ready=False) as gate:
-        await until(lambda: 'cannot list resource "serviceaccounts"' in gate.keeper.unready())
+        await until(lambda: 'cannot list resource "serviceaccounts"' in gate.authenticator.unready())
         assert gate.metric("citadel_cache_age_seconds", resource="serviceaccounts") == float("inf")
         cluster.grant(namespace, "citadel", [watching("serviceaccounts")])
-        await until(lambda: gate.keeper.unready() is None)
+        await until(lambda: gate.authenticator.unready() is None)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_lane
     async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
         proxy.hang(path="watch=true")
         cluster.delete_pod(namespace, "p")
-        gate.keeper.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
         crowd = await asyncio.gather(*(gate.verdict(token) for _ in range(200)))
         repeats = [await gate.verdict(token) for _ in range(100)]
         assert {*crowd, *repeats} == {"token_rejected", "auth_overloaded"}
@@ -184,6 +184,6 @@ async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_lane
 async def test_a_stale_cache_serves_a_crowd_while_the_api_server_gives_no_answer(cluster, proxy, token):
     async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
         proxy.fail(503, **REVIEW)
-        gate.keeper.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
         assert await gate.verdict(token) == "token"
         assert set(await asyncio.gather(*(gate.verdict(token) for _ in range(200)))) == {"token"}

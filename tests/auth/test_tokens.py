@@ -120,7 +120,7 @@ def test_only_a_number_in_the_future_passes_as_an_expiry(expiry):
 
 
 @pytest.mark.parametrize("received", ["kubernetes.default.svc", "https://kubernetes.default", ["https://"], [], None])
-def test_t5_audiences_match_exactly(received):
+def test_audiences_match_exactly(received):
     expected = ["https://kubernetes.default.svc"]
     assert reason(check_audience, received, expected, "TOKEN_AUDIENCES") == "token_audience"
     assert reason(check_audience, expected[0], expected, "TOKEN_AUDIENCES") is None
@@ -174,7 +174,7 @@ def test_a_review_must_name_a_service_account(change, expected):
 
 
 @pytest.mark.parametrize("audiences", [None, [], ["other"]])
-def test_t6_a_review_that_says_yes_without_our_audience_is_refused(audiences):
+def test_a_review_that_says_yes_without_our_audience_is_refused(audiences):
     assert reason(read_review, REVIEW | {"audiences": audiences}, AuthSettings()) == "token_audience"
 
 

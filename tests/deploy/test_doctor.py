@@ -31,7 +31,7 @@ class Patient(Mesh):
         self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}
         self.audience, self.ztunnel_account, self.mesh_config = "istio-ca", "ztunnel", "trustDomain: cluster.local"
         self.services = ["istiod-canary"]
-        bundle = certificates_pem(self.trust.newest.answer.bundle)
+        bundle = certificates_pem(self.trust.newest.config.bundle)
         self.published = {self.system: bundle, self.shop: bundle}
 
     def create(self, namespace, resource, name, data):
@@ -100,13 +100,13 @@ def unattended_for_a_month(mesh):
 
 
 def extra_root_not_published(mesh):
-    answer = replace(mesh.trust.newest.answer, extra_roots=(make_ca("Partner").certificate,))
-    mesh.trust = mesh.trust.with_epoch(replace(mesh.trust.newest, answer=answer))
+    config = replace(mesh.trust.newest.config, extra_roots=(make_ca("Partner").certificate,))
+    mesh.trust = mesh.trust.with_epoch(replace(mesh.trust.newest, config=config))
 
 
 def extra_root_alone(mesh):
     extra_root_not_published(mesh)
-    mesh.published[mesh.shop] = pem(*mesh.trust.newest.answer.extra_roots)
+    mesh.published[mesh.shop] = pem(*mesh.trust.newest.config.extra_roots)
 
 
 def surplus_root(mesh):

@@ -70,7 +70,7 @@ def test_an_unmodified_spiffe_client_receives_its_identity_and_rotations(agent, 
     agent.wait_until(lambda: serials() <= {int(line["serial"], 16) for line in agent.events("renewed")}, "its log")
 
 
-def test_s8_an_idle_stream_is_sent_each_new_leaf_before_the_last_expires(agent):
+def test_an_idle_stream_is_sent_each_new_leaf_before_the_last_expires(agent):
     with grpc.insecure_channel(f"unix:{agent.socket}") as channel:
         method = channel.stream_stream(
             f"{SDS}/StreamSecrets", DiscoveryRequest.SerializeToString, DiscoveryResponse.FromString
@@ -89,7 +89,7 @@ def test_s8_an_idle_stream_is_sent_each_new_leaf_before_the_last_expires(agent):
             requests.put(None)
 
 
-def test_s9_files_are_renewed_with_no_client_and_each_set_matches(ca, agent):
+def test_files_are_renewed_with_no_client_and_each_set_matches(ca, agent):
     seen = set()
 
     def read():
@@ -101,7 +101,7 @@ def test_s9_files_are_renewed_with_no_client_and_each_set_matches(ca, agent):
     agent.wait_until(read, "three sets of files")
 
 
-def test_s2_a_new_leaf_is_already_valid_on_a_node_30_seconds_behind_and_sigterm_cleans_up(ca):
+def test_a_new_leaf_is_already_valid_on_a_node_30_seconds_behind_and_sigterm_cleans_up(ca):
     with Agent.of(ca, "shop/late", "--output-certs", ca.folder / "late") as agent:
         agent.ready()
         assert read_identity(ca.folder / "late", utc_now() - timedelta(seconds=30))
@@ -122,7 +122,7 @@ def test_a_refused_agent_is_alive_unready_and_says_why(ca):
         assert agent.metric("citadel_agent_cert_expiry_seconds") == 0
 
 
-def test_s12_s13_a_vm_joins_once_follows_a_root_rotation_and_resumes_after_a_reboot(tmp_path):
+def test_a_vm_joins_once_follows_a_root_rotation_and_resumes_after_a_reboot(tmp_path):
     mtls, certs, roots = f"127.0.0.1:{free_port()}", tmp_path / "certs", tmp_path / "first-root.pem"
     flags = ["--mtls-addr", mtls, "--output-certs", certs, "--ttl", "10s", "--grace-ratio", "0.9"]
     with Ca(tmp_path, "--mtls-listen", mtls, "--default-ttl", "10s", "--rotation-margin", "1s") as ca:

@@ -156,7 +156,7 @@ def test_a_malformed_identity_is_refused(cluster, namespace, ca, ztunnel, identi
     assert served(ca, ztunnel, impersonate=identity.format(namespace)) == "identity_malformed"
 
 
-def test_z4_nothing_in_the_request_widens_the_identity(cluster, namespace, ca, ztunnel):
+def test_nothing_in_the_request_widens_the_identity(cluster, namespace, ca, ztunnel):
     key, admin = generate_key(), x509.UniformResourceIdentifier(spiffe("kube-system", "admin"))
     greedy = (
         x509.CertificateSigningRequestBuilder(x509.Name([]))
@@ -171,15 +171,13 @@ def test_z4_nothing_in_the_request_widens_the_identity(cluster, namespace, ca, z
     assert served(ca, ztunnel, impersonate=spiffe(namespace, "app", "foreign.example")) == "foreign_trust_domain"
 
 
-def test_z9_no_cluster_id_means_the_local_cluster_and_an_empty_trust_domain_is_malformed(
-    cluster, namespace, ca, ztunnel
-):
+def test_no_cluster_id_means_the_local_cluster_and_an_empty_trust_domain_is_malformed(cluster, namespace, ca, ztunnel):
     cluster.create_pod(namespace, "app", account="app", node="one")
     assert served(ca, ztunnel, impersonate=spiffe(namespace, "app")) == spiffe(namespace, "app")
     assert served(ca, ztunnel, impersonate=spiffe(namespace, "app", "")) == "identity_malformed"
 
 
-def test_o4_both_trust_domains_are_issued_during_a_declared_move(cluster, namespace, ca, ztunnel):
+def test_both_trust_domains_are_issued_during_a_declared_move(cluster, namespace, ca, ztunnel):
     token = cluster.pod_token(namespace, "app", account="app", node="one")
     old, new = spiffe(namespace, "app", OLD_DOMAIN), spiffe(namespace, "app")
     assert [served(ca, ztunnel, impersonate=old), served(ca, ztunnel, impersonate=new)] == [old, new]
@@ -187,7 +185,7 @@ def test_o4_both_trust_domains_are_issued_during_a_declared_move(cluster, namesp
     assert "peers need them all in meshConfig.trustDomainAliases first" in ca.process.output()
 
 
-def test_s12_a_vm_renews_by_certificate_and_a_gateway_forwards_one(tmp_path):
+def test_a_vm_renews_by_certificate_and_a_gateway_forwards_one(tmp_path):
     address, db = f"127.0.0.1:{free_port()}", spiffe("vm", "db")
     settings = {"TRUSTED_GATEWAY_CIDR": "127.0.0.1/32", "CA_TRUSTED_NODE_ACCOUNTS": "vm/db"}
     key = generate_key()

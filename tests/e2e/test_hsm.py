@@ -140,12 +140,12 @@ import sys
 from citadel.durations import utc_now
 from citadel.keys.manager import open_key
 from citadel.trust.state import Policy
-from citadel.trust.targets import generate_wish
+from citadel.trust.targets import generated_target
 
 policy = Policy(key_store=sys.argv[1])
-(_, lost), (wish, stored) = generate_wish(policy, utc_now()), generate_wish(policy, utc_now())
-open_key(stored, wish.authority.root)
-assert lost == stored != generate_wish(policy, utc_now())[1]
+(_, lost), (target, stored) = generated_target(policy, utc_now()), generated_target(policy, utc_now())
+open_key(stored, target.authority.root)
+assert lost == stored != generated_target(policy, utc_now())[1]
 """
     subprocess.run([sys.executable, "-c", script, hsm.uri()], env={**os.environ, **hsm.env}, check=True, timeout=60)
     assert len(hsm.private_keys()) == 2

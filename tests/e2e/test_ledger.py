@@ -14,7 +14,7 @@ def written(ca, count):
     wait_for(lambda: ca.metric("citadel_ledger_written_total") >= count, "the ledger to catch up")
 
 
-def test_o1_default_records_say_who_renewed_between_two_times(tmp_path):
+def test_default_records_say_who_renewed_between_two_times(tmp_path):
     with Ca(tmp_path) as ca:
         other, token = ca.token("shop/pay"), ca.token("shop/cart")
         ca.sign(other)
@@ -35,7 +35,7 @@ def test_o1_default_records_say_who_renewed_between_two_times(tmp_path):
     assert signature.encode() not in (ca.state / "ledger.sqlite").read_bytes()
 
 
-def test_r2_r3_status_counts_who_has_moved_and_names_who_has_not(tmp_path):
+def test_status_counts_who_has_moved_and_names_who_has_not(tmp_path):
     with Ca(tmp_path) as ca:
         prompt, late = ca.token("shop/cart"), ca.token("shop/pay")
         ca.sign(prompt)

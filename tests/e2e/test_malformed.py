@@ -47,14 +47,14 @@ def assert_unharmed(ca, token):
     ],
     ids=["empty", "no token", "empty parts", "cut off", "deeply nested", "over the limit", "over the transport's"],
 )
-def test_o6_a_malformed_header_gets_a_clean_error(ca, token, header, code):
+def test_a_malformed_header_gets_a_clean_error(ca, token, header, code):
     headers = [("authorization", header.format(half=token[: len(token) // 2]))]
     assert refusal_of(lambda: ca.sign(headers=headers)).code() == code
     assert_unharmed(ca, token)
 
 
 @pytest.mark.parametrize("csr", ["", CSR[: len(CSR) // 2], CSR + "\n" * 17_000], ids=["empty", "cut off", "oversized"])
-def test_o6_a_malformed_csr_gets_a_clean_error_and_is_not_read_for_a_stranger(ca, token, csr):
+def test_a_malformed_csr_gets_a_clean_error_and_is_not_read_for_a_stranger(ca, token, csr):
     assert refusal_of(lambda: ca.sign(csr=csr)).code() == Code.UNAUTHENTICATED
     assert refusal_of(lambda: ca.sign(token, csr=csr)).code() == Code.INVALID_ARGUMENT
     assert_unharmed(ca, token)
@@ -70,7 +70,7 @@ def test_o6_a_malformed_csr_gets_a_clean_error_and_is_not_read_for_a_stranger(ca
     ],
     ids=["empty", "cut off", "not protobuf", "oversized"],
 )
-def test_o6_a_malformed_message_gets_a_clean_error_and_the_connection_goes_on(ca, token, message, code):
+def test_a_malformed_message_gets_a_clean_error_and_the_connection_goes_on(ca, token, message, code):
     with ca.channel() as channel:
         assert refusal_of(lambda: channel.unary_unary(METHOD)(message, timeout=20)).code() == code
         assert sign(channel, token)
@@ -79,7 +79,7 @@ def test_o6_a_malformed_message_gets_a_clean_error_and_the_connection_goes_on(ca
 
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 @pytest.mark.parametrize("data", [b"", PREFACE[:9], PREFACE + b"\xff" * 999], ids=["empty", "cut off", "bad frame"])
-def test_o6_a_connection_that_is_not_grpc_does_no_harm(ca, token, data, tls):
+def test_a_connection_that_is_not_grpc_does_no_harm(ca, token, data, tls):
     connection = socket.create_connection(("127.0.0.1", int(ca.address.partition(":")[2])), timeout=20)
     if tls:
         context = ssl.create_default_context(cadata=ca.bundle().decode())

@@ -24,7 +24,7 @@ def change(ca, how):
 
 
 def emergency(state, now):
-    return targets.emergency(state, *targets.generate_wish(state.policy, now), None, now)
+    return targets.emergency(state, *targets.generated_target(state.policy, now), None, now)
 
 
 def denial(state, now):

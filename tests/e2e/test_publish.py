@@ -51,7 +51,7 @@ def test_a_new_namespace_gets_stamped_roots_and_an_empty_crl_as_from_istiod(stea
     assert metadata["annotations"]["citadel/state"] == ca.status()["id"]
 
 
-def test_r17_namespaces_outside_the_selector_and_those_that_istiod_skips_get_nothing(steady):
+def test_namespaces_outside_the_selector_and_those_that_istiod_skips_get_nothing(steady):
     mesh, _, _ = steady
     outside = mesh.cluster.create_namespace()
     mesh.cluster.request("PATCH", "/api/v1/namespaces/kube-public", {"metadata": {"labels": {"mesh": mesh.name}}})
@@ -92,7 +92,7 @@ def test_the_same_roots_as_istiod_wrote_them_are_stamped_but_keep_their_bytes(st
     assert mesh.cluster.get(mesh.path(namespace))["data"]["root-cert.pem"] == theirs
 
 
-def test_r17_a_competing_writer_is_reported_and_not_fought(steady):
+def test_a_competing_writer_is_reported_and_not_fought(steady):
     mesh, ca, roots = steady
     namespace, theirs = served_namespace(mesh), make_ca("Another control plane").certificate
     overwrites = 0
@@ -149,7 +149,7 @@ def test_the_old_root_stays_until_every_object_shows_the_new_one(mesh):
         wait_for(lambda: openssl_accepts(mesh.istiod_tls()["tls.crt"], pem(old)), "the bridge to the old root")
 
 
-def test_r14_a_renewed_root_reaches_the_bundle_and_the_tls_port_without_a_restart(mesh):
+def test_a_renewed_root_reaches_the_bundle_and_the_tls_port_without_a_restart(mesh):
     with mesh.ca(env=QUICK) as ca:
         (old,) = mesh.roots(mesh.system)
 
@@ -218,7 +218,7 @@ def test_a_rising_horizon_and_a_change_of_leader_rewrite_nothing(mesh):
         assert versions() == before
 
 
-def test_o2_o3_crls_are_published_when_whole_and_withdrawn_by_an_empty_file(mesh, tmp_path):
+def test_crls_are_published_when_whole_and_withdrawn_by_an_empty_file(mesh, tmp_path):
     root = make_ca("Root")
     first, second = make_ca("First", root), make_ca("Second", root)
     folder, whole = tmp_path / "cacerts", root.crl() + first.crl()

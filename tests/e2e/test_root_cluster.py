@@ -44,8 +44,8 @@ def test_envoy_fails_no_handshake_through_fast_slow_and_aborted_rotations_while_
 
         def step(signer, crossed, roots):
             def reached():
-                answer = (state := site.state()).newest.answer
-                return (answer.authority.signer, bool(answer.cross), len(answer.bundle)) == (
+                config = (state := site.state()).newest.config
+                return (config.authority.signer, bool(config.cross), len(config.bundle)) == (
                     signer,
                     crossed,
                     roots,
@@ -93,7 +93,7 @@ def test_envoy_fails_no_handshake_through_fast_slow_and_aborted_rotations_while_
     assert traffic.successes > 100
 
 
-def test_r15_ten_replicas_started_together_end_with_one_root(site, proxy):
+def test_ten_replicas_started_together_end_with_one_root(site, proxy):
     # Their creations are held back and let go together, so that they really race.
     proxy.hang(method="POST", path="/secrets$")
     with ExitStack() as stack:
@@ -103,7 +103,7 @@ def test_r15_ten_replicas_started_together_end_with_one_root(site, proxy):
         proxy.heal()
         for replica in replicas:
             replica.wait_ready()
-        token, bundle = site.token("web"), certificates_pem(site.state().newest.answer.bundle)
+        token, bundle = site.token("web"), certificates_pem(site.state().newest.config.bundle)
         assert {replica.sign(token, roots=bundle)[-1].encode() for replica in replicas} == {bundle}
     assert len(site.state().keys) == 1
     assert not {"labels", "ownerReferences", "annotations"} & site.secret()["metadata"].keys()
@@ -130,7 +130,7 @@ def test_each_write_of_a_rotation_can_fail_and_nothing_is_lost(site, proxy, faul
         after = site.state()
         assert (planning.hits, len(after.epochs)) == (1, 2)
         assert before.keys.items() < after.keys.items()
-        reply = ca.sign(token, roots=certificates_pem(before.newest.answer.bundle))
+        reply = ca.sign(token, roots=certificates_pem(before.newest.config.bundle))
         assert leaf_of(reply).issuer == after.wanted.authority.signer.subject
 
 
@@ -191,7 +191,7 @@ def test_cacerts_in_a_secret_are_followed_and_an_export_goes_to_one(site):
     site.put_secret("issued", as_cert_manager(first))
     with site.replica("--cacerts", f"secret://{site.namespace}/issued") as ca:
         site.put_secret("issued", as_cert_manager(second))
-        wait_for(lambda: site.state().newest.answer.authority.signer == second.certificate, "the second signer")
+        wait_for(lambda: site.state().newest.config.authority.signer == second.certificate, "the second signer")
         ca.run("root", "export", "--to", f"secret://{site.namespace}/cacerts", "--yes")
     exported = site.cluster.get(f"{site.secrets}/cacerts")["data"]
     assert {name: base64.b64decode(data) for name, data in exported.items()} == second.files()

@@ -124,7 +124,7 @@ def test_an_export_is_ca_files_that_another_ca_adopts(ca, tmp_path):
         assert openssl_accepts(other.sign(other.token())[0].encode(), ca.bundle())
 
 
-def test_r11_cacerts_are_followed_however_the_files_are_replaced(tmp_path):
+def test_cacerts_are_followed_however_the_files_are_replaced(tmp_path):
     root, mount = make_ca("root"), tmp_path / "mount"
     first, *later = (make_ca(f"signer {number}", root, life=(number + 1) * YEAR) for number in range(4))
     # As the kubelet does it: each name is a link through ..data, which is swapped.

@@ -83,7 +83,7 @@ def test_the_reply_is_a_leaf_with_istios_profile_and_then_the_roots(ca, token):
     assert openssl_accepts(pem(leaf), ca.bundle())
 
 
-def test_z4_a_csr_gives_only_its_key(ca, token):
+def test_a_csr_gives_only_its_key(ca, token):
     other = "spiffe://cluster.local/ns/kube-system/sa/admin"
     names = x509.SubjectAlternativeName([x509.UniformResourceIdentifier(other), x509.DNSName("bank.example")])
     subject = [x509.NameAttribute(x509.NameOID.COMMON_NAME, "admin")]
@@ -95,7 +95,7 @@ def test_z4_a_csr_gives_only_its_key(ca, token):
     assert leaf_of(ca.sign(too_long_for_a_common_name, csr=csr_of(generate_key(), subject))).subject == x509.Name([])
 
 
-def test_f13_the_signature_follows_the_ca_key_whatever_the_request_key(ca, token, tmp_path):
+def test_the_signature_follows_the_ca_key_whatever_the_request_key(ca, token, tmp_path):
     leaf = leaf_of(ca.sign(token, csr=make_csr(rsa_key())))
     assert leaf.signature_algorithm_oid == SignatureAlgorithmOID.ECDSA_WITH_SHA256
     assert extension(leaf, x509.KeyUsage).key_encipherment
@@ -109,7 +109,7 @@ def test_f13_the_signature_follows_the_ca_key_whatever_the_request_key(ca, token
 @pytest.mark.parametrize(
     ("asked", "span"), [(0, 86520), (-1, 86520), (1800, 1920), (100, 110), (90 * 86400, 90 * 86400 + 120)]
 )
-def test_s2_lifetimes_are_as_asked_and_backdated_by_at_most_a_tenth(ca, token, asked, span):
+def test_lifetimes_are_as_asked_and_backdated_by_at_most_a_tenth(ca, token, asked, span):
     leaf = leaf_of(ca.sign(token, ttl=asked))
     assert (leaf.not_valid_after_utc - leaf.not_valid_before_utc).total_seconds() == span
     assert leaf.not_valid_before_utc < datetime.now(UTC) - timedelta(seconds=9)

@@ -99,7 +99,7 @@ class Soak:
         assert state.id == self.last.id
         assert state.generation >= self.last.generation
         for epoch in self.last.epochs:
-            signer = epoch.answer.authority.key_id
+            signer = epoch.config.authority.key_id
             self.signers.add(signer)
             if signer not in state.keys:
                 assert epoch.horizon < now, "a key was dropped while its leaves could be in use"

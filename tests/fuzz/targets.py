@@ -14,14 +14,14 @@ from citadel.auth.certificates import parse_forwarded
 from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.tokens import check_algorithm, check_audience, check_dates, parse_token
 from citadel.durations import parse_duration
-from citadel.keys.hsm_uri import TokenUri
+from citadel.keys.hsm_uri import HsmUri
 from citadel.kube.kubeconfig import read_kubeconfig
 from citadel.pki.csr import make_csr, verify_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material
 from citadel.pki.pem import read_certificates, read_crls, read_key
 from citadel.pki.spiffe import SpiffeId
-from citadel.store.locations import parse_place
+from citadel.store.locations import parse_location
 from citadel.trust import status
 from citadel.trust.adoption import adopted_state
 from citadel.trust.codec import decode, encode
@@ -43,9 +43,9 @@ _KUBECONFIG = {
 _FLAGS = [
     (parse_duration, "1h30m"),
     (Address.parse, "[::1]:15012"),
-    (parse_place, "secret://a/b"),
+    (parse_location, "secret://a/b"),
     (SpiffeId.parse, str(_WEB)),
-    (lambda text: str(TokenUri.parse(text)), "pkcs11:token=a;id=%01?module-path=/m.so&pin-source=file:/pin"),
+    (lambda text: str(HsmUri.parse(text)), "pkcs11:token=a;id=%01?module-path=/m.so&pin-source=file:/pin"),
     (settings.parse_accounts, "istio-system/ztunnel,kube-system/ztunnel"),
     (settings.parse_aliases, "a=b,c=d"),
     (settings.parse_networks, "192.0.2.0/24,2001:db8::/32"),

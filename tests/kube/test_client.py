@@ -62,7 +62,7 @@ async def test_a_write_that_is_cut_off_has_no_status(cluster, namespace, proxy, 
     assert (cluster.get(f"{path}/a") is not None) == applied
 
 
-async def test_t11_a_replaced_token_file_is_used_without_a_restart(cluster, tmp_path):
+async def test_a_replaced_token_file_is_used_without_a_restart(cluster, tmp_path):
     config = cluster.kubeconfig_data()
     config["users"][0]["user"] = {"tokenFile": "token"}
     (tmp_path / "config").write_text(json.dumps(config))

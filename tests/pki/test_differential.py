@@ -53,7 +53,7 @@ def served(files, partial_chain):
     material = read_material(files, POLICY.trust_domain, now)
     check_dates(material.authority.path, now)
     state = adopted_state(POLICY, material, (), {}, now)
-    issuer = prepare_issuer(state.newest.answer, material.key, POLICY.trust_domain, now)
+    issuer = prepare_issuer(state.newest.config, material.key, POLICY.trust_domain, now)
     identity, csr = SpiffeId(POLICY.trust_domain, "shop", "web"), VerifiedCsr(key.public_key(), wants_common_name=True)
     leaf = issuer.signer.sign_workload(identity, csr, Validity.between(now, now + timedelta(hours=1)))
     *links, roots = (element.encode() for element in issuer.reply_tail)
@@ -83,8 +83,8 @@ def with_objections(cases, folder):
 @pytest.fixture(scope="module")
 def singles(tmp_path_factory):
     """Each trait on a root that signs leaves, on an intermediate, and on the root above one."""
-    places = [(1, 0), (2, 0), (2, 1)]
-    cases = [judged([(trait, level)], depth) for trait in TRAITS for depth, level in places]
+    queue = [(1, 0), (2, 0), (2, 1)]
+    cases = [judged([(trait, level)], depth) for trait in TRAITS for depth, level in queue]
     return with_objections(cases, tmp_path_factory.mktemp("singles"))
 
 

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 from citadel.ca.signer import prepare_issuer
 from citadel.pki.material import read_material
 from citadel.pki.pem import BadFile
-from citadel.trust.state import Answer
+from citadel.trust.state import SigningConfig
 from tests.testbed.authorities import YEAR, make_ca, openssl, openssl_accepts, pem, private_pem, rsa_key
 from tests.trust.world import DAY, Holder
 
@@ -47,7 +47,7 @@ def problem(files, passphrase=None):
 
 
 def issuer_of(material):
-    return prepare_issuer(Answer(material.authority), material.key, "cluster.local", datetime.now(UTC))
+    return prepare_issuer(SigningConfig(material.authority), material.key, "cluster.local", datetime.now(UTC))
 
 
 def rewrapped(text, width):
@@ -129,14 +129,14 @@ def test_openssls_other_outputs_load(options):
     assert read(CLEAN | {"root-cert.pem": openssl("x509", *options, stdin=CLEAN["root-cert.pem"])}) == read(CLEAN)
 
 
-def test_f4_a_parameters_block_before_the_key_is_skipped():
+def test_a_parameters_block_before_the_key_is_skipped():
     key = openssl("ecparam", "-name", "prime256v1") + private_pem(SIGNER.key, PrivateFormat.TraditionalOpenSSL)
     assert read(CLEAN | {"ca-key.pem": key}) == read(CLEAN)
 
 
 @pytest.mark.parametrize("form", [PrivateFormat.PKCS8, PrivateFormat.TraditionalOpenSSL])
 @pytest.mark.parametrize("ca", [SIGNER, make_ca("rsa", key=rsa_key())], ids=["EC", "RSA"])
-def test_f5_an_encrypted_key_takes_a_passphrase_or_says_so(ca, form):
+def test_an_encrypted_key_takes_a_passphrase_or_says_so(ca, form):
     clean = read(ca.files())
     assert read(ca.files() | {"ca-key.pem": private_pem(ca.key, form)}, b"not needed") == clean
     files = ca.files() | {"ca-key.pem": private_pem(ca.key, form, b"open sesame").replace(b"\n", b"\r\n")}
@@ -154,12 +154,12 @@ def test_a_pkcs12_archive_serves_as_key_and_certificates():
 
 
 @pytest.mark.parametrize("split", [1, 2])
-def test_f6_the_tls_layout_gives_the_same_authority(split):
+def test_the_tls_layout_gives_the_same_authority(split):
     files = {"tls.crt": pem(*SIGNER.path[:split]), "tls.key": CLEAN["ca-key.pem"], "ca.crt": pem(*SIGNER.path[split:])}
     assert read(files).authority == read(CLEAN).authority
 
 
-def test_f1_f7_a_reply_has_one_certificate_in_each_middle_element_and_all_roots_in_the_last():
+def test_a_reply_has_one_certificate_in_each_middle_element_and_all_roots_in_the_last():
     files = {name: data.rstrip() for name, data in CLEAN.items()}
     issuer = issuer_of(read(files | {"root-cert.pem": pem(ROOT.certificate, OTHER.certificate)}))
     elements = [pem(SIGNER.certificate), pem(MIDDLE.certificate), pem(ROOT.certificate, OTHER.certificate)]
@@ -170,7 +170,7 @@ def test_f1_f7_a_reply_has_one_certificate_in_each_middle_element_and_all_roots_
 
 
 @pytest.mark.parametrize("name", ["ca-cert.pem", "ca-key.pem", "cert-chain.pem", "root-cert.pem"])
-def test_f9_a_missing_file_is_named(name):
+def test_a_missing_file_is_named(name):
     assert problem({other: data for other, data in CLEAN.items() if other != name}).startswith(f"{name} not found")
 
 
@@ -226,7 +226,7 @@ def test_what_is_really_wrong_is_named_and_no_key_is_quoted(how):
     assert not any(line in message for line in files["ca-key.pem"].decode().splitlines()[1:-1])
 
 
-def test_f12_the_whole_roots_are_kept_and_the_damaged_block_is_reported():
+def test_the_whole_roots_are_kept_and_the_damaged_block_is_reported():
     material = read(
         CLEAN | {"root-cert.pem": pem(ROOT.certificate) + broken(MIDDLE.certificate) + pem(OTHER.certificate)}
     )

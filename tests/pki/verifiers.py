@@ -29,13 +29,13 @@ class Peer:
 
 def objections(peers, folder):
     """For each peer, the error of each verifier that refuses it."""
-    places = []
+    queue = []
     for number, peer in enumerate(peers):
-        places.append(place := folder / str(number))
+        queue.append(place := folder / str(number))
         place.mkdir()
         for name in ("chain", "key", "roots", "crls"):
             (place / name).write_bytes(getattr(peer, name))
-    verdicts = zip(map(_openssl, peers, places), _go(peers, folder), _envoy(peers, places, folder), strict=True)
+    verdicts = zip(map(_openssl, peers, queue), _go(peers, folder), _envoy(peers, queue, folder), strict=True)
     return [
         {name: error for name, error in zip(("OpenSSL", "Go", "Envoy"), errors, strict=True) if error}
         for errors in verdicts
@@ -62,14 +62,14 @@ def _go(peers, folder):
     return json.loads(result.stdout)
 
 
-def _envoy(peers, places, folder):
+def _envoy(peers, queue, folder):
     """One listener for each peer. They come from a file, so that one whose roots do not load spoils no other."""
     own, admin = make_ca("envoy", ca=False), free_port()
     identity = {
         "certificate_chain": {"inline_string": pem(own.certificate).decode()},
         "private_key": {"inline_string": private_pem(own.key).decode()},
     }
-    listeners = [_listener(f"{admin}-{place.name}", peer, identity) for peer, place in zip(peers, places, strict=True)]
+    listeners = [_listener(f"{admin}-{place.name}", peer, identity) for peer, place in zip(peers, queue, strict=True)]
     (folder / "listeners.json").write_text(json.dumps({"resources": listeners}))
     config = {
         "node": {"id": "test", "cluster": "test"},
@@ -79,7 +79,7 @@ def _envoy(peers, places, folder):
     (folder / "envoy.json").write_text(json.dumps(config))
     with start_envoy(folder / "envoy.json", folder / "envoy.log", cwd=folder) as envoy:
         envoy.wait_until(lambda: http_get(f"http://127.0.0.1:{admin}/ready")[0] == 200, "Envoy to be ready")
-        return [_handshake(f"{admin}-{place.name}", place) for place in places]
+        return [_handshake(f"{admin}-{place.name}", place) for place in queue]
 
 
 def _listener(name, peer, identity):

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 
-from citadel.auth.authenticator import Gatekeeper
+from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials
 from citadel.auth.join import mint_join_token
 from citadel.auth.settings import AuthSettings
@@ -23,7 +23,7 @@ from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.leaf import LeafSigner
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust.denials import target_of, with_denial, without_denial
+from citadel.trust.denials import denial_key, with_denial, without_denial
 from citadel.trust.state import Denial
 from tests.trust.world import DAY, HOUR, Link, World
 
@@ -41,9 +41,9 @@ class Run:
         self.replica = self.world.start()
         self.signing_states = {}
         settings = AuthSettings(client_certificates=True)
-        self.issuance = Issuance(self.replica, Gatekeeper(settings), DAY, 90 * DAY, self.world.wall)
+        self.issuance = Issuance(self.replica, AuthenticatorChain(settings), DAY, 90 * DAY, self.world.wall)
         self.held = []
-        for owner, name in ((Link, "read"), (Link, "write"), (Gatekeeper, "admit")):
+        for owner, name in ((Link, "read"), (Link, "write"), (AuthenticatorChain, "admit")):
             patch.setattr(owner, name, self.with_pauses(getattr(owner, name)))
         patch.setattr(issuance, "next_step", self.pause)
         patch.setattr(asyncio, "to_thread", self.with_pauses(self.inline))
@@ -94,7 +94,7 @@ class Run:
     def judge(self, leaf, identity, proof):
         """An emergency changes the join key, and ends both kinds of credential from before it."""
         state = self.signing_states[leaf]
-        leaf.verify_directly_issued_by(state.newest.answer.authority.signer)
+        leaf.verify_directly_issued_by(state.newest.config.authority.signer)
         if state.join_key != proof.join_key or identity.namespace in {denial.value for denial in state.denials}:
             raise WrongCertificate(f"{identity} in generation {state.generation}")
         assert leaf.not_valid_after_utc <= state.newest.horizon
@@ -109,7 +109,7 @@ class Run:
                 if action == "deny":
                     self.world.change(lambda s, now, name=name: with_denial(s, Denial("namespace", name, "", now), now))
                 elif action == "lift":
-                    self.world.change(lambda s, now, name=name: without_denial(s, target_of("namespace", name), now))
+                    self.world.change(lambda s, now, name=name: without_denial(s, denial_key("namespace", name), now))
                 else:
                     self.world.rotate(emergency=action == "emergency")
 

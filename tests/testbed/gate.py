@@ -11,14 +11,14 @@ import jwt
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
-from citadel.auth.authenticator import Gatekeeper
+from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials
 from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.errors import Refusal
 from citadel.kube.client import connect
 from citadel.pki.spiffe import SpiffeId
-from citadel.server.authentication import open_gatekeeper
+from citadel.server.authentication import open_authenticator
 from citadel.store.base import update
 from citadel.store.folder import FolderStore
 from citadel.trust.adoption import generated_state
@@ -72,14 +72,16 @@ def segment(value):
 
 @dataclass
 class Gate:
-    keeper: Gatekeeper
+    authenticator: AuthenticatorChain
     registry: CollectorRegistry
     state: State
 
     async def admit(self, token=None, *, cluster_id=None, headers=(), now=None, peer="127.0.0.1", **credentials):
         headers = [*headers, *([("authorization", f"Bearer {token}")] if token is not None else [])]
         headers += [("clusterid", cluster_id)] if cluster_id is not None else []
-        return await self.keeper.admit(Credentials(tuple(headers), peer, **credentials), self.state, now or utc_now())
+        return await self.authenticator.admit(
+            Credentials(tuple(headers), peer, **credentials), self.state, now or utc_now()
+        )
 
     async def refusal(self, token=None, **options):
         try:
@@ -112,11 +114,11 @@ async def open_gate(kubeconfig=None, *, state=STATE, ready=True, **settings):
     registry = CollectorRegistry()
     async with (
         connect(kubeconfig) if kubeconfig else nullcontext() as api,
-        open_gatekeeper(AuthSettings(**settings), api=api, registry=registry) as keeper,
+        open_authenticator(AuthSettings(**settings), api=api, registry=registry) as authenticator,
     ):
         if ready:
-            await until(lambda: keeper.unready() is None)
-        yield Gate(keeper, registry, state)
+            await until(lambda: authenticator.unready() is None)
+        yield Gate(authenticator, registry, state)
 
 
 def served(ca, token=None, *, channel=None, **request):

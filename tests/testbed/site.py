@@ -52,7 +52,7 @@ class Site:
         path = self.folder / "roots.pem"
 
         def write():
-            path.with_suffix(".new").write_bytes(certificates_pem(self.state().newest.answer.bundle))
+            path.with_suffix(".new").write_bytes(certificates_pem(self.state().newest.config.bundle))
             path.with_suffix(".new").replace(path)
 
         def follow():

@@ -11,7 +11,7 @@ from citadel.pki.material import read_material
 from citadel.publish.istiod import chain_in, hosts_of, istiod_files
 from citadel.trust import status
 from citadel.trust.revocation import crl_problems, crls_in_force
-from citadel.trust.state import Answer, Epoch, State, Wish
+from citadel.trust.state import Epoch, SigningConfig, State, Target
 from tests.pki.specimens import Specimen
 from tests.pki.traits import TRAITS, hierarchy_with
 from tests.testbed.authorities import openssl_accepts, pem
@@ -36,8 +36,8 @@ def store_unjudged(world, files, extra_roots=()):
     """The state that the first release made of these files."""
     material = read_material(files, "cluster.local", world.now)
     authority = material.authority
-    epoch = Epoch(1, Answer(authority, extra_roots=extra_roots), world.now, world.now)
-    state = State("id", 1, world.policy, Wish(authority), (epoch,), {authority.key_id: material.key}, bytes(32))
+    epoch = Epoch(1, SigningConfig(authority, extra_roots=extra_roots), world.now, world.now)
+    state = State("id", 1, world.policy, Target(authority), (epoch,), {authority.key_id: material.key}, bytes(32))
     seen = (material.digest, authority.digest)
     world.state = replace(state, extra_roots=extra_roots, crls=material.crls or (), seen=seen)
     return authority

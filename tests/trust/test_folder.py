@@ -50,7 +50,7 @@ def store(tmp_path):
 def test_only_the_owner_can_read_the_keys(store):
     modes = {path.name: path.stat().st_mode & 0o777 for path in (store.folder, *store.folder.iterdir())}
     assert modes == {"state": 0o700, "state.json": 0o600, "root-cert.pem": 0o644}
-    bundle = asyncio.run(load(store)).newest.answer.bundle
+    bundle = asyncio.run(load(store)).newest.config.bundle
     assert (store.folder / "root-cert.pem").read_bytes() == certificates_pem(bundle)
 
 

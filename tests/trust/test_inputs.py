@@ -42,7 +42,7 @@ def issuers_in_force(world):
     return {crl.issuer.rfc4514_string().split(",")[0] for crl in crls_in_force(world.state)}
 
 
-def test_r1_files_under_another_root_start_a_safe_rotation(world, mount, first):
+def test_files_under_another_root_start_a_safe_rotation(world, mount, first):
     second = world.intermediate("B")
     mount.files = second.files()
     world.settle()
@@ -90,7 +90,7 @@ def test_a_bad_set_never_displaces_a_good_one_and_shows_until_it_is_mended(world
     assert (warnings(world), world.replicas[0].inputs.rejected()["cacerts"]) == ("", False)
 
 
-def test_r20_files_from_the_future_are_taken_when_their_time_comes(world, mount, root, first):
+def test_files_from_the_future_are_taken_when_their_time_comes(world, mount, root, first):
     second = world.ca("second", root, start=START + 5 * HOUR)
     mount.files = second.files()
     world.settle()
@@ -102,7 +102,7 @@ def test_r20_files_from_the_future_are_taken_when_their_time_comes(world, mount,
     assert (world.shape()[0], warnings(world)) == (second.certificate, "")
 
 
-def test_f12_damage_on_reload_does_not_count_as_removing_a_root(world, mount, root):
+def test_damage_on_reload_does_not_count_as_removing_a_root(world, mount, root):
     other = world.ca("other").certificate
     mount.files["root-cert.pem"] = pem(root.certificate, other)
     world.settle()
@@ -112,7 +112,7 @@ def test_f12_damage_on_reload_does_not_count_as_removing_a_root(world, mount, ro
     assert "root-cert.pem, block 2" in warnings(world)
 
 
-def test_r10_expiry_is_reported_for_each_certificate(world):
+def test_expiry_is_reported_for_each_certificate(world):
     long_lived, ending = world.ca("long"), world.ca("ending", life=3 * DAY)
     roots = pem(long_lived.certificate, ending.certificate)
     world.start(cacerts=Mount(world.ca("signer", ending).files() | {"root-cert.pem": roots}))
@@ -120,7 +120,7 @@ def test_r10_expiry_is_reported_for_each_certificate(world):
     assert [role for role, _ in status.certificates(world.state)] == ["intermediate", "root", "root"]
 
 
-def test_z8_extra_roots_are_trusted_followed_and_never_lost_to_a_bad_file(world, tmp_path):
+def test_extra_roots_are_trusted_followed_and_never_lost_to_a_bad_file(world, tmp_path):
     other, path = world.ca("other cluster").certificate, tmp_path / "extra.pem"
     path.write_bytes(pem(other))
     replica = world.start(extra_roots=path)
@@ -143,7 +143,7 @@ def test_a_barred_key_does_not_return_as_an_extra_root(world, tmp_path):
     assert world.issue().bundle == (new,)
 
 
-def test_o2_an_incomplete_crl_set_does_not_block_a_new_intermediate(world, mount, root):
+def test_an_incomplete_crl_set_does_not_block_a_new_intermediate(world, mount, root):
     second = world.ca("second", root)
     mount.files = with_crls(second, root)
     world.settle()
@@ -181,7 +181,7 @@ def test_a_new_signer_waits_until_proxies_can_have_its_crl_and_the_old_crl_stays
     assert world.shape()[0] == second.certificate
 
 
-def test_o3_an_emptied_crl_file_withdraws_and_a_missing_one_does_not(world, mount, root, first):
+def test_an_emptied_crl_file_withdraws_and_a_missing_one_does_not(world, mount, root, first):
     mount.files = with_crls(first, root, first)
     world.settle()
     published = crls_pem(crls_in_force(world.state))

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 from structlog.testing import capture_logs
 
+from citadel.ca import signer as signing
 from citadel.errors import Unavailable
 from citadel.keys.manager import open_key
 from citadel.trust import crossing, status
-from citadel.trust.denials import target_of, with_denial, without_denial
+from citadel.trust.denials import denial_key, with_denial, without_denial
 from citadel.trust.state import MAX_HISTORY, Denial
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
@@ -21,7 +22,7 @@ def deny(world, node):
 
 
 def lift(world, node):
-    world.change(lambda state, now: without_denial(state, target_of("node", node), now))
+    world.change(lambda state, now: without_denial(state, denial_key("node", node), now))
 
 
 def denied(world):
@@ -42,7 +43,7 @@ def lost_keys(monkeypatch):
             raise Unavailable("token_unavailable", "the HSM is gone")
         return open_key(reference, certificate)
 
-    for module in (crossing, issuer):
+    for module in (crossing, signing):
         monkeypatch.setattr(module, "open_key", open_unless_lost)
     return lost
 
@@ -167,7 +168,7 @@ def test_a_key_keeps_its_old_place_until_a_replica_has_signed_from_the_new_one(w
         world.wait(2 * DAY)
         assert (world.state.keys, world.issue().end) == (keys, world.now + DAY)
         assert "its old one stays in use" in warnings(world)
-        patch.setattr(signer, "open_key", lambda reference, certificate: signer.key)
+        patch.setattr(signing, "open_key", lambda reference, certificate: signer.key)
         world.sync()
     assert (list(world.state.keys.values()), "new place" in warnings(world)) == ([UNREACHABLE.decode()], False)
 

@@ -71,7 +71,7 @@ def test_a_replica_whose_clock_is_wrong_neither_plans_nor_signs(world, skew):
     assert world.issue().chain
 
 
-async def test_o5_the_tls_certificate_renews_without_the_store_and_readiness_shows_its_expiry(world):
+async def test_the_tls_certificate_renews_without_the_store_and_readiness_shows_its_expiry(world):
     await asyncio.to_thread(world.start)
     own, state = OwnCertificate(["ca.example"]), world.state
     await own.refresh(state, START)
@@ -105,7 +105,7 @@ def test_material_is_adopted_only_if_it_matches_what_is_published(world):
 
 
 @pytest.mark.parametrize("source", ["cacerts", "left_by_istiod"])
-def test_f9_incomplete_files_never_lead_to_a_new_root(world, source):
+def test_incomplete_files_never_lead_to_a_new_root(world, source):
     mount = Mount(world.intermediate("A").files())
     del mount.files["cert-chain.pem"]
     replica = world.start(**{source: mount if source == "cacerts" else [mount]})
@@ -245,7 +245,7 @@ def test_a_write_whose_reply_is_lost_is_found_on_the_next_pass(world):
     new = world.rotate()
     world.links[0].fault = "replies lost"
     world.sync()
-    cross = world.state.newest.answer.cross
+    cross = world.state.newest.config.cross
     world.sync()
     assert (world.issue().chain, world.issue().leaf.issuer) == ((cross,), new.subject)
     assert replica.unready() is None

@@ -53,7 +53,7 @@ def test_the_cross_certificate_copies_the_new_root_and_is_short(world):
     old = generated(world)
     new = world.rotate()
     world.sync()
-    cross = world.state.newest.answer.cross
+    cross = world.state.newest.config.cross
     assert cross.subject.public_bytes() == new.subject.public_bytes() != old.subject.public_bytes()
     assert extension(cross, x509.SubjectKeyIdentifier) == extension(new, x509.SubjectKeyIdentifier)
     old_identifier = extension(old, x509.SubjectKeyIdentifier).key_identifier
@@ -62,7 +62,7 @@ def test_the_cross_certificate_copies_the_new_root_and_is_short(world):
     assert openssl_accepts(pem(*[world.issue().leaf, cross]), pem(old), world.now)
 
 
-def test_r1_r2_r3_r4_between_offline_roots_each_step_waits_for_the_slowest_client(world):
+def test_between_offline_roots_each_step_waits_for_the_slowest_client(world):
     first, second = world.intermediate("A"), world.intermediate("B")
     old, new = adopt(world, first), second.path[-1]
     holders = [world.issue()]
@@ -113,7 +113,7 @@ def test_one_long_leaf_holds_the_rotation_and_the_cross_certificate_is_renewed_m
     assert world.shape() == (new, False, {new})
 
 
-def test_r11_a_new_intermediate_under_the_same_root_takes_one_step(world):
+def test_a_new_intermediate_under_the_same_root_takes_one_step(world):
     root = world.ca("root")
     adopt(world, world.ca("first", root), released=False)
     second = world.ca("second", root)
@@ -161,7 +161,7 @@ def test_a_supplied_cross_certificate_that_is_too_short_gives_way_to_citadels_ow
     adopt(world, old)
     world.rotate(second, cross=cross_certificate(second.parent, old, now=START, life=HOUR))
     world.sync()
-    assert world.state.newest.answer.cross.not_valid_after_utc == START + 3 * DAY
+    assert world.state.newest.config.cross.not_valid_after_utc == START + 3 * DAY
 
 
 def test_the_old_key_is_dropped_without_a_bridge_if_the_new_root_has_expired_meanwhile(world):
@@ -302,7 +302,7 @@ def test_a_generated_root_rotates_by_itself_with_a_fifth_of_its_life_left(world)
     assert signer.public_key() != old.public_key()
 
 
-def test_r6_r14_an_adopted_root_is_renewed_with_its_own_key_subject_and_identifier(world):
+def test_an_adopted_root_is_renewed_with_its_own_key_subject_and_identifier(world):
     subject = x509.Name(
         [x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, "old", x509.name._ASN1Type.PrintableString)]
     )
@@ -322,11 +322,11 @@ def test_r6_r14_an_adopted_root_is_renewed_with_its_own_key_subject_and_identifi
 def test_an_intermediate_is_never_renewed_by_citadel(world):
     adopt(world, world.intermediate("A"))
     with pytest.raises(CitadelError, match="only its issuer can renew"):
-        targets.renewed_wish(world.state, world.now)
+        targets.renewed_target(world.state, world.now)
 
 
 @pytest.mark.parametrize("origin", ["generated", "adopted", "expired before adoption"])
-def test_r9_a_root_that_expired_while_the_ca_was_off_is_renewed_with_its_key(world, origin):
+def test_a_root_that_expired_while_the_ca_was_off_is_renewed_with_its_key(world, origin):
     outside = world.ca("istiod")
     old = {"generated": generated, "adopted": lambda world: adopt(world, outside, released=False)}.get(
         origin, lambda _: outside.certificate
@@ -339,7 +339,7 @@ def test_r9_a_root_that_expired_while_the_ca_was_off_is_renewed_with_its_key(wor
 
 
 @pytest.mark.parametrize("first_to_expire", ["signer", "root"])
-def test_r7_r8_r16_leaves_end_with_the_path_and_then_the_ca_refuses_naming_the_date(world, first_to_expire):
+def test_leaves_end_with_the_path_and_then_the_ca_refuses_naming_the_date(world, first_to_expire):
     short = {first_to_expire: 2 * HOUR}
     root = world.ca("root", life=short.get("root", YEAR))
     adopt(world, world.ca("signer", root, life=short.get("signer", YEAR)))
@@ -352,7 +352,7 @@ def test_r7_r8_r16_leaves_end_with_the_path_and_then_the_ca_refuses_naming_the_d
     assert message in world.replicas[0].unready()
 
 
-def test_r19_an_expired_ca_is_replaced_at_once(world):
+def test_an_expired_ca_is_replaced_at_once(world):
     adopt(world, world.intermediate("A", life=DAY), released=False)
     world.wait(2 * DAY)
     second = world.intermediate("B")
@@ -362,7 +362,7 @@ def test_r19_an_expired_ca_is_replaced_at_once(world):
     assert world.issue().end == world.now + DAY
 
 
-def test_r18_a_signer_that_is_nearly_expired_when_its_turn_comes_is_refused(world):
+def test_a_signer_that_is_nearly_expired_when_its_turn_comes_is_refused(world):
     first = world.intermediate("A")
     adopt(world, first)
     world.rotate(world.intermediate("B", life=30 * HOUR))
@@ -374,7 +374,7 @@ def test_r18_a_signer_that_is_nearly_expired_when_its_turn_comes_is_refused(worl
     assert world.issue().end == world.now + DAY
 
 
-def test_r20_a_signer_from_the_future_is_refused_with_both_times(world):
+def test_a_signer_from_the_future_is_refused_with_both_times(world):
     generated(world)
     with pytest.raises(CitadelError, match="until 2030-01-01T05:00:00Z, and it is now 2030-01-01T00:00:00Z"):
         world.rotate(world.intermediate("B", start=START + 5 * HOUR))

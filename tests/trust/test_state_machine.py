@@ -103,13 +103,13 @@ class Mesh(RuleBasedStateMachine):
     )
     def operator_rotates(self, kind, first, life):
         world = self.world
-        ours = self.outside_roots.get(world.state.newest.answer.authority.root)
+        ours = self.outside_roots.get(world.state.newest.config.authority.root)
         with suppress(CitadelError):
             if kind == "generated":
                 world.rotate()
             elif kind == "same key":
                 world.change(
-                    lambda state, now: targets.want(state, *targets.renewed_wish(state, now), None, now, "test")
+                    lambda state, now: targets.want(state, *targets.renewed_target(state, now), None, now, "test")
                 )
             else:
                 root = ours if ours and kind == "same root" else self._outside_root()

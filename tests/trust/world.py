@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from cryptography import x509
 from cryptography.x509 import verification
 
-from citadel.ca.reconciler import Replica
+from citadel.ca.reconciler import Reconciler
 from citadel.errors import CitadelError
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
@@ -134,7 +134,7 @@ class World:
         at = len(self.replicas) if at is None else at
         self.links[at : at + 1] = self.links[at : at + 1] or [Link(self)]
         clocks = self.wall, lambda: self.now - START
-        replica = Replica(self.links[at], Origin(published, **origin), self.policy, max_staleness, *clocks)
+        replica = Reconciler(self.links[at], Origin(published, **origin), self.policy, max_staleness, *clocks)
         self.replicas[at : at + 1] = [replica]
         self.sync(replica)
         return replica
@@ -179,17 +179,20 @@ class World:
         self.state = replace(changed, generation=changed.generation + 1)
 
     def rotate(self, to=None, *, cross=None, emergency=False, **files):
-        wish, key, crls = *targets.generate_wish(self.policy, self.wall(), self.state.surely_past(self.wall())), None
+        target, key, crls = (
+            *targets.generated_target(self.policy, self.wall(), self.state.surely_past(self.wall())),
+            None,
+        )
         if to:
             material = read_material(to.files() | files, self.policy.trust_domain, self.now)
-            wish, key, crls = targets.supplied_wish(self.state, material, cross), material.key, material.crls
+            target, key, crls = targets.supplied_target(self.state, material, cross), material.key, material.crls
         if emergency:
-            self.change(lambda state, now: targets.emergency(state, wish, key, crls, now))
+            self.change(lambda state, now: targets.emergency(state, target, key, crls, now))
         else:
-            self.change(lambda state, now: targets.want(state, wish, key, crls, now, "test"))
-        return wish.authority.root
+            self.change(lambda state, now: targets.want(state, target, key, crls, now, "test"))
+        return target.authority.root
 
     def shape(self):
         """The newest epoch as (signer, whether it is cross-signed, roots)."""
-        answer = self.state.newest.answer
-        return answer.authority.signer, answer.cross is not None, set(answer.bundle)
+        config = self.state.newest.config
+        return config.authority.signer, config.cross is not None, set(config.bundle)

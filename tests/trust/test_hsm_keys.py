@@ -36,7 +36,7 @@ def altered(session):
 generate = hsm._generate
 hsm._generate = lambda session, *args: generate(altered(session), *args)
 try:
-    root = make_root(hsm.generate_token_key(uri, key_type)[1], "cluster.local", utc_now(), timedelta(1))
+    root = make_root(hsm.generate_hsm_key(uri, key_type)[1], "cluster.local", utc_now(), timedelta(1))
 except CitadelError as error:
     print(error)
 else:

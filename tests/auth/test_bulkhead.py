@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from citadel.auth.bulkhead import Budget, Lane
+from citadel.auth.bulkhead import Budget, Bulkhead
 from citadel.errors import Overloaded, Unauthenticated, Unavailable
 from tests.testbed.process import until
 
@@ -33,8 +33,8 @@ async def outcome(attempt):
 
 
 async def test_equal_requests_share_a_call_that_outlives_the_first_of_them():
-    lane, calls = Lane("a call", running=4, places=4), Calls()
-    first, second = (asyncio.create_task(lane.run("key", "peer", calls)) for _ in range(2))
+    bulkhead, calls = Bulkhead("a call", running=4, queue=4), Calls()
+    first, second = (asyncio.create_task(bulkhead.run("key", "peer", calls)) for _ in range(2))
     await until(lambda: calls.started)
     first.cancel()
     await asyncio.wait([first])
@@ -43,39 +43,39 @@ async def test_equal_requests_share_a_call_that_outlives_the_first_of_them():
 
 
 async def test_an_abandoned_call_is_dropped_and_frees_its_place():
-    lane, calls = Lane("a call", running=1, places=1), Calls()
-    request = asyncio.create_task(lane.run("key", "peer", calls))
+    bulkhead, calls = Bulkhead("a call", running=1, queue=1), Calls()
+    request = asyncio.create_task(bulkhead.run("key", "peer", calls))
     await until(lambda: calls.started)
     request.cancel()
     await until(lambda: calls.cancelled)
     calls.finish.set()
-    assert await lane.run("key", "peer", calls) == "answer"
+    assert await bulkhead.run("key", "peer", calls) == "answer"
 
 
 async def test_calls_and_waiting_requests_are_bounded_even_when_merged():
-    lane, calls = Lane("a call", running=2, places=5), Calls()
-    waiting = [asyncio.create_task(lane.run(key, "peer", calls)) for key in "abccc"]
+    bulkhead, calls = Bulkhead("a call", running=2, queue=5), Calls()
+    waiting = [asyncio.create_task(bulkhead.run(key, "peer", calls)) for key in "abccc"]
     await until(lambda: calls.started)
     assert calls.started == 2
-    assert await outcome(lane.run("c", "peer", calls)) is Overloaded
+    assert await outcome(bulkhead.run("c", "peer", calls)) is Overloaded
     calls.finish.set()
     assert await asyncio.gather(*waiting) == ["answer"] * 5
 
 
 async def test_the_deadline_includes_the_queue(monkeypatch):
     monkeypatch.setattr("citadel.auth.bulkhead.DEADLINE_SECONDS", 0.05)
-    lane, calls = Lane("a call", running=1, places=5), Calls()
-    assert await asyncio.gather(*(outcome(lane.run(key, "peer", calls)) for key in "abc")) == [Unavailable] * 3
+    bulkhead, calls = Bulkhead("a call", running=1, queue=5), Calls()
+    assert await asyncio.gather(*(outcome(bulkhead.run(key, "peer", calls)) for key in "abc")) == [Unavailable] * 3
 
 
 async def test_failures_use_up_their_own_senders_budget_and_successes_none():
-    lane, calls = Lane("a call", running=1, places=1), Calls()
+    bulkhead, calls = Bulkhead("a call", running=1, queue=1), Calls()
     calls.finish.set()
-    assert {await lane.run(key, "good", calls) for key in range(100)} == {"answer"}
-    outcomes = [await outcome(lane.run(key, "bad", refuse)) for key in range(100)]
+    assert {await bulkhead.run(key, "good", calls) for key in range(100)} == {"answer"}
+    outcomes = [await outcome(bulkhead.run(key, "bad", refuse)) for key in range(100)]
     assert outcomes[:20] == [Unauthenticated] * 20
     assert outcomes.count(Overloaded) > 50
-    assert await lane.run("key", "good", calls) == "answer"
+    assert await bulkhead.run("key", "good", calls) == "answer"
 
 
 @pytest.mark.parametrize("answered", [True, False], ids=["yes", "no"])
@@ -83,16 +83,18 @@ async def test_a_full_lane_is_an_outage_only_until_a_call_is_answered(answered):
     async def fail():
         raise Unavailable("auth_unavailable", "no answer")
 
-    lane, calls = Lane("a call", running=1, places=1), Calls()
+    bulkhead, calls = Bulkhead("a call", running=1, queue=1), Calls()
     calls.finish.set()
     rounds = [fail, calls if answered else refuse, calls]
-    overflow = [(await asyncio.gather(*(outcome(lane.run(key, "peer", call)) for key in "ab")))[1] for call in rounds]
+    overflow = [
+        (await asyncio.gather(*(outcome(bulkhead.run(key, "peer", call)) for key in "ab")))[1] for call in rounds
+    ]
     assert overflow == [Overloaded, Unavailable, Overloaded]
 
 
 async def test_many_senders_together_are_bounded_too():
-    lane = Lane("a call", running=1, places=1, failures=Budget(1, 3, clock=lambda: 1000))
-    outcomes = [await outcome(lane.run(sender, sender, refuse)) for sender in range(5)]
+    bulkhead = Bulkhead("a call", running=1, queue=1, failures=Budget(1, 3, clock=lambda: 1000))
+    outcomes = [await outcome(bulkhead.run(sender, sender, refuse)) for sender in range(5)]
     assert outcomes == [Unauthenticated] * 3 + [Overloaded] * 2
 
 

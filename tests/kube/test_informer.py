@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from citadel.kube.client import connect
-from citadel.kube.informer import Mirror
+from citadel.kube.informer import Informer
 from tests.testbed.faults import FaultProxy
 from tests.testbed.process import until
 
@@ -17,11 +17,11 @@ SECOND = timedelta(seconds=1)
 async def mirrored(cluster, namespace, proxy, **options):
     async with connect(cluster.kubeconfig(proxy=proxy)) as api:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts"
-        mirror = Mirror(api, path, lambda item: item["metadata"]["name"], period=SECOND, **options)
-        task = asyncio.create_task(mirror.run())
+        informer = Informer(api, path, lambda item: item["metadata"]["name"], period=SECOND, **options)
+        task = asyncio.create_task(informer.run())
         try:
-            await until(mirror.synced.is_set, timeout=20)
-            yield mirror
+            await until(informer.synced.is_set, timeout=20)
+            yield informer
         finally:
             task.cancel()
 
@@ -35,8 +35,8 @@ async def test_it_lists_in_pages_and_then_follows_changes(cluster, namespace, pr
     for name in "abcde":
         cluster.create_account(namespace, name)
     changes = []
-    async with mirrored(cluster, namespace, proxy, on_change=lambda *c: changes.append(c)) as mirror:
-        assert sorted(mirror.items.values()) == list("abcde")
+    async with mirrored(cluster, namespace, proxy, on_change=lambda *c: changes.append(c)) as informer:
+        assert sorted(informer.items.values()) == list("abcde")
         assert proxy.count("GET", "limit=2") == 3
         delete(cluster, namespace, "a")
         cluster.create_account(namespace, "f")
@@ -58,16 +58,16 @@ def stand_still(proxy, *, listed, probed, bookmarked):
 @pytest.mark.parametrize("probed", [5, 9], ids=["nothing was written", "a bookmark reaches the probe"])
 async def test_a_quiet_collection_stays_fresh_without_listing_again(cluster, namespace, proxy, probed):
     stand_still(proxy, listed=5, probed=probed, bookmarked=probed)
-    async with mirrored(cluster, namespace, proxy) as mirror:
-        await until(lambda: proxy.count("GET", "watch=true") >= 7 and mirror.age() < 2 * SECOND)
+    async with mirrored(cluster, namespace, proxy) as informer:
+        await until(lambda: proxy.count("GET", "watch=true") >= 7 and informer.age() < 2 * SECOND)
     assert proxy.count("GET", "limit=100") == 1
 
 
 async def test_a_watch_that_ends_on_time_but_behind_proves_nothing_and_a_new_list_does(cluster, namespace, proxy):
     stand_still(proxy, listed=5, probed=9, bookmarked=6)
-    async with mirrored(cluster, namespace, proxy) as mirror:
-        await until(lambda: mirror.age() > 2.5 * SECOND, timeout=10)
-        await until(lambda: proxy.count("GET", "limit=100") == 2 and mirror.age() < 2 * SECOND, timeout=10)
+    async with mirrored(cluster, namespace, proxy) as informer:
+        await until(lambda: informer.age() > 2.5 * SECOND, timeout=10)
+        await until(lambda: proxy.count("GET", "limit=100") == 2 and informer.age() < 2 * SECOND, timeout=10)
 
 
 @pytest.fixture
@@ -81,9 +81,9 @@ def five_accounts(cluster, namespace, monkeypatch):
 async def test_a_page_that_is_shed_is_asked_for_again_after_the_wait_that_the_server_names(cluster, namespace, proxy):
     proxy.fail(429, path="continue=", times=2, retry_after=1)
     started = time.monotonic()
-    async with mirrored(cluster, namespace, proxy) as mirror:
+    async with mirrored(cluster, namespace, proxy) as informer:
         assert time.monotonic() - started >= 2
-        assert sorted(mirror.items.values()) == list("abcde")
+        assert sorted(informer.items.values()) == list("abcde")
     assert proxy.count("GET", r"\?limit=2$") == 1
 
 
@@ -91,53 +91,53 @@ async def test_a_page_that_is_shed_is_asked_for_again_after_the_wait_that_the_se
 @pytest.mark.parametrize("fault", [FaultProxy.truncate, lambda proxy, **where: proxy.fail(504, **where)])
 async def test_pages_that_are_too_heavy_to_arrive_are_made_smaller(cluster, namespace, proxy, fault):
     fault(proxy, path="limit=2")
-    async with mirrored(cluster, namespace, proxy) as mirror:
-        assert sorted(mirror.items.values()) == list("abcde")
+    async with mirrored(cluster, namespace, proxy) as informer:
+        assert sorted(informer.items.values()) == list("abcde")
 
 
 @pytest.mark.usefixtures("five_accounts")
 async def test_a_list_that_expires_between_pages_takes_larger_ones(cluster, namespace, proxy):
     proxy.fail(410, path="continue=")
-    async with mirrored(cluster, namespace, proxy) as mirror:
-        assert (sorted(mirror.items.values()), mirror.problem) == (list("abcde"), None)
+    async with mirrored(cluster, namespace, proxy) as informer:
+        assert (sorted(informer.items.values()), informer.problem) == (list("abcde"), None)
 
 
 async def test_a_list_that_keeps_expiring_is_reported(cluster, namespace, proxy):
-    async with mirrored(cluster, namespace, proxy) as mirror:
+    async with mirrored(cluster, namespace, proxy) as informer:
         proxy.fail(410, path="serviceaccounts")
-        assert "keeps expiring" in await until(lambda: mirror.problem, timeout=10)
+        assert "keeps expiring" in await until(lambda: informer.problem, timeout=10)
         proxy.heal()
-        await until(lambda: not mirror.problem)
+        await until(lambda: not informer.problem)
 
 
 async def test_a_silent_watch_ages_and_is_replaced(cluster, namespace, proxy, monkeypatch):
     monkeypatch.setattr("citadel.kube.informer.TIMEOUT", SECOND)
-    async with mirrored(cluster, namespace, proxy) as mirror:
+    async with mirrored(cluster, namespace, proxy) as informer:
         proxy.hang(path="watch=true")
         cluster.create_account(namespace, "late")
-        await until(lambda: mirror.problem)
-        assert "timed out" in mirror.problem
-        assert mirror.age() > 1.5 * SECOND
-        assert not mirror.items
+        await until(lambda: informer.problem)
+        assert "timed out" in informer.problem
+        assert informer.age() > 1.5 * SECOND
+        assert not informer.items
         proxy.heal()
-        await until(lambda: mirror.items and not mirror.problem)
+        await until(lambda: informer.items and not informer.problem)
 
 
 async def test_an_expired_watch_lists_again_and_drops_what_was_deleted(cluster, namespace, proxy):
     cluster.create_account(namespace, "old")
-    async with mirrored(cluster, namespace, proxy) as mirror:
+    async with mirrored(cluster, namespace, proxy) as informer:
         proxy.fail(410, path="watch=true")
         proxy.break_connections()
         delete(cluster, namespace, "old")
         cluster.create_account(namespace, "new")
-        await until(lambda: list(mirror.items.values()) == ["new"])
+        await until(lambda: list(informer.items.values()) == ["new"])
 
 
 async def test_a_broken_watch_resumes_where_it_stopped(cluster, namespace, proxy):
-    async with mirrored(cluster, namespace, proxy) as mirror:
+    async with mirrored(cluster, namespace, proxy) as informer:
         proxy.stop()
         cluster.create_account(namespace, "missed")
-        await until(lambda: mirror.problem)
+        await until(lambda: informer.problem)
         proxy.start()
-        await until(lambda: list(mirror.items.values()) == ["missed"])
+        await until(lambda: list(informer.items.values()) == ["missed"])
     assert proxy.count("GET", "limit=100") == 1

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.errors import CitadelError
-from citadel.keys.hsm_uri import TokenUri
+from citadel.keys.hsm_uri import HsmUri
 
 QUERY = "?module-path=/lib/hsm.so&pin-source=/run/pin"
 NAMES = st.text(min_size=1).filter(str.isprintable)
@@ -13,7 +13,7 @@ NAMES = st.text(min_size=1).filter(str.isprintable)
 
 def test_a_uri_is_read_with_its_escapes_and_line_breaks():
     text = "pkcs11:token=My%20CA;\n  object=a%3Bb;id=%00%FF;type=private\n?module-path=/m.so&pin-source=file:///run/pin"
-    assert TokenUri.parse(text) == TokenUri((("token", "My CA"),), "/m.so", "/run/pin", "a;b", b"\x00\xff")
+    assert HsmUri.parse(text) == HsmUri((("token", "My CA"),), "/m.so", "/run/pin", "a;b", b"\x00\xff")
 
 
 @pytest.mark.parametrize(
@@ -35,17 +35,17 @@ def test_a_uri_is_read_with_its_escapes_and_line_breaks():
 )
 def test_a_uri_with_a_pin_or_a_mistake_is_refused_without_being_quoted(text):
     with pytest.raises(CitadelError) as refused:
-        TokenUri.parse(text)
+        HsmUri.parse(text)
     assert "hunter2" not in str(refused.value)
 
 
 @given(NAMES, NAMES, st.none() | NAMES, st.none() | st.binary(min_size=1))
 def test_a_stored_uri_reads_back_as_it_was(token, path, label, key_id):
-    uri = TokenUri((("token", token),), f"/lib/{path}", f"/run/{path}", label, key_id)
-    assert TokenUri.parse(str(uri)) == uri
+    uri = HsmUri((("token", token),), f"/lib/{path}", f"/run/{path}", label, key_id)
+    assert HsmUri.parse(str(uri)) == uri
 
 
 @given(st.sampled_from(["", "token=", "token=a;id=", "token=a;object="]), st.text(st.characters()), st.text())
 def test_any_text_gives_a_uri_that_can_be_shown_or_a_refusal(start, middle, end):
     with suppress(CitadelError):
-        assert str(TokenUri.parse(f"pkcs11:{start}{middle}{QUERY}{end}")).isascii()
+        assert str(HsmUri.parse(f"pkcs11:{start}{middle}{QUERY}{end}")).isascii()
