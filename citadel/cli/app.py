@@ -11,6 +11,7 @@ from typing import Any
 import typer
 
 from citadel.errors import CitadelError
+from citadel.logs import log_to_stderr
 
 # Each is a module of this package that holds a function, or a group of commands, of the same name.
 COMMANDS = ("dev", "serve", "agent", "token", "request", "root", "check", "explain", "doctor", "certs", "deny")
@@ -53,6 +54,7 @@ def _checked_stdout() -> io.TextIOWrapper:
 def main() -> None:
     # gRPC's C core would otherwise write its own lines, which are not JSON, for each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    log_to_stderr()
     chosen = [name for name in COMMANDS if [name] == sys.argv[1:2]]
     sys.stdout = _checked_stdout()
     try:

@@ -1,7 +1,9 @@
-"""Commands whose output cannot be written."""
+"""What commands put on standard output, and what they do if it cannot be written."""
 
+import json
 import os
 import subprocess
+import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -37,3 +39,20 @@ def test_output_that_cannot_be_written_is_a_failure_with_one_message(where, comm
     (message,) = result.stderr.splitlines()
     assert message.startswith(f"error: cannot write the output, so it is incomplete: {cause}")
     assert result.returncode == 1
+
+
+LOGS_WHILE_LOADING = """
+import structlog
+from citadel.cli.app import main
+from citadel.store.folder import FolderStore
+read = FolderStore.read
+FolderStore.read = lambda store: structlog.get_logger().warning("slow") or read(store)
+main()
+"""
+
+
+def test_a_commands_log_lines_go_to_standard_error(where):
+    arguments = [sys.executable, "-c", LOGS_WHILE_LOADING, "root", "status", "--output", "json", *where]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=60, check=True)
+    assert json.loads(result.stdout)["phase"] == "steady"
+    assert json.loads(result.stderr)["event"] == "slow"
