@@ -17,7 +17,7 @@ from citadel.pki.certificates import label_of, name_of
 from citadel.store.base import Conflict, Reading, Store, Stored, update
 from citadel.store.inputs import Inputs
 from citadel.store.origin import Origin
-from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, ClockCheck
+from citadel.trust.clock import CONFIRM, ClockCheck, stamped
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import has_moved_past, lost_denials, with_lost_denials
 from citadel.trust.extra_roots import extra_root_problems
@@ -85,10 +85,10 @@ class Reconciler:
     def current(self, now: datetime) -> Snapshot:
         """The snapshot, if it may be acted on."""
         snapshot = self.snapshot
-        if snapshot is None:
-            raise Unavailable("state_missing", self.problem or "the trust state has not been read yet")
         if self._clock_problem:
             raise Unavailable("clock_skew", self._clock_problem)
+        if snapshot is None:
+            raise Unavailable("state_missing", self.problem or "the trust state has not been read yet")
         if (age := abs(now - snapshot.confirmed)) > self._max_staleness:
             detail = f"the trust state was last read {format_duration(age)} ago"
             raise Unavailable("state_stale", detail, self.problem)
@@ -169,9 +169,7 @@ class Reconciler:
         if room:
             state = raise_horizon(state, room, now)
         if not self._clock_check.doubt:
-            state = raise_horizon(state, state.policy.lifetime, now)
-            if state != stored.state or not state.written or abs(now - state.written) > MAX_CLOCK_SKEW:
-                state = replace(state, written=now)
+            state = stamped(stored.state, raise_horizon(state, state.policy.lifetime, now), now)
         if state != stored.state or not self._introduced:
             stored = await self._store.write(replace(state, generation=state.generation + 1), stored.version)
             await self._use(stored.state, started)

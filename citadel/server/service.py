@@ -48,7 +48,7 @@ class CertificateService:
     def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
         async def create_certificate(message: bytes, context: _Context) -> bytes:
             reply = await self._call(message, context, client_certificates)
-            await log_written()  # While the log keeps up, not even a crash can part a reply from its audit line.
+            await log_written()  # A caller who is refused can then look its request ID up.
             return reply
 
         # Bytes in, so that a message which does not parse is refused and audited like any other mistake.
@@ -71,6 +71,9 @@ class CertificateService:
                 issued = await self._issuance.issue(request := Request(credentials, asked.csr, asked.validity_duration))
                 await next_step()
             audit_issued(request_id, issued)
+            # While the log keeps up, no certificate leaves before its audit line is written.
+            await log_written()
+            check_audit_log()
         except asyncio.CancelledError:
             self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), request, started)
             raise

@@ -14,6 +14,7 @@ from citadel.files import exists, make_folder, read_file, write_file
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.material import FILE_NAMES
 from citadel.store.base import Conflict, Reading, Stored
+from citadel.tasks import off_loop
 from citadel.trust.codec import MAX_BYTES, decode, encode
 from citadel.trust.state import State
 
@@ -85,7 +86,7 @@ class FolderFiles:
         return str(self._folder)
 
     async def read(self) -> Mapping[str, bytes]:
-        return await asyncio.to_thread(self._read)
+        return await off_loop(self._folder, self._read)
 
     async def create(self, files: Mapping[str, bytes]) -> None:
         if self._read():

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -20,12 +21,14 @@ from citadel.pki.material import Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.pem import BadFile, read_certificates
 from citadel.store.base import Files
+from citadel.tasks import off_loop
 from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
 from citadel.trust.offers import with_offer
 from citadel.trust.state import Offer, SigningConfig, State, Target
 
 log = structlog.get_logger()
+_READ_SECONDS = 3
 _Raw = TypeVar("_Raw")
 _Value = TypeVar("_Value")
 _CaFiles = tuple[Mapping[str, bytes], bytes | None]
@@ -45,7 +48,7 @@ class Inputs:
         self, cacerts: Files | None, passphrase_file: Path | None, extra_roots: Path | None, trust_domain: str
     ) -> None:
         async def read_roots() -> bytes:
-            return read_file(extra_roots) if extra_roots else b""
+            return await off_loop(extra_roots, partial(read_file, extra_roots)) if extra_roots else b""
 
         self._extra_roots = _Watched("--extra-roots", read_roots, lambda data, _: _parse_extra_roots(extra_roots, data))
         self._cacerts: _Watched[_CaFiles, Material] | None = None
@@ -116,14 +119,22 @@ class _Watched(Generic[_Raw, _Value]):
         self._last: _Raw | str | None = None
         self._taken: _Raw | str | None = None
         self._retry = False
+        self._reading: asyncio.Future[_Raw] | None = None
         self.value: _Value | None = None
         self.problem = ""
         self.is_news = False
 
     async def read(self, now: datetime) -> None:
+        # A mount that hangs must not keep the replica from the state, so its one read goes on in the background.
+        if self._reading is None:
+            self._reading = asyncio.ensure_future(self._read())
+            await asyncio.wait([self._reading], timeout=_READ_SECONDS)
+        if not self._reading.done():
+            return
+        reading, self._reading = self._reading, None
         raw: _Raw | str
         try:
-            raw = await self._read()
+            raw = reading.result()
         except CitadelError as error:
             raw = str(error)
         # A change counts once it has stood for two readings: files may be copied in one by one.
@@ -147,7 +158,8 @@ class _Watched(Generic[_Raw, _Value]):
 
 
 async def _read_ca_files(files: Files, passphrase_file: Path | None) -> _CaFiles:
-    return await files.read(), read_secret(passphrase_file) if passphrase_file else None
+    passphrase = await off_loop(passphrase_file, partial(read_secret, passphrase_file)) if passphrase_file else None
+    return await files.read(), passphrase
 
 
 def _parse_ca_files(location: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:

@@ -17,6 +17,7 @@ CONFIRM = "if the clock is right, run `citadel root confirm-clock`"
 
 # A clock that was set and stays set is most likely right, and workloads need certificates.
 _SIGN_AGAIN_AFTER = timedelta(minutes=5)
+_LONGEST_PLAUSIBLE_GAP = timedelta(days=90)
 # A machine that starts with a wrong clock has had it corrected by then.
 _BELIEVE_A_GAP_AFTER = timedelta(hours=1)
 
@@ -30,7 +31,9 @@ class Doubt:
     """The wall clock less the uptime. It moves only when the clock is set."""
     written: datetime | None
     """The state's time of writing as the doubt began."""
-    stops_signing: bool
+    is_jump: bool
+    """Whether the replica saw the clock being set, or found it so far ahead that no leaf can be left."""
+    stops_signing: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +51,8 @@ class ClockCheck:
         if self.boot is None and (vouched_for or not (behind or is_silent(state, now))):
             return ClockCheck(boot)
         if doubt is None or not _agree(boot, doubt.boot):
-            doubt = Doubt(self._cause(state, now, boot), uptime, boot, state.written, stops_signing=True)
+            is_jump = bool(self.boot or doubt) or now - state.last_written > _LONGEST_PLAUSIBLE_GAP
+            doubt = Doubt(self._cause(state, now, boot), uptime, boot, state.written, is_jump)
 
         # Only an operator, or a replica that believes its clock, writes a new time into the state.
         confirmed = state.written is not None and state.written != doubt.written and _agree(state.written, now)
@@ -56,27 +60,31 @@ class ClockCheck:
         patience = state.policy.reach if self.boot else min(state.policy.reach, _BELIEVE_A_GAP_AFTER)
         if confirmed or uptime - doubt.since >= patience:
             return ClockCheck(boot)
-        just_set = self.boot is not None and uptime - doubt.since < _SIGN_AGAIN_AFTER
+        just_set = doubt.is_jump and uptime - doubt.since < _SIGN_AGAIN_AFTER
         return replace(self, doubt=replace(doubt, stops_signing=behind or just_set))
 
     def _cause(self, state: State, now: datetime, boot: datetime) -> str:
         if self.boot:
             way = "forward" if boot > self.boot else "back"
             return f"the clock was set {way} by {format_duration(boot - self.boot)}, to {format_time(now)}"
-        return f"the clock says {format_time(now)}, and the state was last written at {format_time(_written(state))}"
+        return f"the clock says {format_time(now)}, and the state was last written at {format_time(state.last_written)}"
 
 
 def is_silent(state: State, now: datetime) -> bool:
     """Whether no replica has vouched for the time lately: none ran, or the clock has jumped."""
-    return now - _written(state) > LONGEST_SILENCE
+    return now - state.last_written > LONGEST_SILENCE
 
 
 def confirm_clock(state: State, now: datetime) -> State:
     return replace(state, written=now).noting(now, "An operator confirmed the clock")
 
 
-def _written(state: State) -> datetime:
-    return state.written or (state.history[-1].at if state.history else state.newest.opened)
+def stamped(before: State, after: State, now: datetime) -> State:
+    """Records the time with each change, and now and then without one. Replicas whose clocks differ take no turns."""
+    behind_by = now - after.last_written
+    if after.written is None or behind_by > MAX_CLOCK_SKEW or behind_by < -LONGEST_SILENCE:
+        return replace(after, written=now)
+    return after if after == before else replace(after, written=max(now, after.written))
 
 
 def _agree(one: datetime, other: datetime) -> bool:

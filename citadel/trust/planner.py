@@ -30,10 +30,13 @@ def plan(state: State, now: datetime) -> State:
 
 def plan_in_doubt(state: State, now: datetime) -> State:
     """Only the steps that do no harm if `now` turns out to be far ahead. None of them counts on a leaf having ended."""
-    if state.live(now) != state.epochs:
-        return state
     if now < state.newest.config.authority.expiry:
-        return advance(state, now)
+        unsure = [epoch for epoch in state.older_live(state.surely_past(now)) if not epoch.held]
+        if any(epoch.config.authority.expiry <= now for epoch in state.epochs):
+            return state
+        # Holding them for this one step makes the planner keep all that their leaves would need.
+        state = advance(_holding(state, unsure, held=True), now)
+        return _holding(state, unsure, held=False)
     if state.rotating or not state.wanted.authority.is_root:
         return state
     # The renewed root is valid at either time, so it can take the place of its old copy.
@@ -77,6 +80,12 @@ def without_unused_keys(state: State) -> State:
         moved_keys={name: key for name, key in state.moved_keys.items() if name in needed},
         previous=previous,
     )
+
+
+def _holding(state: State, epochs: Sequence[Epoch], *, held: bool) -> State:
+    for epoch in epochs:
+        state = state.with_epoch(replace(epoch, held=held))
+    return state
 
 
 def _replaced_by(state: State, now: datetime) -> State:

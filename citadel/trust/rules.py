@@ -74,9 +74,9 @@ def leaf_end(state: State, requested: timedelta, now: datetime) -> datetime:
     if expiry - now < timedelta(seconds=1):
         first = min(authority.path, key=lambda certificate: certificate.not_valid_after_utc)
         detail = f"{name_of(first)} expired at {format_time(expiry)}"
-        raise CannotSign("signer_expired", detail, "supply new CA files, or run `citadel root rotate`")
+        raise CannotSign("signer_expired", detail, "get new CA files, and run `citadel root rotate --to FILES`")
     lifetime = min(allowed_lifetime(state, requested), expiry - now)
     if horizon - now < min(lifetime, _SHORTEST_CUT_LEAF):
         detail = f"the horizon ({format_time(horizon)}) could not be raised"
-        raise Unavailable("horizon_reached", detail, "let this replica write the trust state")
+        raise Unavailable("horizon_reached", detail, "see `citadel root status`, and let this replica write the state")
     return min(now + lifetime, horizon)

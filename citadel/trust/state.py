@@ -183,9 +183,14 @@ class State:
         """Rises with every write, and ranks two copies that have diverged by how much depends on each."""
         return len(self.barred), self.newest.number, self.newest.horizon, self.generation
 
+    @property
+    def last_written(self) -> datetime:
+        """The first release does not store `written`, so its latest note stands in."""
+        return self.written or (self.history[-1].at if self.history else self.newest.opened)
+
     def surely_past(self, now: datetime) -> datetime:
         """A moment that has passed even if the clock has jumped ahead. New CA certificates start from it."""
-        return min(now, self.written or now)
+        return min(now, self.last_written)
 
     def older_live(self, now: datetime) -> tuple[Epoch, ...]:
         return tuple(epoch for epoch in self.epochs[:-1] if now < epoch.live_until(self.policy.margin))
@@ -197,4 +202,5 @@ class State:
         return replace(self, epochs=tuple(changed if e.number == changed.number else e for e in self.epochs))
 
     def noting(self, now: datetime, text: str) -> "State":
-        return replace(self, history=(*self.history, Event(now, text))[-MAX_HISTORY:])
+        """Adds a line to the history. A note is no evidence that the clock is right, so `last_written` stays."""
+        return replace(self, written=self.last_written, history=(*self.history, Event(now, text))[-MAX_HISTORY:])

@@ -11,6 +11,7 @@ from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of
 from citadel.trust.admission import certificate_problems
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
+from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
@@ -150,6 +151,13 @@ def warnings(state: State, now: datetime) -> list[str]:
         found.append(f"--cacerts is refused: {state.offer.problem}")
     elif state.offer and state.offer.digest != wanted.digest:
         found.append("the files at --cacerts differ from what is wanted, and are not used: bring them up to date")
+    lapse = acceptance_lapses(newest.config, state.older_live(now), state.policy, now)
+    if newest.config.cross and lapse and lapse < now + state.policy.reach:
+        deadline = format_time(lapse - state.policy.margin)
+        found.append(
+            f"the cross-certificate is not being renewed, so signing stops at {deadline}: "
+            f"let a replica use the old root's key, or supply a new --cross-cert; {ONLY_AN_EMERGENCY}"
+        )
     if state.moved_keys:
         found.append("a signing key has a new place, and its old one stays in use until a replica signs from there")
     if state.planning_problem:

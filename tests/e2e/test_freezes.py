@@ -101,7 +101,7 @@ def test_the_ca_refuses_while_its_log_is_stuck_and_then_audits_every_certificate
         with full_disk(ca) if fault == "full" else getattr(ca.process.pipe, fault)():
             serials, status = sign_until_refused(ca, token)
             assert status == grpc.StatusCode.UNAVAILABLE
-            assert len(serials) > 10 if fault == "unread" else len(serials) <= 1
+            assert len(serials) > 10 if fault == "unread" else serials == []
             assert (ca.get("/ready")[0], ca.get("/healthz")[0]) == (503, 200)
             assert "the log" in ca.get("/ready")[1]
             assert ca.metric("citadel_server_success_cert_issuance_count") == len(serials)
@@ -110,8 +110,9 @@ def test_the_ca_refuses_while_its_log_is_stuck_and_then_audits_every_certificate
             wait_for(lambda: ca.metric("citadel_state_generation") >= generation, "the new state to be read")
         ca.wait_ready()
         serials.append(serial_of(ca.sign(token)))
-    assert [line["serial"] for line in ca.events("issued")] == serials
-    assert [line["reason"] for line in ca.events("refused")] == ["audit_unavailable"]
+    (refused,) = ca.events("refused")
+    assert [line["serial"] for line in ca.events("issued") if line["request_id"] != refused["request_id"]] == serials
+    assert refused["reason"] == "audit_unavailable"
     assert {entry["serial"] for entry in certs(ca, "--limit", "9999")} == set(serials)
 
 

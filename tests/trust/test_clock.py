@@ -1,5 +1,6 @@
 """A wall clock that is wrong for a while does no lasting harm, and a machine that was off recovers by itself."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -49,7 +50,10 @@ def test_five_seconds_of_a_wrong_clock_leave_a_rotation_as_it_was(world, error, 
         world.wait(SECOND)
     world.clock_error = timedelta(0)
     world.sync()
-    assert (world.state.epochs, world.state.keys, world.state.wanted) == (stored.epochs, stored.keys, stored.wanted)
+    assert (world.state.keys, world.state.wanted) == (stored.keys, stored.wanted)
+    assert [(each.horizon, each.config.bundle) for each in world.state.epochs] == [
+        (each.horizon, each.config.bundle) for each in stored.epochs
+    ]
     assert world.issue().gets_on_with(before, world.now)
     world.change(targets.abort)
     world.sync()
@@ -64,6 +68,7 @@ def test_a_clock_that_is_years_ahead_moves_neither_the_horizon_nor_the_key(world
     if restarted:
         world.start(at=0)
     world.wait(5 * SECOND)
+    assert refusal(world) == "clock_skew"
     world.clock_error = timedelta(0)
     world.sync()
     assert (world.state.newest.horizon, world.state.keys) == (stored.newest.horizon, stored.keys)
@@ -113,10 +118,12 @@ def test_a_machine_that_was_off_signs_at_once_and_finishes_its_rotation_within_t
     assert (world.shape(), status.warnings(world.state, world.now)) == ((new, False, {new}), [])
 
 
-def test_a_root_that_expired_while_the_machine_was_off_is_renewed_at_once(world):
+def test_a_root_that_expired_while_the_machine_was_off_is_renewed_within_minutes(world):
     old = world.shape()[0]
     world.now += 11 * YEAR
-    assert world.start(at=0).unready() is None
+    replica = world.start(at=0)
+    world.wait(5 * MINUTE)
+    assert replica.unready() is None
     holder = world.issue()
     assert holder.gets_on_with(holder, world.now)
     assert holder.bundle[0].public_key() == old.public_key()
@@ -127,7 +134,7 @@ def test_a_rotation_that_is_asked_for_under_a_wrong_clock_works_and_ends_under_t
     world.clock_error = YEAR
     world.start(at=0)
     new = world.rotate()
-    world.sync()
+    world.wait(5 * MINUTE)
     world.clock_error = timedelta(0)
     world.sync()
     assert world.shape()[0] == new
@@ -157,3 +164,44 @@ def test_a_command_under_a_wrong_clock_shortens_no_wait_and_drops_no_denial(make
     world.clock_error = 3 * DAY
     world.change(lambda state, now: with_denial(state, Denial("node", "b", "", now), now))
     assert [denial.value for denial in world.state.denials] == ["a", "b"]
+
+
+def test_a_state_from_the_first_release_loses_no_key_to_a_wrong_clock_either(world):
+    rotating(world)
+    world.state = stored = replace(world.state, written=None)
+    world.clock_error, world.policy = 2 * DAY, replace(world.policy, aliases=("other.example",))
+    world.start(at=0)
+    world.change(lambda state, now: with_denial(state, Denial("node", "a", "", now), now))
+    for _ in range(3):
+        world.wait(SECOND)
+    assert (world.state.keys, world.shape()[2]) == (stored.keys, set(stored.newest.config.bundle))
+
+
+def test_after_days_off_a_client_with_the_old_root_is_served_and_a_new_rotation_starts(world):
+    before, old, _ = rotating(world)
+    world.now += 4 * DAY
+    world.start(at=0)
+    assert before.accepts(world.issue(), world.now)
+    third = world.rotate()
+    world.sync()
+    assert (world.shape()[0], old in world.shape()[2]) == (third, True)
+    assert not any(epoch.held for epoch in world.state.epochs)
+
+
+def test_a_jump_during_the_doubt_after_a_start_stops_signing(world):
+    world.now += 2 * DAY
+    world.start(at=0)
+    world.clock_error = 2 * DAY
+    world.sync()
+    assert refusal(world) == "clock_skew"
+
+
+def test_replicas_whose_clocks_differ_a_little_do_not_take_turns_at_writing_the_time(make_world):
+    world = make_world()
+    world.start(), world.start()
+    for _ in range(10):
+        version = world.version
+        for replica, error in zip(world.replicas, (3 * MINUTE, -3 * MINUTE), strict=True):
+            world.clock_error = error
+            world.sync(replica)
+    assert world.version == version

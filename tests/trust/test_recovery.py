@@ -1,5 +1,6 @@
 """Copies of the state that have diverged, strays, and keys that move or are lost."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -210,3 +211,31 @@ def test_the_old_key_is_not_dropped_while_the_new_one_cannot_sign(world, lost_ke
     lost_keys.add(second.certificate)
     world.wait(2 * DAY)
     assert (len(world.state.keys), "the HSM is gone" in warnings(world)) == (2, True)
+
+
+def test_status_gives_the_date_on_which_a_cross_certificate_that_cannot_be_renewed_stops_signing(world, lost_keys):
+    world.start()
+    world.issue(ttl=30 * DAY)
+    old = world.shape()[0]
+    world.rotate()
+    world.sync()
+    lost_keys.add(old)
+    world.wait(DAY)
+    assert "signing stops" not in warnings(world)
+    world.wait(DAY)
+    assert "signing stops at 2030-01-03T23:50:00Z" in warnings(world)
+
+
+def test_a_file_of_extra_roots_that_hangs_does_not_keep_a_denial_from_the_replica(world, tmp_path, monkeypatch):
+    monkeypatch.setattr("citadel.store.inputs._READ_SECONDS", 0.05)
+    path = tmp_path / "extra.pem"
+    path.write_bytes(pem(world.ca("partner").certificate))
+    replica = world.start(extra_roots=path)
+    path.unlink()
+    os.mkfifo(path)
+    with path.open("r+b", buffering=0):  # a writer that sends nothing
+        world.sync()
+        deny(world, "a")
+        world.sync()
+        assert (len(replica.snapshot.state.denials), len(world.state.extra_roots)) == (1, 1)
+    world.settle()
