@@ -18,7 +18,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import CollectorRegistry
 
-import citadel.auth.cluster_registry  # noqa: F401 - imported first, so that its memory is not counted as the cache's
+import citadel.auth.clusters  # noqa: F401 - imported first, so that its memory is not counted as the cache's
 from bench.command import parser_of, run
 from bench.population import PODS_PER_ACCOUNT, PODS_PER_NODE
 from bench.usage import heap_mib

@@ -11,8 +11,8 @@ from cryptography import x509
 from citadel.auth import join
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.certificates import check_client_certificate, check_forwarded
-from citadel.auth.cluster import Cluster
-from citadel.auth.impersonation import Impersonation, check_enabled
+from citadel.auth.clusters import Cluster
+from citadel.auth.impersonation import Impersonation
 from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
 from citadel.auth.tokens import Token, check_size, parse_token
@@ -63,7 +63,7 @@ class AuthenticatorChain:
 
     async def _for_another(self, credentials: Credentials, now: datetime) -> Grant:
         """Only a service-account token says on which node its bearer runs."""
-        check_enabled(self.settings)
+        self.settings.check_impersonation_enabled()
         text = credentials.bearer_token()
         if text is None or self.kubernetes is None:
             detail = "asking for another's identity takes a pod's token, and a cluster to check it"

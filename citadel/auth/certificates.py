@@ -8,7 +8,6 @@ from urllib.parse import unquote_to_bytes
 
 from cryptography import x509
 
-from citadel.auth.impersonation import check_in_mesh
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.certificates import UNREADABLE, name_of
@@ -40,7 +39,7 @@ def check_client_certificate(leaf: x509.Certificate, state: State, settings: Aut
             if crl.issuer == certificate.issuer and is_listed(crl, serial):
                 detail = f"{name_of(certificate)}, serial {serial:x}, in the chain of {identity} is revoked"
                 raise Unauthenticated("certificate_revoked", detail, _JOIN_AGAIN)
-    return check_in_mesh(identity, settings)
+    return settings.check_in_mesh(identity)
 
 
 def check_forwarded(values: Sequence[str], peer: str, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
@@ -54,7 +53,7 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
     if len(uris) != 1:
         raise _bad_header(f"names {len(uris)} URIs")
     try:
-        identity = check_in_mesh(SpiffeId.parse(uris[0]), settings)
+        identity = settings.check_in_mesh(SpiffeId.parse(uris[0]))
     except InvalidIdentity:
         raise _bad_header(f"names {uris[0]!r:.300}, which is not a workload's SPIFFE ID") from None
     if encoded := fields.get("chain") or fields.get("cert"):

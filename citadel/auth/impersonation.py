@@ -5,12 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from citadel.auth.bulkhead import Bulkhead
-from citadel.auth.cluster import Bearer, Cluster, Placement, Pod
+from citadel.auth.clusters import Cluster
 from citadel.auth.settings import AuthSettings
+from citadel.auth.workloads import DATAPLANE_MODE, Bearer, Placement, Pod
 from citadel.errors import Unauthenticated, Unavailable
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
-
-DATAPLANE_MODE = "istio.io/dataplane-mode"
 
 
 class Impersonation:
@@ -64,14 +63,8 @@ def _without_ended(placement: Placement, cluster: Cluster) -> Placement:
     )
 
 
-def check_enabled(settings: AuthSettings) -> None:
-    if not settings.trusted_node_accounts:
-        fix = "set CA_TRUSTED_NODE_ACCOUNTS to ztunnel's NAMESPACE/ACCOUNT"
-        raise Unauthenticated("impersonation_disabled", "no account may ask for another's identity", fix)
-
-
 def check_trusted(caller: SpiffeId, settings: AuthSettings) -> None:
-    check_enabled(settings)
+    settings.check_impersonation_enabled()
     account = f"{caller.namespace}/{caller.account}"
     if account not in settings.trusted_node_accounts:
         raise Unauthenticated(
@@ -83,19 +76,9 @@ def check_trusted(caller: SpiffeId, settings: AuthSettings) -> None:
 
 def parse_target(requested: str, settings: AuthSettings) -> SpiffeId:
     try:
-        return check_in_mesh(SpiffeId.parse(requested), settings)
+        return settings.check_in_mesh(SpiffeId.parse(requested))
     except InvalidIdentity as error:
         raise Unauthenticated("identity_malformed", f"the identity asked for is malformed: {error}") from None
-
-
-def check_in_mesh(identity: SpiffeId, settings: AuthSettings) -> SpiffeId:
-    if identity.trust_domain not in settings.trust_domains:
-        raise Unauthenticated(
-            "foreign_trust_domain",
-            f"{identity} is outside this CA's trust domains, {list(settings.trust_domains)}",
-            "set TRUST_DOMAIN to istiod's; during a move, list the other in --trust-domain-aliases",
-        )
-    return identity
 
 
 def check_placement(bearer: Bearer, target: SpiffeId, placement: Placement, settings: AuthSettings) -> None:

@@ -9,9 +9,9 @@ import aiohttp
 import jwt
 
 from citadel.auth.bulkhead import Bulkhead
-from citadel.auth.jwks import JwksCache
 from citadel.auth.settings import AuthSettings, JwtRule, check_key_url
 from citadel.auth.tokens import (
+    JwksCache,
     KeySet,
     Token,
     check_algorithm,

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from citadel.auth.bulkhead import Budget, Bulkhead
-from citadel.auth.cluster import Account, Bearer, Cluster, Forbidden, Pod
+from citadel.auth.clusters import Cluster, Forbidden
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import (
     LEEWAY,
@@ -21,6 +21,7 @@ from citadel.auth.tokens import (
     identity_of,
     not_an_account,
 )
+from citadel.auth.workloads import Account, Bearer, Pod
 from citadel.durations import format_time
 from citadel.errors import Unauthenticated, Unavailable
 from citadel.pki.spiffe import SpiffeId

@@ -8,7 +8,7 @@ from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from urllib.parse import urlsplit
 
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId, check_trust_domain
 
 
@@ -56,6 +56,21 @@ class AuthSettings:
     def watch_period(self) -> timedelta:
         """A healthy cache is at most two periods old, which leaves room for several failed ones."""
         return max(timedelta(seconds=1), self.fresh_for / 6)
+
+    def check_in_mesh(self, identity: SpiffeId) -> SpiffeId:
+        """Returns the identity if it is in one of this CA's trust domains, and refuses it otherwise."""
+        if identity.trust_domain not in self.trust_domains:
+            raise Unauthenticated(
+                "foreign_trust_domain",
+                f"{identity} is outside this CA's trust domains, {list(self.trust_domains)}",
+                "set TRUST_DOMAIN to istiod's; during a move, list the other in --trust-domain-aliases",
+            )
+        return identity
+
+    def check_impersonation_enabled(self) -> None:
+        if not self.trusted_node_accounts:
+            fix = "set CA_TRUSTED_NODE_ACCOUNTS to ztunnel's NAMESPACE/ACCOUNT"
+            raise Unauthenticated("impersonation_disabled", "no account may ask for another's identity", fix)
 
 
 def parse_list(text: str) -> tuple[str, ...]:

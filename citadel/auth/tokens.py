@@ -1,12 +1,16 @@
-"""Reading and checking a JSON Web Token, whoever issued it."""
+"""Parses and checks a JSON Web Token, whoever issued it, and caches the keys that its issuer publishes."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import jwt
+import structlog
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError, Unauthenticated
@@ -17,6 +21,10 @@ MAX_TOKEN_BYTES = 16 * 1024
 LEEWAY = timedelta(seconds=60)
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 _YEAR_9999 = 253370764800
+# Anyone can name an unknown key, so that must not decide how often the issuer is asked.
+_PAUSE_SECONDS = 2.0
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,3 +160,49 @@ def _moment(token: Token, claim: str) -> datetime | None:
 
 def _forged(detail: str) -> Unauthenticated:
     return Unauthenticated("token_signature", detail, "if the caller is known, give it a new token")
+
+
+class JwksCache:
+    """Fetches once a period, and sooner when asked. Each fetch replaces the whole set, so a withdrawn key goes."""
+
+    def __init__(self, fetch: Callable[[], Awaitable[KeySet]], period: timedelta) -> None:
+        self.current = KeySet("", {})
+        self.problem: str | None = None
+        self._fetch = fetch
+        self._period = period
+        self._fetched_at: float | None = None
+        self._wanted = asyncio.Event()
+        self._next_fetch = asyncio.Event()
+
+    def age(self) -> timedelta:
+        return timedelta.max if self._fetched_at is None else timedelta(seconds=time.monotonic() - self._fetched_at)
+
+    def refetch_soon(self) -> None:
+        self._wanted.set()
+
+    async def refetched(self) -> None:
+        """Waits for a fetch that begins after this call."""
+        self.refetch_soon()
+        await self._next_fetch.wait()
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._wanted.clear()
+            done, self._next_fetch = self._next_fetch, asyncio.Event()
+            await self._update()
+            done.set()
+            await asyncio.sleep(_PAUSE_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._period.total_seconds() - _PAUSE_SECONDS):
+                    await self._wanted.wait()
+
+    async def _update(self) -> None:
+        started = time.monotonic()
+        try:
+            self.current = await self._fetch()
+        except CitadelError as error:
+            if str(error) != self.problem:
+                log.warning("cannot fetch token signing keys", error=str(error))
+            self.problem = str(error)
+        else:
+            self._fetched_at, self.problem = started, None

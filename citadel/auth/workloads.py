@@ -1,17 +1,56 @@
 """Pods, accounts and namespaces, cut down to the fields that Citadel reads."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from sys import intern
 from typing import TypeVar
 
-from citadel.auth.cluster import Account, Bearer, Placement, Pod
-from citadel.auth.impersonation import DATAPLANE_MODE
 from citadel.kube.client import Api, Json
 from citadel.kube.informer import pages
 from citadel.pki.spiffe import SpiffeId
 
 T = TypeVar("T")
+
+DATAPLANE_MODE = "istio.io/dataplane-mode"
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    uid: str
+    deleted_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    uid: str
+    account: str
+    node: str
+    deleted_at: datetime | None = None
+    finished: bool = False
+    dataplane_mode: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Bearer:
+    """Whose service-account token it is. A token that is not bound to a pod has no pod."""
+
+    identity: SpiffeId
+    pod: str = ""
+    pod_uid: str = ""
+    node: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """The facts that decide whether one pod may ask for another identity."""
+
+    caller: Pod | None
+    targets: Sequence[Pod] = ()
+    """The pods on the caller's node that run as that identity."""
+    namespace_mode: str = ""
+    """The data-plane mode of their namespace."""
 
 
 def read_pod(item: Json) -> Pod:

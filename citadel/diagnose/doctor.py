@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-from citadel.auth.cluster import is_local
+from citadel.auth.clusters import is_local
 from citadel.auth.settings import AuthSettings
 from citadel.diagnose.census import Census, Proxy
 from citadel.durations import format_time

@@ -7,12 +7,13 @@ from datetime import datetime
 
 from citadel.auth import impersonation
 from citadel.auth.caller import Grant
-from citadel.auth.cluster import Bearer, is_local, resolve_remote
+from citadel.auth.clusters import is_local, resolve_remote
 from citadel.auth.deny import check_not_denied
 from citadel.auth.service_accounts import check_not_deleted
 from citadel.auth.settings import AuthSettings
 from citadel.auth.tokens import check_audience
 from citadel.auth.workloads import (
+    Bearer,
     containers_of,
     find,
     look_up_placement,

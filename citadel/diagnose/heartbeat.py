@@ -12,7 +12,8 @@ from citadel.ca.reconciler import Reconciler
 from citadel.diagnose.doctor import Finding
 from citadel.durations import format_time, utc_now
 from citadel.kube.client import Api, ApiError, Json
-from citadel.kube.lease import PUBLISHER_LEASE, leases_in
+from citadel.kube.lease import leases_in
+from citadel.publish.settings import PUBLISHER_LEASE
 from citadel.trust.state import State
 
 log = structlog.get_logger()

@@ -5,8 +5,6 @@ models, which cost six times the CPU of plain JSON.
 """
 
 import asyncio
-import ssl
-import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -20,16 +18,11 @@ from urllib.parse import urlencode
 
 import aiohttp
 import structlog
-from kubernetes.aio.client.configuration import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
-from kubernetes.aio.config import incluster_config
-from kubernetes.aio.config.config_exception import ConfigException
 
 from citadel.errors import CitadelError
+from citadel.kube.credentials import Access, CredentialsError, Endpoint, load_endpoint, load_own
 from citadel.kube.decoding import Json as Json
 from citadel.kube.decoding import decode_lines, decode_list, decode_object
-from citadel.kube.exec_plugin import PluginFailed, load_kubeconfig
-from citadel.proxies import in_no_proxy_network
 from citadel.replies import read_body
 
 T = TypeVar("T")
@@ -79,22 +72,10 @@ class Reply:
     date: datetime | None
 
 
-@dataclass(frozen=True, slots=True)
-class _Access:
-    """What one reading of the credentials gave."""
-
-    host: str
-    authorization: str | None
-    transport: RESTClientObject
-    # Everything that the transport was built from: while it is the same, connections are kept.
-    fingerprint: tuple[object, ...]
-    has_credentials: bool
-
-
 class Api:
     """One API server, with credentials that are read again every minute and after a 401."""
 
-    def __init__(self, load: Callable[[], Awaitable[_Access]], access: _Access) -> None:
+    def __init__(self, load: Callable[[], Awaitable[Access]], access: Access) -> None:
         self._load = load
         self._access = access
         self._loaded_at = time.monotonic()
@@ -190,8 +171,8 @@ class Api:
         try:
             new = await self._load()
             if self._access.has_credentials and not new.has_credentials:
-                raise ApiError(0, "the kubeconfig or its token file holds none now")
-        except ApiError as error:
+                raise CredentialsError("the kubeconfig or its token file holds none now")
+        except CredentialsError as error:
             log.warning("keeping the previous Kubernetes credentials", error=str(error))
             return
         old = self._access
@@ -217,103 +198,26 @@ class Api:
 
 def connect(kubeconfig: Path | None) -> AbstractAsyncContextManager[Api]:
     """Open the cluster of a kubeconfig's current context, or with None the pod's own cluster."""
-    return _open(partial(_load_own, kubeconfig))
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Endpoint:
-    """An API server and its credentials as plain data, which can name no file and no program."""
-
-    server: str
-    server_name: str | None = None
-    proxy: str | None = None
-    roots: str | None = None
-    token: str | None = None
-    certificate_and_key: str | None = None
+    return _open(partial(load_own, kubeconfig))
 
 
 def connect_to(endpoint: Endpoint) -> AbstractAsyncContextManager[Api]:
-    return _open(partial(_load_endpoint, endpoint))
+    return _open(partial(load_endpoint, endpoint))
 
 
 @asynccontextmanager
-async def _open(load: Callable[[], Awaitable[_Access]]) -> AsyncIterator[Api]:
-    api = Api(load, await load())
+async def _open(load: Callable[[], Awaitable[Access]]) -> AsyncIterator[Api]:
+    try:
+        api = Api(load, await load())
+    except CredentialsError as error:
+        raise ApiError(0, str(error)) from None
     try:
         yield api
     finally:
         await api.close()
 
 
-async def _load_own(kubeconfig: Path | None) -> _Access:
-    source = f"the kubeconfig {kubeconfig}" if kubeconfig else "this pod's service account"
-    settings = Configuration()
-    try:
-        if kubeconfig is None:
-            incluster_config.load_incluster_config(settings, try_refresh_token=False)  # type: ignore[no-untyped-call]
-        else:
-            await load_kubeconfig(kubeconfig, settings)
-        return _access(settings)
-    except PluginFailed as error:
-        raise ApiError(0, f"cannot use {source}: {error}; run it by hand to see why") from None
-    except UnicodeDecodeError:
-        raise ApiError(0, f"cannot use {source}: it or its token file is not UTF-8; save it as UTF-8") from None
-    except Exception as error:  # The loaders raise whatever a malformed file leads them into.
-        # Their messages can quote the file, credentials and all.
-        quotable = isinstance(error, OSError) or (not kubeconfig and type(error) is ConfigException)
-        cause = str(error) if quotable else "it has no usable current context"
-        fix = "check it with `kubectl config view`" if kubeconfig else "outside a pod use --kubeconfig"
-        raise ApiError(0, f"cannot use {source}: {cause.rstrip('.')}; {fix}") from None
-
-
-async def _load_endpoint(endpoint: Endpoint) -> _Access:
-    settings = Configuration(
-        host=endpoint.server.rstrip("/"),
-        tls_server_name=endpoint.server_name,
-        proxy=endpoint.proxy,
-        ca_cert_data=endpoint.roots,
-        api_key={"BearerToken": f"Bearer {endpoint.token}"} if endpoint.token else None,
-    )
-    try:
-        if endpoint.certificate_and_key is None:
-            return _access(settings)
-        # The ssl module loads a client key only from a file.
-        with tempfile.NamedTemporaryFile("w") as file:
-            file.write(endpoint.certificate_and_key)
-            file.flush()
-            settings.cert_file = file.name
-            return _access(settings)
-    except (OSError, ValueError, TypeError) as error:
-        raise ApiError(0, f"cannot load the certificates for {endpoint.server}: {error}") from None
-
-
-def _access(settings: Configuration) -> _Access:
-    if not settings.host.startswith("https://"):
-        raise OSError("its server is not an https:// address")
-    files = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
-    fingerprint = (
-        settings.host,
-        settings.tls_server_name,
-        settings.proxy,
-        settings.verify_ssl,
-        *(Path(name).read_bytes() for name in files if name),
-    )
-    # Python 3.13 turned strict checks on, which the certificates of older clusters fail.
-    settings.disable_strict_ssl_verification = True
-    settings.client_session_kwargs = {"trust_env": not in_no_proxy_network(settings.host)}
-    transport = RESTClientObject(settings)
-    # As for kubectl, any certificate in the CA file is an anchor, even an intermediate.
-    transport.ssl_context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    # The library has read the token file, and kept any byte-order mark.
-    scheme, _, token = settings.api_key.get("BearerToken", "").partition(" ")
-    token = token.removeprefix("\ufeff").strip()
-    authorization = f"{scheme} {token}" if token else None
-    return _Access(settings.host, authorization, transport, fingerprint, bool(token or settings.cert_file))
-
-
-async def _exchange(
-    access: _Access, method: str, target: str, body: object, limit: timedelta
-) -> aiohttp.ClientResponse:
+async def _exchange(access: Access, method: str, target: str, body: object, limit: timedelta) -> aiohttp.ClientResponse:
     # No Accept header: the signing keys are refused to a client that asks for application/json.
     headers = {"User-Agent": "citadel"}
     if access.authorization:

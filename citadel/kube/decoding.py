@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 Json = dict[str, Any]
+# Reading JSON of the wrong shape raises one of these.
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")

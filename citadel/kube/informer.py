@@ -12,12 +12,11 @@ from typing import Generic, NoReturn, TypeVar
 import structlog
 
 from citadel.kube.client import PAGE_TIMEOUT, TIMEOUT, Api, ApiError, Json, Page, PageCutShort
+from citadel.kube.decoding import MALFORMED
 
 T = TypeVar("T")
 
 WATCH_PERIOD = timedelta(seconds=30)
-# What reading JSON of the wrong shape raises.
-MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 # The API server holds a whole page in memory, so pages are small.
 _PAGE_SIZE = 100
 _LARGEST_PAGE_SIZE = 1_000_000

@@ -17,7 +17,6 @@ from citadel.kube.client import Api, ApiError, Json
 
 log = structlog.get_logger()
 
-PUBLISHER_LEASE = "citadel-publisher"
 _DURATION_SECONDS = 15
 _HOLD_SECONDS = 10
 _ROUND_SECONDS = 2
@@ -56,7 +55,7 @@ class Lease:
             except ApiError as error:
                 if error.status != 409:
                     if not self.problem:
-                        log.warning("cannot elect a publisher", error=str(error))
+                        log.warning("cannot elect a leader", lease=self._name, error=str(error))
                     self.problem = str(error)
             await asyncio.sleep(_ROUND_SECONDS)
 

@@ -5,10 +5,11 @@ import random
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime
 
 import structlog
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -17,10 +18,12 @@ from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
 from citadel.kube.informer import Informer
-from citadel.kube.lease import PUBLISHER_LEASE, Lease
+from citadel.kube.lease import Lease
 from citadel.publish.istiod import ISTIOD_TLS, chain_in
-from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP
+from citadel.publish.objects import root_config_maps, trust_bundle
+from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP, PUBLISHER_LEASE, PublishSettings
 from citadel.publish.term import IstiodSecret, Scope, Term
+from citadel.store.locations import RootNames
 from citadel.tasks import background
 
 log = structlog.get_logger()
@@ -128,3 +131,18 @@ class Publisher(Collector):
         self._istiod_expiry = chain[0].not_valid_after_utc if chain else None
         if new:
             self._stamps_seen.add(new.seen.state)
+
+
+def open_publisher(
+    settings: PublishSettings, names: RootNames, api: Api | None, reconciler: Reconciler, registry: CollectorRegistry
+) -> AbstractAsyncContextManager[Publisher]:
+    """Entering returns at once: the replica has not read the state yet."""
+    if api is None:
+        raise CitadelError("--publish writes into a cluster: pass --kubeconfig FILE or --in-cluster")
+    if settings.crl_config_map == names.config_map:
+        raise CitadelError("--crl-configmap and --root-configmap are the same: give them different names")
+
+    roots = trust_bundle(names.trust_bundle) if settings.trust_bundle else root_config_maps(names.config_map)
+    publisher = Publisher(api, Scope(settings, names.istio_namespace, roots), reconciler)
+    registry.register(publisher)
+    return publisher.running()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+PUBLISHER_LEASE = "citadel-publisher"
 # Istio's charts mount this name in proxies whatever their crlConfigMapName says.
 MOUNTED_CRL_CONFIG_MAP = "istio-ca-crl"
 

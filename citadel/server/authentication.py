@@ -18,7 +18,7 @@ from citadel.auth.settings import AuthSettings
 from citadel.tasks import background
 
 if TYPE_CHECKING:
-    from citadel.auth.cluster_registry import ClusterRegistry
+    from citadel.auth.clusters import ClusterRegistry
     from citadel.kube.client import Api
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ async def open_authenticator(
     loops: list[Coroutine[None, None, None]] = []
     kubernetes = oidc = None
     if api:
-        from citadel.auth.cluster_registry import ClusterRegistry
+        from citadel.auth.clusters import ClusterRegistry
 
         clusters = ClusterRegistry(api, settings)
         registry.register(_CacheMetrics(clusters))

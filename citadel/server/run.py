@@ -19,7 +19,6 @@ from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
 from citadel.server.authentication import open_authenticator
 from citadel.server.listener import listening
-from citadel.server.publishing import open_publisher
 from citadel.server.recording import open_recorder
 from citadel.server.request_metrics import RequestMetrics
 from citadel.server.service import SERVICE, CertificateService
@@ -72,6 +71,8 @@ async def running_ca(
         record = await enter(open_recorder(settings.ledger, settings.state, registry))
         unready.checks.append(authenticator.unready)
         if settings.publish:
+            from citadel.publish.publisher import open_publisher
+
             publisher = open_publisher(settings.publish, settings.root_names, api, reconciler, registry)
             unready.checks.append((await enter(publisher)).unready)
 

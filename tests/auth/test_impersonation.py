@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import pytest
 
-from citadel.auth.cluster import Bearer, Pod
-from citadel.auth.impersonation import DATAPLANE_MODE, check_caller_pod
+from citadel.auth.impersonation import check_caller_pod
 from citadel.auth.settings import TokenCheck
+from citadel.auth.workloads import DATAPLANE_MODE, Bearer, Pod
 from citadel.errors import Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.gate import least_kubeconfig, open_gate, spiffe

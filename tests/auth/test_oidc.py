@@ -47,7 +47,7 @@ class Issuer:
 
 @pytest.fixture
 async def issuer(monkeypatch):
-    monkeypatch.setattr("citadel.auth.jwks._PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr("citadel.auth.tokens._PAUSE_SECONDS", 0.05)
     issuer, app = Issuer(), web.Application()
     app.router.add_get("/{path:.*}", issuer.answer)
     async with TestServer(app, host="127.0.0.1") as server:
@@ -141,7 +141,7 @@ async def test_only_an_issuer_inside_a_cidr_of_no_proxy_is_reached_directly(issu
 
 
 async def test_a_token_that_expires_while_its_key_is_fetched_is_refused(issuer, monkeypatch):
-    monkeypatch.setattr("citadel.auth.jwks._PAUSE_SECONDS", 1)
+    monkeypatch.setattr("citadel.auth.tokens._PAUSE_SECONDS", 1)
     async with open_gate(jwt_rule=issuer.rule()) as gate:
         await until(lambda: issuer.fetches)
         issuer.keys = {"second": ec_key()}

@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.auth.caller import Credentials
-from citadel.auth.cluster import Bearer
 from citadel.auth.service_accounts import read_review
 from citadel.auth.settings import AuthSettings
 from citadel.auth.tokens import (
@@ -25,6 +24,7 @@ from citadel.auth.tokens import (
     check_signature,
     parse_token,
 )
+from citadel.auth.workloads import Bearer
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.gate import JSON, segment

@@ -15,7 +15,7 @@ from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.tokens import check_algorithm, check_audience, check_dates, parse_token
 from citadel.durations import parse_duration
 from citadel.keys.hsm_uri import HsmUri
-from citadel.kube.kubeconfig import read_kubeconfig
+from citadel.kube.credentials import read_kubeconfig
 from citadel.pki.csr import make_csr, verify_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material

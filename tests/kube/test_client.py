@@ -4,7 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from citadel.kube.client import ApiError, Endpoint, connect, connect_to
+from citadel.kube.client import ApiError, connect, connect_to
+from citadel.kube.credentials import Endpoint
 
 
 async def failure(api, method="GET", path="/version", **options):

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
 from citadel.kube.client import ApiError, connect, connect_to
-from citadel.kube.kubeconfig import read_kubeconfig
+from citadel.kube.credentials import read_kubeconfig
 from tests.testbed.authorities import make_ca, pem, private_pem
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import ec_key

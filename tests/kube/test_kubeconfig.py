@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.errors import CitadelError
-from citadel.kube.client import ApiError, Endpoint, connect_to
-from citadel.kube.kubeconfig import read_kubeconfig
+from citadel.kube.client import ApiError, connect_to
+from citadel.kube.credentials import Endpoint, read_kubeconfig
 from tests.testbed.gate import JSON
 
 
