@@ -36,6 +36,8 @@ RUN mkdir -p usr/lib usr/lib64 var/lib/dpkg/status.d && mkdir -m 1777 tmp && ln 
 FROM ${RUNTIME_BASE}
 COPY --from=build /image /
 ENV PATH=/usr/local/bin LANG=C.UTF-8 SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
+# glibc would give each of gRPC's threads a heap of its own, whose free space the others cannot use.
+ENV MALLOC_ARENA_MAX=1
 USER 65532:65532
 # A library that was left behind, or a file that this user cannot read, fails the build and not the pod.
 RUN ["python3", "-B", "-c", "import citadel.kube.client, citadel.server.run, pkcs11, psycopg, sqlite3"]

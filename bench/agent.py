@@ -17,7 +17,7 @@ from tests.testbed.envoy import MutualTls, Traffic
 
 STARTS = 9
 WARM_UP = 400  # rotations, over which the allocator and gRPC's thread pool reach their working size
-BUDGETS = {"first_certificate_seconds": 1, "peak_mib": 64, "growth_mib": 0.5}
+BUDGETS = {"first_certificate_seconds": 1, "peak_mib": 96, "growth_mib": 0.5}
 
 
 def seconds_to_first_certificate(ca, token):

@@ -1,6 +1,7 @@
 """The command line that every benchmark has."""
 
 import argparse
+import os
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ def parser_of(module, description, *sizes):
 
 def run(main, options):
     """`main` returns whether every target was met."""
+    os.environ.setdefault("MALLOC_ARENA_MAX", "1")  # The servers that are started from here run as in the image.
     try:
         sys.exit(0 if main(options) else 1)
     # The test bed skips or fails when a program is missing.

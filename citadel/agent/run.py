@@ -12,6 +12,7 @@ from citadel.agent.foreign_roots import ForeignRoots
 from citadel.agent.identity import Identity, handover
 from citadel.agent.issuer import Issuer
 from citadel.agent.listener import Listener
+from citadel.agent.metrics import agent_registry
 from citadel.agent.mirror import OutputWriter
 from citadel.agent.renewal import Renewer
 from citadel.agent.schedule import TICK
@@ -19,7 +20,7 @@ from citadel.agent.sds import SecretDiscovery
 from citadel.agent.settings import AgentSettings
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
-from citadel.memory import release_unused
+from citadel.monitoring import serve_monitoring
 from citadel.pki.spiffe import SpiffeId
 from citadel.tasks import background
 
@@ -66,7 +67,6 @@ class Agent:
             self._output.offer(last)
         if self._foreign_roots:
             self._foreign_roots.check(last)
-        release_unused()
 
     async def _look_around(self) -> timedelta:
         await self.catalog.poll_files(self.sds.names_in_use())
@@ -83,10 +83,6 @@ async def running_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
     async with AsyncExitStack() as stack:
         monitoring = None
         if settings.monitoring:
-            # Most agents open no port, and each of them saves the memory of these modules.
-            from citadel.agent.metrics import agent_registry
-            from citadel.monitoring import serve_monitoring
-
             registry = agent_registry(agent.renewer, agent.sds)
             monitoring = str(stack.enter_context(serve_monitoring(settings.monitoring, registry, agent.unready)))
         stack.push_async_callback(agent.listener.close)

@@ -1,21 +1,20 @@
 """`citadel agent`."""
 
-import os
-import pickle
+import asyncio
 import re
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, cast
+from typing import Annotated, Any, cast
 
 import typer
 
 from citadel.addresses import Address
+from citadel.agent.run import running_agent
+from citadel.agent.settings import AgentSettings
 from citadel.cli.ca_options import CaOptions
 from citadel.cli.options import LogLevel, LogLevelOption, address_option, output_option, parsed_by, with_option_groups
 from citadel.errors import CitadelError
-
-if TYPE_CHECKING:
-    from citadel.agent.settings import AgentSettings
+from citadel.logs import configure_logs
+from citadel.tasks import run_until_signalled
 
 _PRIVATE = cast(int, "0600")  # typer passes defaults through the parser too
 
@@ -102,8 +101,6 @@ def agent(
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Keep one workload supplied with a certificate: over SDS, over the SPIFFE Workload API, and as files."""
-    from citadel.agent.settings import AgentSettings
-
     if on_change and not output_certs:
         raise CitadelError("--on-change runs after files are written: give --output-certs too")
     settings = AgentSettings(
@@ -121,19 +118,10 @@ def agent(
         spiffe_validator=spiffe_validator,
         monitoring=monitoring,
     )
-    _become_agent(settings, log_level.value)
 
+    async def main() -> None:
+        async with running_agent(settings):
+            await asyncio.Event().wait()
 
-def _become_agent(settings: "AgentSettings", log_level: str) -> NoReturn:
-    """Replaces this process with a fresh interpreter, keeping its ID.
-
-    An agent runs beside every workload, and the libraries that parsed its flags would be a fifth of its memory.
-    """
-    reader, writer = os.pipe()
-    with os.fdopen(writer, "wb") as pipe:
-        pickle.dump((settings, log_level), pipe)
-    os.set_inheritable(reader, True)
-    # -P keeps the working folder off the import path, unless that is where this very code came from.
-    safe_path = [] if Path().samefile(Path(__file__).parents[2]) else ["-P"]
-    # The flags are repeated only for `ps` to show.
-    os.execv(sys.executable, [sys.executable, *safe_path, "-m", "citadel.agent", str(reader), *sys.argv[2:]])
+    configure_logs(log_level)
+    run_until_signalled(main())

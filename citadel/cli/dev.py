@@ -68,7 +68,6 @@ def dev(
     from citadel.files import make_folder
     from citadel.log_buffer import LogBuffer
     from citadel.logs import configure_logs
-    from citadel.memory import share_one_heap
     from citadel.server.run import running_ca
     from citadel.server.settings import ServerSettings
     from citadel.store.folder import ROOTS_FILE
@@ -108,7 +107,6 @@ def dev(
                 await asyncio.Event().wait()
 
     make_folder(folder)
-    share_one_heap()
     configure_logs(log_level)
     run_until_signalled(main())
 

@@ -20,7 +20,6 @@ from citadel.cli.options import (
 )
 from citadel.cli.publish_options import PublishOptions
 from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, location_option
-from citadel.memory import do_without_rich, share_one_heap
 from citadel.store.locations import RootNames
 
 
@@ -92,7 +91,6 @@ def serve(
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Run the CA."""
-    do_without_rich()
     import asyncio
 
     from citadel.logs import configure_logs
@@ -140,6 +138,5 @@ def serve(
         async with where.connect() as api, running_ca(settings, api):
             await asyncio.Event().wait()
 
-    share_one_heap()
     configure_logs(log_level)
     run_until_signalled(main())

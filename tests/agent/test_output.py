@@ -2,6 +2,7 @@ import itertools
 import os
 import shutil
 import stat
+import sys
 
 import pytest
 
@@ -112,3 +113,13 @@ async def test_lost_files_come_back_without_a_renewal(start, tmp_path, damage):
 async def test_a_command_that_hangs_is_killed(tmp_path):
     with pytest.raises(CitadelError, match="killed after"):
         await run_command("sleep 600; sleep 600", tmp_path, seconds=0.2)
+
+
+def test_a_rotation_interns_no_new_name(tmp_path, monkeypatch):
+    identity, names, intern = Root().identity(), set(), sys.intern
+    monkeypatch.setattr(sys, "intern", lambda name: names.add(name) or intern(name))
+    for _ in range(2):
+        write_identity(tmp_path, identity)
+    before = set(names)
+    write_identity(tmp_path, identity)
+    assert names == before

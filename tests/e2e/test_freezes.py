@@ -39,9 +39,6 @@ def shout():
 
 fault = globals()[os.environ["FAULT"]]
 signal.signal(signal.SIGUSR1, lambda *_: asyncio.get_running_loop().call_soon_threadsafe(fault))
-# The agent's second process runs in this one, so that it has the faults too.
-os.execv = lambda _, command: (sys.argv.__setitem__(1, command[command.index("citadel.agent") + 1]),
-    runpy.run_module("citadel.agent", run_name="__main__"), sys.exit())
 runpy.run_module("citadel", run_name="__main__")
 """
 
