@@ -1,19 +1,100 @@
-"""What the agent has to serve right now."""
+"""What the agent has to serve: its own identity, and the files that Envoy names."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timedelta
 from functools import partial
+from pathlib import Path
 
-from citadel.agent.file_secrets import watch_secret
+import structlog
+from cryptography import x509
+
 from citadel.agent.identity import Identity
 from citadel.agent.secrets import Secret, certificate_secret, roots_secret, trust_domain_secret
 from citadel.agent.settings import AgentSettings
 from citadel.agent.watch import Changes, WatchedFiles
 from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.files import read_file
+from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
-from citadel.pki.pem import read_crls
+from citadel.pki.pem import read_certificates, read_crls, read_key
 from citadel.tasks import off_loop
+
+
+class UnknownSecret(CitadelError):
+    """No amount of waiting will give this name a secret."""
+
+
+def watch_secret(name: str, folders: Sequence[Path]) -> WatchedFiles[Secret]:
+    kind, _, files = name.partition(":")
+    paths = [Path(text) for text in files.split("~")] if kind == "file-cert" else [Path(files)]
+    if (kind, len(paths)) not in (("file-cert", 2), ("file-root", 1)) or not files.isprintable():
+        raise UnknownSecret(f"{name[:200]!r} is no secret: use default, ROOTCA, file-cert:CHAIN~KEY or file-root:FILE")
+    for path in paths:
+        _confined(path, folders)
+    parse = partial(_certificate, name, paths[0], paths[1]) if kind == "file-cert" else partial(_roots, name, paths[0])
+    # The check is made again at each read, since a link can be pointed elsewhere.
+    return WatchedFiles(paths, parse, lambda path: _read_regular(_confined(path, folders)))
+
+
+def _confined(path: Path, folders: Sequence[Path]) -> Path:
+    real = Path(os.path.realpath(path))
+    if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
+        raise UnknownSecret(f"{str(path)[:200]!r} is outside the folders that may be served: see --secret-folder")
+    return real
+
+
+def _read_regular(path: Path) -> bytes:
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some paths); opening a pipe would block
+        raise CitadelError(f"{str(path)[:200]!r} is not a file: check the secret's name and the mount")
+    return read_file(path)
+
+
+def _certificate(name: str, chain_path: Path, key_path: Path, chain_data: bytes, key_data: bytes) -> Secret:
+    chain, key = read_certificates(str(chain_path), chain_data), read_key(str(key_path), key_data)
+    if chain[0].public_key() != key.public_key():
+        raise CitadelError(f"{key_path} is not the key of {chain_path}: replace both together")
+    return certificate_secret(name, chain, key)
+
+
+def _roots(name: str, path: Path, data: bytes) -> Secret:
+    return roots_secret(name, read_certificates(str(path), data))
+
+
+log = structlog.get_logger()
+_FIX = "give the CA no --extra-roots of a party that may not sign this trust domain's identities"
+
+
+class ForeignRoots:
+    """A reply does not say whose a root is, so this goes by names. It only warns, and decides nothing."""
+
+    def __init__(self) -> None:
+        self._own_names: set[x509.Name | str | bytes] = set()
+        self._reported: list[x509.Certificate] = []
+        cause = "--spiffe-validator files every root from the CA under this trust domain, its --extra-roots too"
+        log.warning("roots_not_kept_apart", cause=cause, fix=_FIX)
+
+    def check(self, identity: Identity) -> None:
+        # A rotation hands out a root before our chain leads to it, and after. Such a root was on an earlier chain, or
+        # is named for the trust domain, as Citadel's and istiod's are, or for the organisation behind our chain.
+        self._own_names.add(identity.spiffe_id.trust_domain)
+        for link in identity.chain:
+            self._own_names.update(_names(link.issuer))
+        foreign = [root for root in identity.roots if self._own_names.isdisjoint(_names(root.subject))]
+        if any(root not in self._reported for root in foreign):
+            cause = (
+                f"these roots can sign any identity in {identity.spiffe_id.trust_domain}, but this agent's chain "
+                "does not lead to them"
+            )
+            fix = f"nothing, if the CA is rotating to or from them; otherwise {_FIX}"
+            log.warning("foreign_roots", roots=[name_of(root) for root in foreign], cause=cause, fix=fix)
+        self._reported = foreign
+
+
+def _names(name: x509.Name) -> Iterable[x509.Name | str | bytes]:
+    return [name, *(part.value for part in name.get_attributes_for_oid(x509.NameOID.ORGANIZATION_NAME))]
+
 
 CERTIFICATE, ROOTS = "default", "ROOTCA"
 # How long a call that must be answered waits for an agent that is still starting.

@@ -1,25 +1,26 @@
 """Wires an agent together and runs it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 
 import structlog
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from citadel.agent.catalog import Catalog
-from citadel.agent.foreign_roots import ForeignRoots
+from citadel.agent.catalog import Catalog, ForeignRoots
 from citadel.agent.identity import Identity, handover
-from citadel.agent.issuer import Issuer
 from citadel.agent.listener import Listener
-from citadel.agent.metrics import agent_registry
-from citadel.agent.mirror import OutputWriter
-from citadel.agent.renewal import Renewer
+from citadel.agent.output import OutputWriter
+from citadel.agent.renewal import Issuer, Renewer
 from citadel.agent.schedule import TICK
 from citadel.agent.sds import SecretDiscovery
 from citadel.agent.settings import AgentSettings
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
+from citadel.logs import log_lines_lost
 from citadel.monitoring import serve_monitoring
 from citadel.pki.spiffe import SpiffeId
 from citadel.tasks import background
@@ -100,3 +101,26 @@ async def _repeat(step: Step) -> None:
             log.exception("agent_fault")
             pause = TICK
         await asyncio.sleep(pause.total_seconds())
+
+
+def agent_registry(renewer: Renewer, sds: SecretDiscovery) -> CollectorRegistry:
+    class State(Collector):
+        def collect(self) -> Iterator[Metric]:
+            # Zero before the first certificate, so that one alert covers an agent that never got one.
+            left = (renewer.current.expires - utc_now()).total_seconds() if renewer.current else 0
+            yield GaugeMetricFamily("citadel_agent_cert_expiry_seconds", "Time until the certificate expires.", left)
+            renewals = CounterMetricFamily(
+                "citadel_agent_renewals", "Attempts to get a certificate.", labels=["result"]
+            )
+            renewals.add_metric(["success"], renewer.successes)
+            renewals.add_metric(["failure"], renewer.failures)
+            yield renewals
+            yield CounterMetricFamily("citadel_agent_sds_nacks", "Responses that a proxy rejected.", sds.rejections)
+            yield GaugeMetricFamily("citadel_agent_sds_streams", "Open SDS streams.", len(sds.subscriptions))
+            yield CounterMetricFamily(
+                "citadel_agent_log_lines_lost", "Lines dropped while the log was stuck.", log_lines_lost()
+            )
+
+    registry = CollectorRegistry()
+    registry.register(State())
+    return registry

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel._proto.secret_pb2 import Secret
-from citadel.agent.file_secrets import UnknownSecret, watch_secret
+from citadel.agent.catalog import UnknownSecret, watch_secret
 from citadel.agent.output import write_identity
 from citadel.files import write_file
 from citadel.pki.keys import key_pem

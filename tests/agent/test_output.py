@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from citadel.agent.mirror import run_command
-from citadel.agent.output import read_identity, write_identity
+from citadel.agent.output import read_identity, run_command, write_identity
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from tests.agent.clients import renew, until

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from citadel._proto.discovery_pb2 import DeltaDiscoveryRequest, DiscoveryRequest
 from citadel.agent import sds
+from citadel.agent.sds import MAX_NAMES, Delta, StateOfTheWorld
 from citadel.agent.secrets import TYPE_URL, Secret
-from citadel.agent.subscriptions import MAX_NAMES, Delta, StateOfTheWorld
 from citadel.pki.pem import read_key
 from tests.agent.clients import Sds, leaf_in, renew, roots_in, until
 from tests.agent.scripted_ca import Root
