@@ -23,10 +23,11 @@ from citadel.tasks import off_loop
 
 
 class UnknownSecret(CitadelError):
-    """No amount of waiting will give this name a secret."""
+    """The name is malformed or not allowed, so waiting will not give it a secret."""
 
 
 def watch_secret(name: str, folders: Sequence[Path]) -> WatchedFiles[Secret]:
+    """Watches the files of a `file-cert:CHAIN~KEY` or `file-root:FILE` name, which must be inside `folders`."""
     kind, _, files = name.partition(":")
     paths = [Path(text) for text in files.split("~")] if kind == "file-cert" else [Path(files)]
     if (kind, len(paths)) not in (("file-cert", 2), ("file-root", 1)) or not files.isprintable():
@@ -67,7 +68,10 @@ _FIX = "give the CA no --extra-roots of a party that may not sign this trust dom
 
 
 class ForeignRoots:
-    """A reply does not say whose a root is, so this goes by names. It only warns, and decides nothing."""
+    """Warns that --spiffe-validator lets every root from the CA vouch for our trust domain, even another party's.
+
+    A reply does not say whose a root is, so this goes by names, and decides nothing.
+    """
 
     def __init__(self) -> None:
         self._own_names: set[x509.Name | str | bytes] = set()
@@ -102,6 +106,8 @@ PATIENCE = timedelta(seconds=3)
 
 
 class Catalog:
+    """The secrets that SDS and the Workload API serve. `changes` announces each change to them."""
+
     def __init__(self, settings: AgentSettings, now: Callable[[], datetime] = utc_now) -> None:
         self._settings, self._now = settings, now
         self._own: dict[str, Secret] = {}
@@ -129,7 +135,7 @@ class Catalog:
         self.changes.announce()
 
     def secret(self, name: str) -> Secret | None:
-        """None if there is none yet. Raises `UnknownSecret` if there never will be."""
+        """Returns the named secret, or None if there is none yet. Raises `UnknownSecret` if there never will be."""
         if name == CERTIFICATE and not self.valid_identity():
             return None
         if name in (CERTIFICATE, ROOTS):

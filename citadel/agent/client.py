@@ -1,4 +1,4 @@
-"""One call to the CA, Citadel or istiod: a new key goes in and a checked identity comes out."""
+"""One call to the CA, which is Citadel or istiod: it makes a key, sends a CSR and checks the reply."""
 
 import asyncio
 import ipaddress
@@ -45,7 +45,7 @@ async def request_identity(
     credential: str | Identity,
     impersonate: SpiffeId | None = None,
 ) -> Identity:
-    """`roots` authenticate the CA, and `credential`, a token or an earlier identity, authenticates us."""
+    """Gets a new identity. `roots` authenticate the CA, and `credential` authenticates us."""
     if settings.key_type.startswith("RSA"):
         key = await asyncio.to_thread(generate_key, settings.key_type)
     else:
@@ -81,7 +81,7 @@ async def _call(
     ]
     if name != address.host:
         options.append(("grpc.ssl_target_name_override", name))
-    # A channel for each call: it has today's roots and address, and none of gRPC's own backoff left over.
+    # Each call gets a new channel, which has the current roots and address, and no backoff left from a failure.
     async with grpc.aio.secure_channel(f"dns:///{address}", tls, options) as channel:
         call = channel.unary_unary(
             METHOD, IstioCertificateRequest.SerializeToString, IstioCertificateResponse.FromString

@@ -15,6 +15,8 @@ from citadel.pki.spiffe import SpiffeId
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """A workload's key, its certificate chain and the roots that it trusts."""
+
     spiffe_id: SpiffeId
     key: PrivateKey = field(repr=False, compare=False)
     chain: Certificates
@@ -24,6 +26,7 @@ class Identity:
 
     @classmethod
     def checked(cls, key: PrivateKey, chain: Certificates, roots: Certificates, now: datetime) -> "Identity":
+        """Returns the identity if the chain is for this key and leads to one of the roots."""
         leaf, *rest = chain
         # istiod repeats the root among the intermediates, where it would only make each handshake longer.
         intermediates = [link for link in dict.fromkeys(rest) if not is_self_signed(link)]
@@ -37,6 +40,7 @@ class Identity:
 
     @classmethod
     def from_reply(cls, key: PrivateKey, elements: Sequence[str], now: datetime) -> "Identity":
+        """Reads the CA's reply, whose elements are the leaf, any intermediates, and the bundle of roots."""
         if len(elements) < 2:
             raise CitadelError(f"it has {len(elements)} elements, but a leaf and a bundle of roots are needed")
         *links, roots = (parse_certificates(f"element {n}", text.encode()) for n, text in enumerate(elements, 1))
@@ -51,7 +55,7 @@ class Identity:
 
     @property
     def workload(self) -> tuple[str, str]:
-        """What no renewal may change. The trust domain is the CA's to choose."""
+        """The namespace and the account, which no renewal may change. The CA chooses the trust domain."""
         return self.spiffe_id.namespace, self.spiffe_id.account
 
     @property
@@ -60,6 +64,7 @@ class Identity:
 
 
 def check_successor(old: Identity, new: Identity) -> None:
+    """Refuses a renewal that names another workload."""
     if new.workload != old.workload:
         raise CitadelError(
             f"the CA named {new.spiffe_id}, but this agent serves {old.spiffe_id}: put the right token back, "
@@ -68,7 +73,7 @@ def check_successor(old: Identity, new: Identity) -> None:
 
 
 def handover(old: Identity | None, new: Identity) -> list[Identity]:
-    """What to serve, in order, so that a proxy that takes leaf and roots apart always trusts its own leaf."""
+    """Returns what to serve, in order, so that a proxy that gets leaf and roots apart always trusts its leaf."""
     if old is None:
         return [new]
     dropped = tuple(root for root in old.roots if root not in new.roots)

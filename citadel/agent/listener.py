@@ -24,6 +24,8 @@ _OPTIONS = [
 
 
 class Listener:
+    """The gRPC server on the agent's socket. It binds the socket again if that is removed."""
+
     def __init__(self, path: Path, mode: int, handlers: Sequence[grpc.GenericRpcHandler]) -> None:
         self._path, self._mode, self._handlers = path, mode, handlers
         self._server: grpc.aio.Server | None = None
@@ -34,8 +36,8 @@ class Listener:
         try:
             self._check_free()
             self._path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-            # Bound out of sight and then moved, it is never seen with another mode, or before it answers:
-            # pilot-agent deletes a socket that does not answer at once.
+            # The socket is bound in a hidden folder and then moved, so that nobody sees it with another mode or
+            # before it is served. pilot-agent deletes a socket that does not respond at once.
             with tempfile.TemporaryDirectory(prefix=".", dir=self._path.parent) as hidden:
                 await self._serve_at(self._path.with_name(Path(hidden).name) / "s")
         except OSError as error:

@@ -53,7 +53,7 @@ def write_identity(folder: Path, identity: Identity, key_mode: int = 0o600) -> N
 
 
 def read_identity(folder: Path, now: datetime) -> Identity | None:
-    """None if the folder has no certificate; an error if it has one that cannot be used."""
+    """Returns None if the folder has no certificate, and raises if it has one that cannot be used."""
     if not os.path.lexists(folder / CHAIN):
         return None
     key = read_key(str(folder / KEY), read_file(folder / KEY))
@@ -65,7 +65,7 @@ def read_identity(folder: Path, now: datetime) -> Identity | None:
 
 
 def is_whole(folder: Path) -> bool:
-    """No file is missing or empty. Their contents are not judged, since an operator may be replacing them."""
+    """Says whether no file is missing or empty. Contents are not judged, as an operator may be replacing them."""
     try:
         return all((folder / name).stat().st_size for name in (KEY, CHAIN, ROOTS))
     except OSError:
@@ -114,6 +114,8 @@ COMMAND_SECONDS = 30
 
 
 class OutputWriter:
+    """Keeps --output-certs current and runs --on-change, retrying each until it works. Neither delays a renewal."""
+
     def __init__(self, folder: Path, key_mode: int, command: str | None) -> None:
         self._folder, self._key_mode, self._command = folder, key_mode, command
         self._offers = Changes()
@@ -127,7 +129,7 @@ class OutputWriter:
         self._offers.announce()
 
     async def rewrite_if_lost(self) -> None:
-        """A VM that reboots without its files needs a new token."""
+        """Writes the files again if one has gone, since a VM that reboots without them needs a new token."""
         if self.written and not await off_loop(self._folder, lambda: is_whole(self._folder)):
             self.written = self._finished = None
             self._offers.announce()
@@ -151,7 +153,7 @@ class OutputWriter:
 
 
 async def run_command(command: str, folder: Path, seconds: float = COMMAND_SECONDS) -> None:
-    # A file, not a pipe: a daemon that the command starts would hold a pipe open. The folder is known to be writable.
+    # The output goes to a file, since a daemon that the command starts would hold a pipe open.
     with tempfile.TemporaryFile(dir=folder) as output:
         process = await asyncio.create_subprocess_shell(
             command, stdin=asyncio.subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

@@ -27,6 +27,8 @@ Roots = frozenset[x509.Certificate]
 
 
 class Issuer:
+    """Asks the CA for an identity, choosing the credential to show and the roots to check the CA against."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._root_file = WatchedFiles([settings.ca_root], partial(_read_roots, str(settings.ca_root)))
@@ -35,14 +37,14 @@ class Issuer:
         self._token_is_news = False
 
     async def poll_roots(self) -> Roots | None:
-        """The root file's roots, if they have changed."""
+        """Returns the roots in --ca-root if they have changed."""
         if not await self._root_file.refresh():
             return None
         self._root_file_is_news = True
         return self._root_file.value
 
     async def poll_token(self) -> bool:
-        """Whether a VM has been given a token since it last got a certificate, as to move it to a new trust domain."""
+        """Says whether a VM has been given a token since its last certificate, as for a new trust domain."""
         settings = self._settings
         if not settings.mtls_addr:
             return False
@@ -57,7 +59,7 @@ class Issuer:
         return self._token_is_news
 
     async def stored(self) -> Identity | None:
-        """What --output-certs holds. Files that cannot be used are an error."""
+        """Returns the identity in --output-certs, if any. Files that cannot be used are an error."""
         folder = self._settings.output_certs
         return await off_loop(folder, partial(read_identity, folder, utc_now())) if folder else None
 
@@ -120,7 +122,7 @@ def _read_roots(name: str, data: bytes) -> Roots:
 
 
 def _written(path: Path) -> int:
-    """When a file was last written, or 0 if it cannot be seen."""
+    """Returns when a file was last written, or 0 if it cannot be seen."""
     try:
         return path.stat().st_mtime_ns
     except OSError:
@@ -128,6 +130,8 @@ def _written(path: Path) -> int:
 
 
 class Renewer:
+    """Decides when to renew, and hands each new identity to `deliver`."""
+
     def __init__(
         self,
         settings: AgentSettings,

@@ -30,6 +30,8 @@ Step = Callable[[], Awaitable[timedelta]]
 
 
 class Agent:
+    """The parts of a running agent."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self.catalog = Catalog(settings)
         self.sds = SecretDiscovery(self.catalog)
@@ -41,7 +43,7 @@ class Agent:
         self._foreign_roots = ForeignRoots() if settings.spiffe_validator else None
 
     def steps(self) -> list[Step]:
-        """Each runs in its own task, so that a CA or a command that hangs holds up nothing else."""
+        """Returns the steps to repeat. Each gets its own task, so that one that hangs holds up no other."""
         return [self.renewer.step, self._look_around, *([self._output.step] if self._output else [])]
 
     async def first_identity(self) -> SpiffeId:
@@ -104,6 +106,8 @@ async def _repeat(step: Step) -> None:
 
 
 def agent_registry(renewer: Renewer, sds: SecretDiscovery) -> CollectorRegistry:
+    """Returns the agent's metrics, which are read from its state at each scrape."""
+
     class State(Collector):
         def collect(self) -> Iterator[Metric]:
             # Zero before the first certificate, so that one alert covers an agent that never got one.

@@ -14,17 +14,19 @@ _LEAST_GRACE, _MOST_GRACE = 0.05, 0.95
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """When the next attempt is due, and how many have failed in a row."""
+
     made: datetime
     due: datetime
     failures: int = 0
 
     def is_due(self, now: datetime) -> bool:
-        """A plan from the future means that the clock was set back, and its date no longer says when."""
+        """A plan that was made in the future is due at once, since the clock must have been set back."""
         return now >= self.due or now < self.made - TICK
 
 
 def after_success(now: datetime, expires: datetime, ratio: float, jitter: float, draw: float) -> Plan:
-    """Renews with `ratio`, give or take `jitter`, of the certificate's remaining life still to run."""
+    """Plans to renew with `ratio`, give or take `jitter`, of the certificate's remaining life still to run."""
     grace = min(max(ratio + jitter * (2 * draw - 1), _LEAST_GRACE), _MOST_GRACE)
     return Plan(now, now + max((expires - now) * (1 - grace), SHORTEST_RENEWAL))
 

@@ -32,7 +32,7 @@ Request = TypeVar("Request", DiscoveryRequest, DeltaDiscoveryRequest)
 
 
 class BadRequest(CitadelError):
-    pass
+    """The client's request is malformed or over a limit."""
 
 
 def check_names(names: Iterable[str]) -> list[str]:
@@ -52,6 +52,8 @@ def discovery_response(secrets: Sequence[Secret], nonce: str = "") -> DiscoveryR
 
 
 class Subscription(ABC, Generic[Request]):
+    """What one stream has asked for and has been sent. It does no I/O."""
+
     request_type: ClassVar[type[Message]]
 
     def __init__(self) -> None:
@@ -78,13 +80,15 @@ class Subscription(ABC, Generic[Request]):
 
     @abstractmethod
     def _subscribed(self, request: Request) -> dict[str, str]:
-        """What `held` is after this request."""
+        """Returns what `held` is after this request."""
 
     @abstractmethod
     def _response(self, secrets: Sequence[Secret], nonce: str) -> Message: ...
 
 
 class StateOfTheWorld(Subscription[DiscoveryRequest]):
+    """The dialect in which each request lists every name that the client wants."""
+
     request_type = DiscoveryRequest
 
     def _subscribed(self, request: DiscoveryRequest) -> dict[str, str]:
@@ -99,6 +103,8 @@ class StateOfTheWorld(Subscription[DiscoveryRequest]):
 
 
 class Delta(Subscription[DeltaDiscoveryRequest]):
+    """The dialect in which each request lists the names to add and to drop."""
+
     request_type = DeltaDiscoveryRequest
 
     def _subscribed(self, request: DeltaDiscoveryRequest) -> dict[str, str]:
@@ -120,6 +126,8 @@ _ANSWER_PATIENCE = timedelta(seconds=1)
 
 
 class SecretDiscovery:
+    """The gRPC handlers that serve the catalog over SDS."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._progress = Changes()
@@ -144,7 +152,7 @@ class SecretDiscovery:
         return {name for subscription in self.subscriptions for name in subscription.held}
 
     async def delivered(self) -> None:
-        """Waits, briefly, until every client has answered for the catalog as it now is."""
+        """Waits, briefly, until every client has acknowledged or rejected the catalog as it is."""
         await self._progress.until(
             lambda: not any(each.awaits_answer or self._lacking(each) for each in self.subscriptions), _ANSWER_PATIENCE
         )

@@ -16,6 +16,8 @@ TYPE_URL = f"type.googleapis.com/{secret_pb2.Secret.DESCRIPTOR.full_name}"
 
 @dataclass(frozen=True, slots=True)
 class Secret:
+    """One serialised secret, with its name and version."""
+
     name: str
     version: str
     message: bytes = field(repr=False)
@@ -25,7 +27,7 @@ class Secret:
 
 
 def version_of(content: bytes) -> str:
-    """From content alone, so that nothing is pushed twice and a version means the same after a restart."""
+    """Derives a version from content alone, so that nothing is pushed twice, even after a restart."""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -45,7 +47,7 @@ def roots_secret(name: str, roots: Certificates, crls: Crls = ()) -> Secret:
 
 
 def trust_domain_secret(name: str, trust_domain: str, roots: Certificates, crls: Crls) -> Secret:
-    """Roots that vouch for one trust domain only. This validator reads its CRLs from among the roots."""
+    """Returns roots that vouch for one trust domain only. This validator reads its CRLs from among the roots."""
     config = secret_pb2.SPIFFECertValidatorConfig()
     config.trust_domains.add(name=trust_domain).trust_bundle.inline_bytes = certificates_pem(roots) + crls_pem(crls)
     secret = secret_pb2.Secret(name=name)

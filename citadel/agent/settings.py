@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from citadel.addresses import Address
-
-if TYPE_CHECKING:
-    from citadel.pki.keys import KeyType
+from citadel.pki.keys import KeyType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +18,13 @@ class CaSettings:
     ca_server_name: str | None = None
     cluster_id: str | None = None
     ttl: timedelta = timedelta(hours=24)
-    key_type: "KeyType" = "P-256"
+    key_type: KeyType = "P-256"
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(CaSettings):
+    """How the agent gets its certificate, and where it serves it."""
+
     socket: Path
     socket_mode: int = 0o600
     mtls_addr: Address | None = None

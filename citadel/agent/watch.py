@@ -1,4 +1,4 @@
-"""Noticing change: in files, by reading them again, and between tasks."""
+"""Notices changes to files, and announces changes to other tasks."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ class WatchedFiles(Generic[_Value]):
         return await off_loop(", ".join(map(str, self._paths)), self.poll)
 
     def poll(self) -> bool:
-        """Whether the value changed. A problem is logged once, and changes nothing."""
+        """Reads the files, and says whether the value changed. A problem is logged once, and changes nothing."""
         last, self._contents = self._contents, None
         try:
             self._contents = [self._read(path) for path in self._paths]
