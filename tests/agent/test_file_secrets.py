@@ -27,7 +27,10 @@ async def test_file_secrets_follow_a_swapped_volume(start, connect, mounted):
     assert list(await stream.receive()) == names
     new = Root().identity()
     write_identity(mounted, new)
-    certificate, roots = (await stream.receive()).values()
+    received = {}
+    while len(received) < len(names):  # Each is pushed once its files have been read.
+        received |= await stream.receive()
+    certificate, roots = map(received.get, names)
     assert (leaf_in(certificate), roots_in(roots)) == (new.chain[0], set(new.roots))
 
 
