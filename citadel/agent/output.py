@@ -56,8 +56,11 @@ def read_identity(folder: Path, now: datetime) -> Identity | None:
     """Returns None if the folder has no certificate, and raises if it has one that cannot be used."""
     if not os.path.lexists(folder / CHAIN):
         return None
-    key = read_key(str(folder / KEY), read_file(folder / KEY))
-    chain, roots = (read_certificates(str(folder / name), read_file(folder / name)) for name in (CHAIN, ROOTS))
+    data, earlier = _read_set(folder), None
+    while data != earlier:  # A swap between two reads would pair one set's key with another's certificate.
+        data, earlier = _read_set(folder), data
+    key = read_key(str(folder / KEY), data[KEY])
+    chain, roots = (read_certificates(str(folder / name), data[name]) for name in (CHAIN, ROOTS))
     try:
         return Identity.checked(key, chain, roots, now)
     except CitadelError as error:
@@ -70,6 +73,10 @@ def is_whole(folder: Path) -> bool:
         return all((folder / name).stat().st_size for name in (KEY, CHAIN, ROOTS))
     except OSError:
         return False
+
+
+def _read_set(folder: Path) -> dict[str, bytes]:
+    return {name: read_file(folder / name) for name in (KEY, CHAIN, ROOTS)}
 
 
 def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from citadel.agent import output
 from citadel.agent.output import read_identity, run_command, write_identity
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
@@ -122,3 +123,17 @@ def test_a_rotation_interns_no_new_name(tmp_path, monkeypatch):
     before = set(names)
     write_identity(tmp_path, identity)
     assert names == before
+
+
+def test_a_set_that_is_swapped_while_it_is_read_is_read_whole(tmp_path, monkeypatch):
+    old, new, read_file = Root().identity(), Root().identity(), output.read_file
+    write_identity(tmp_path, old)
+
+    def read_then_swap(path):
+        data = read_file(path)
+        monkeypatch.undo()
+        write_identity(tmp_path, new)
+        return data
+
+    monkeypatch.setattr(output, "read_file", read_then_swap)
+    assert read_identity(tmp_path, utc_now()) == new
