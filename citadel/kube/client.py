@@ -79,6 +79,7 @@ class Api:
         self._load = load
         self._access = access
         self._loaded_at = time.monotonic()
+        self._reloading = asyncio.Lock()
 
     @property
     def host(self) -> str:
@@ -149,11 +150,14 @@ class Api:
         self, method: str, path: str, params: Mapping[str, str] | None, body: object, limit: timedelta
     ) -> aiohttp.ClientResponse:
         target = f"{path}?{urlencode(params)}" if params else path
-        await self._reload(_RELOAD_SECONDS)
+        if not self._reloading.locked():  # During a reload, other requests go on with the old credentials.
+            async with self._reloading:
+                await self._reload(_RELOAD_SECONDS)
         used = self._access
         response = await _exchange(used, method, target, body, limit)
         if response.status == 401:
-            await self._reload(_RELOAD_AFTER_401_SECONDS)
+            async with self._reloading:
+                await self._reload(_RELOAD_AFTER_401_SECONDS)
             if self._access != used:
                 response.release()
                 response = await _exchange(self._access, method, target, body, limit)
@@ -166,7 +170,7 @@ class Api:
     async def _reload(self, older_than: float) -> None:
         if time.monotonic() - self._loaded_at < older_than:
             return
-        # Set first, so that other requests go on with the old credentials instead of queueing.
+        # This is set first, so that a load that fails or hangs is not repeated by every request.
         self._loaded_at = time.monotonic()
         try:
             new = await self._load()

@@ -1,5 +1,6 @@
 """Loads an API server's address and credentials from a pod's service account, a kubeconfig or a remote Secret."""
 
+import asyncio
 import base64
 import re
 import ssl
@@ -20,7 +21,14 @@ from citadel.errors import CitadelError
 from citadel.kube.decoding import MALFORMED
 from citadel.proxies import in_no_proxy_network
 
-_OTHER_CREDENTIALS = ("token", "tokenFile", "username", "client-certificate", "client-certificate-data")
+_OTHER_CREDENTIALS = (
+    "token",
+    "tokenFile",
+    "username",
+    "client-certificate",
+    "client-certificate-data",
+    "auth-provider",
+)
 _MAX_BYTES = 64 * 1024
 _CLUSTER_FIELDS = ("server", "certificate-authority-data", "tls-server-name", "proxy-url")
 _USER_FIELDS = ("token", "client-certificate-data", "client-key-data")
@@ -60,10 +68,10 @@ async def load_own(kubeconfig: Path | None) -> Access:
     settings = Configuration()
     try:
         if kubeconfig is None:
-            incluster_config.load_incluster_config(settings, try_refresh_token=False)  # type: ignore[no-untyped-call]
+            await asyncio.to_thread(incluster_config.load_incluster_config, settings, try_refresh_token=False)
         else:
             await _load_kubeconfig(kubeconfig, settings)
-        return _access(settings)
+        return await asyncio.to_thread(_access, settings)
     except _PluginFailed as error:
         raise CredentialsError(f"cannot use {source}: {error}; run it by hand to see why") from None
     except UnicodeDecodeError:
@@ -77,6 +85,10 @@ async def load_own(kubeconfig: Path | None) -> Access:
 
 
 async def load_endpoint(endpoint: Endpoint) -> Access:
+    return await asyncio.to_thread(_endpoint_access, endpoint)
+
+
+def _endpoint_access(endpoint: Endpoint) -> Access:
     settings = Configuration(
         host=endpoint.server.rstrip("/"),
         tls_server_name=endpoint.server_name,
@@ -126,21 +138,35 @@ class _PluginFailed(CitadelError):
 
 
 async def _load_kubeconfig(path: Path, settings: Configuration) -> None:
-    path.open("rb").close()  # The library takes a missing file for an empty one.
-    config = KubeConfigMerger(str(path)).config  # type: ignore[no-untyped-call]
-    await _Loader(config, config_base_path=None).load_and_set(settings)  # type: ignore[no-untyped-call]
+    loader = await asyncio.to_thread(_Loader, path)
+    # The plugin runs on the event loop, where a request that times out can stop waiting for it.
+    await loader.run_plugin()
+    # The library's coroutine reads and writes files, so it gets a thread and a loop of its own.
+    await asyncio.to_thread(lambda: asyncio.run(loader.load_and_set(settings)))  # type: ignore[no-untyped-call]
 
 
 class _Loader(KubeConfigLoader):
+    """The library's loader, except that a missing file or a failed `exec` plugin is an error."""
+
     _user: Any
 
-    async def load_from_exec_plugin(self) -> bool:
-        """Puts what the plugin gives into the user's entry. False has the library go on to read that entry."""
+    def __init__(self, path: Path) -> None:
+        path.open("rb").close()  # The library takes a missing file for an empty one.
+        super().__init__(KubeConfigMerger(str(path)).config, config_base_path=None)  # type: ignore[no-untyped-call]
+
+    async def run_plugin(self) -> None:
+        """Puts the credentials that the `exec` plugin gives, if there is one, into the user's entry."""
+        # The library prefers these two providers to a plugin.
+        if not self._user or "exec" not in self._user or self.provider in ("gcp", "oidc"):
+            return
         try:
             self._user.value.update(await _run(self._user["exec"]))
         except _PluginFailed:
             if not any(self._user.safe_get(name) for name in _OTHER_CREDENTIALS):
                 raise
+
+    async def load_from_exec_plugin(self) -> bool:
+        """Returns False, so that the library goes on to read the entry that `run_plugin` has filled in."""
         return False
 
 

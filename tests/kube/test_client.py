@@ -72,7 +72,8 @@ async def test_a_replaced_token_file_is_used_without_a_restart(cluster, tmp_path
         assert (await failure(api, path="/api")).status == 401
         (tmp_path / "token").write_text(cluster.admin_token + "\n")
         await asyncio.sleep(1)  # Credentials are read at most once a second.
-        assert (await api.request("GET", "/api")).body["versions"] == ["v1"]
+        replies = await asyncio.gather(*(api.request("GET", "/api") for _ in range(8)))
+        assert [reply.body["versions"] for reply in replies] == [["v1"]] * 8
 
 
 @pytest.mark.parametrize("content", [None, "", "token: [hunter2", "- a", "users: [{hunter2: 1}]"])

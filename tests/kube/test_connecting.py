@@ -1,9 +1,12 @@
 """Kubeconfigs, token files and proxy settings as people really have them."""
 
+import asyncio
 import base64
 import codecs
 import json
+import os
 import sys
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -15,7 +18,7 @@ from citadel.kube.credentials import read_kubeconfig
 from tests.testbed.authorities import make_ca, pem, private_pem
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import ec_key
-from tests.testbed.process import free_port
+from tests.testbed.process import free_port, until
 
 
 async def admitted(api):
@@ -103,6 +106,31 @@ async def test_a_token_file_that_is_emptied_leaves_the_last_token_in_use(cluster
     async with connect(with_user(cluster, tmp_path, {"tokenFile": "token"})) as api:
         (tmp_path / "token").write_text("")
         assert await admitted(api)
+
+
+async def test_a_kubeconfig_that_is_slow_to_read_does_not_stop_the_event_loop(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("citadel.kube.client._RELOAD_SECONDS", 0)
+    token, opened, loop_ran = tmp_path / "token", threading.Event(), threading.Event()
+    token.write_text(cluster.admin_token)
+
+    def write_once_the_loop_has_run():
+        with token.open("w") as pipe:  # This returns when Citadel has opened the other end.
+            opened.set()
+            in_time = loop_ran.wait(5)
+            pipe.write(cluster.admin_token)
+        return in_time
+
+    async with connect(with_user(cluster, tmp_path, {"tokenFile": "token"})) as api:
+        token.unlink()
+        os.mkfifo(token)
+        writing = asyncio.get_running_loop().run_in_executor(None, write_once_the_loop_has_run)
+        request = asyncio.create_task(admitted(api))
+        try:
+            await until(opened.is_set)
+            loop_ran.set()
+            assert (await writing, await request) == (True, True)
+        finally:
+            os.close(os.open(token, os.O_RDONLY | os.O_NONBLOCK))  # Frees the writer if Citadel never read.
 
 
 def plugin(folder, code):

@@ -46,7 +46,7 @@ async def test_an_outsized_pod_is_watched_looked_up_listed_and_read(cluster, nam
     ztunnel = cluster.pod_token(namespace, "ztunnel", account="ztunnel", node="node-1")
     trusted, target = {"trusted_node_accounts": (f"{namespace}/ztunnel",)}, spiffe(namespace, "default")
     async with open_gate(least_kubeconfig(cluster, proxy=proxy), **trusted) as gate:
-        watched = gate.authenticator.kubernetes.find_cluster("")
+        watched = gate.authenticator.kubernetes.clusters.find("")
         proxy.hang(path="watch=true")
         add(cluster, namespace, "large")
         with pods_removed_afterwards(cluster, namespace, ["large"]):
