@@ -136,7 +136,7 @@ class Term:
                 self._issued = await asyncio.to_thread(istiod_files, state, hosts, known, utc_now())
         except (CitadelError, TimeoutError) as error:
             self.hindered = True
-            return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not config'}"])
+            return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
         self.hindered = False
         edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
         return await self._write(state, edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
