@@ -13,12 +13,13 @@ import statistics
 import time
 import uuid
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client import CollectorRegistry
 
-import citadel.auth.clusters  # noqa: F401 - imported first, so that its memory is not counted as the cache's
+import citadel.auth.impersonation  # noqa: F401 - imported first, so that its memory is not counted as the cache's
 from bench.command import parser_of, run
 from bench.population import PODS_PER_ACCOUNT, PODS_PER_NODE
 from bench.usage import heap_mib
@@ -127,7 +128,7 @@ class StandInApi:
 
 
 async def load(stack, api):
-    """The gatekeeper once its caches are full, and the CPU time of each turn of the event loop until then."""
+    """Returns the chain once its caches are full, and the CPU time of each turn of the event loop until then."""
     settings = AuthSettings(trusted_node_accounts=("namespace-0/service-0",))
     opening = open_authenticator(settings, api=api, registry=CollectorRegistry())
     authenticator, turns = await stack.enter_async_context(opening), []
@@ -141,6 +142,7 @@ async def load(stack, api):
 
 async def cost(authenticator, requests):
     state = generated_state(Policy(), (), {}, now := utc_now())
+    requests = [replace(credentials) for credentials in requests]  # A copy has not parsed its token yet.
     started = time.process_time()
     for credentials in requests:
         await authenticator.admit(credentials, state, now)

@@ -1,13 +1,15 @@
 """What a caller presents, and what it is granted."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from cryptography import x509
 
+from citadel.auth.tokens import Token, parse_token
 from citadel.pki.spiffe import SpiffeId
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Credentials:
     """Straight from the wire. Nothing here has been checked, except that TLS verified `certificate`."""
 
@@ -16,6 +18,7 @@ class Credentials:
     """The caller's IP address."""
     certificate: x509.Certificate | None = None
     impersonate: str = ""
+    """The identity that a node proxy asks for, if it asks for another's."""
 
     def values(self, header: str) -> list[str]:
         return [value for name, value in self.headers if name == header and isinstance(value, str)]
@@ -24,6 +27,12 @@ class Credentials:
         """The first one. As in istiod, the scheme's case matters and other schemes are passed over."""
         bearers = (value for value in self.values("authorization") if value.startswith("Bearer "))
         return next((value.removeprefix("Bearer ") for value in bearers), None)
+
+    @cached_property
+    def token(self) -> Token | None:
+        """The bearer token, parsed once for all the authenticators. A malformed one raises `Unauthenticated`."""
+        text = self.bearer_token()
+        return None if text is None else parse_token(text)
 
     def cluster_id(self) -> str:
         """Empty, which means the local cluster, unless it was sent exactly once."""

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from ipaddress import IPv6Address, ip_address
 from urllib.parse import unquote_to_bytes
 
 from cryptography import x509
 
+from citadel.auth.caller import Credentials, Grant
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.certificates import UNREADABLE, name_of
@@ -19,6 +21,32 @@ from citadel.trust.state import State
 # KEY=VALUE or KEY="VALUE". A comma outside quotes would begin another hop, and does not match.
 _FIELD = re.compile(r'([A-Za-z]+)=(?:"((?:[^"\\]|\\.)*+)"|([^",;]*+))(?:;|\Z)')
 _JOIN_AGAIN = "get a new certificate with a token"
+
+
+@dataclass(frozen=True)
+class ClientCertificateAuthenticator:
+    """Admits a caller by the certificate that it presented to this CA in the TLS handshake."""
+
+    settings: AuthSettings
+
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> Grant | None:
+        if credentials.certificate is None:
+            return None
+        identity = check_client_certificate(credentials.certificate, state, self.settings, now)
+        return Grant(identity, identity, "client-certificate")
+
+
+@dataclass(frozen=True)
+class ForwardedCertificateAuthenticator:
+    """Admits a caller by the certificate that a trusted gateway says it presented."""
+
+    settings: AuthSettings
+
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> Grant | None:
+        if not (values := credentials.values("x-forwarded-client-cert")):
+            return None
+        identity = check_forwarded(values, credentials.peer, state, self.settings, now)
+        return Grant(identity, identity, "forwarded-certificate")
 
 
 def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
@@ -81,7 +109,7 @@ def parse_forwarded(text: str) -> dict[str, list[str]]:
 def _forwarded_leaf(encoded: str, now: datetime) -> x509.Certificate:
     try:
         leaf = x509.load_pem_x509_certificates(unquote_to_bytes(encoded))[0]
-        _ = leaf.subject, leaf.issuer, leaf.extensions  # these are parsed on first use
+        _ = leaf.subject, leaf.issuer, leaf.extensions  # The library parses these on first use.
         check_dates([leaf], now)
     except UNREADABLE:
         raise _bad_header("holds a damaged certificate") from None

@@ -1,56 +1,77 @@
 """A node's proxy may have the identities of the pods on its own node, and no others."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 from citadel.auth.bulkhead import Bulkhead
-from citadel.auth.clusters import Cluster
+from citadel.auth.caller import Credentials, Grant
+from citadel.auth.clusters import Cluster, ClusterRegistry
+from citadel.auth.service_accounts import ServiceAccountAuthenticator
 from citadel.auth.settings import AuthSettings
 from citadel.auth.workloads import DATAPLANE_MODE, Bearer, Placement, Pod
 from citadel.errors import Unauthenticated, Unavailable
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+from citadel.trust.state import State
 
 
-class Impersonation:
-    def __init__(self, settings: AuthSettings) -> None:
+class NodeProxyAuthenticator:
+    """Admits a node proxy by its service-account token, and grants it the identity of a pod on its node."""
+
+    def __init__(
+        self, settings: AuthSettings, clusters: ClusterRegistry, service_accounts: ServiceAccountAuthenticator
+    ) -> None:
         self._settings = settings
+        self._clusters = clusters
+        self._service_accounts = service_accounts
         self._look_ups: dict[str, Bulkhead[Placement]] = defaultdict(
             lambda: Bulkhead("a pod look-up", running=8, queue=64)
         )
 
-    async def authorise(self, bearer: Bearer, requested: str, cluster: Cluster) -> SpiffeId:
-        settings = self._settings
-        check_trusted(bearer.identity, settings)
-        target = parse_target(requested, settings)
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> Grant | None:
+        if credentials.token is None:
+            return None
+        cluster = self._clusters.find(credentials.cluster_id())
+        verified = await self._service_accounts.verify(credentials.token, cluster, credentials.peer, now)
+        bearer = verified.bearer
+        check_trusted(bearer.identity, self._settings)
+        target = parse_target(credentials.impersonate, self._settings)
         if not bearer.pod:
             detail = f"the token of {bearer.identity} is not bound to a pod, so its node is unknown"
             raise Unauthenticated("caller_pod_unknown", detail, "use the token that is projected into the pod")
+        # ztunnel can hear of a pod before the cache does, so only the API server may say no.
+        if not self._cache_allows(bearer, target, cluster, self._settings.fresh_for):
+            await self._check_with_api_server(bearer, target, cluster)
+            verified.judge_again()
+        return Grant(target, bearer.identity, verified.method, cluster.name, bearer.pod, bearer.node)
 
-        def cache_allows() -> bool:
-            with suppress(Unauthenticated):
-                check_placement(bearer, target, cluster.placement(bearer, target), settings)
-                return True
+    def _cache_allows(self, bearer: Bearer, target: SpiffeId, cluster: Cluster, max_age: timedelta) -> bool:
+        if cluster.placement_age() > max_age:
             return False
+        try:
+            check_placement(bearer, target, cluster.placement(bearer, target), self._settings)
+        except Unauthenticated:
+            return False
+        return True
+
+    async def _check_with_api_server(self, bearer: Bearer, target: SpiffeId, cluster: Cluster) -> None:
+        """Looks the pods up. If the API server does not reply, a stale cache may still allow the request."""
 
         async def look_up() -> Placement:
             placement = await cluster.look_up_placement(bearer, target)
-            check_placement(bearer, target, placement, settings)  # Here, so that the lane counts a refusal.
+            # The check is made inside the call, so that the bulkhead charges the caller for a refusal.
+            check_placement(bearer, target, placement, self._settings)
             return placement
 
-        if cluster.placement_age() <= settings.fresh_for and cache_allows():
-            return target
-        # ztunnel can hear of a pod before the cache does, so only the API server may say no.
         try:
             found = await self._look_ups[cluster.name].run_afresh((cluster, bearer, target), bearer.pod_uid, look_up)
         except Unavailable:
             cluster.check_in_use()
-            if cluster.placement_age() > settings.max_staleness or not cache_allows():
+            if not self._cache_allows(bearer, target, cluster, self._settings.max_staleness):
                 raise
         else:
             cluster.check_in_use()
-            check_placement(bearer, target, _without_ended(found, cluster), settings)
-        return target
+            check_placement(bearer, target, _without_ended(found, cluster), self._settings)
 
 
 def _without_ended(placement: Placement, cluster: Cluster) -> Placement:
@@ -104,8 +125,8 @@ def check_caller_pod(bearer: Bearer, pod: Pod | None) -> str:
 
 def check_on_node(target: SpiffeId, node: str, placement: Placement) -> list[Pod]:
     """Pending and terminating pods count, as they still need certificates."""
-    place = (node, target.namespace, target.account)
-    running = [pod for pod in placement.targets if (pod.node, pod.namespace, pod.account) == place and not pod.finished]
+    key = (node, target.namespace, target.account)
+    running = [pod for pod in placement.targets if (pod.node, pod.namespace, pod.account) == key and not pod.finished]
     if not running:
         raise Unauthenticated(
             "not_on_node",

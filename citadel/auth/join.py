@@ -1,16 +1,46 @@
 """Join tokens: how a workload outside Kubernetes gets its first certificate. The trust state holds their key."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import jwt
 
+from citadel.auth.caller import Credentials, Grant
+from citadel.auth.settings import AuthSettings
+from citadel.auth.tokens import check_size
 from citadel.durations import format_time
 from citadel.errors import Unauthenticated
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+from citadel.trust.state import State
 
 ISSUER = "citadel"
 _ALGORITHM = "HS256"
 _NEW_TOKEN = "get a new one with `citadel token`"
+
+
+@dataclass(frozen=True)
+class JoinTokenAuthenticator:
+    """Admits a caller by a join token. It gets every bearer token that no other authenticator takes."""
+
+    settings: AuthSettings
+    has_cluster: bool
+
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> Grant | None:
+        text = credentials.bearer_token()
+        if text is None or self._is_for_another_authenticator(credentials):
+            return None
+        check_size(text)
+        if self.has_cluster and not self.settings.join_tokens:
+            fix = "to admit workloads outside Kubernetes, turn on --join-tokens"
+            raise Unauthenticated("join_tokens_disabled", "this CA has a cluster, and takes no join tokens", fix)
+        identity = verify_join_token(state.join_key, text, self.settings.trust_domain, now)
+        return Grant(identity, identity, "join-token")
+
+    def _is_for_another_authenticator(self, credentials: Credentials) -> bool:
+        rule = self.settings.jwt_rule
+        if rule and credentials.token and credentials.token.issuer == rule.issuer:
+            return True
+        return self.has_cluster and credentials.token is not None and credentials.token.issuer != ISSUER
 
 
 def mint_join_token(key: bytes, identity: SpiffeId, lifetime: timedelta, now: datetime) -> str:
@@ -25,7 +55,7 @@ def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) 
             key,
             algorithms=[_ALGORITHM],
             issuer=ISSUER,
-            options={"require": ["exp", "sub"], "verify_exp": False, "verify_iat": False},  # `now` decides
+            options={"require": ["exp", "sub"], "verify_exp": False, "verify_iat": False},  # `now` decides.
         )
         namespace, _, account = claims["sub"].partition("/")
         identity = SpiffeId(trust_domain, namespace, account)

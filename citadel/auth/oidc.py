@@ -9,6 +9,7 @@ import aiohttp
 import jwt
 
 from citadel.auth.bulkhead import Bulkhead
+from citadel.auth.caller import Credentials, Grant
 from citadel.auth.settings import AuthSettings, JwtRule, check_key_url
 from citadel.auth.tokens import (
     JwksCache,
@@ -24,12 +25,14 @@ from citadel.errors import CitadelError, Unauthenticated, Unavailable
 from citadel.pki.spiffe import SpiffeId
 from citadel.proxies import in_no_proxy_network
 from citadel.replies import read_body
+from citadel.trust.denials import in_force
+from citadel.trust.state import State
 
 _MAX_DOCUMENT_BYTES = 1024 * 1024
 _TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
-class OidcIssuer:
+class OidcAuthenticator:
     """It works while `jwks.run` does."""
 
     def __init__(self, rule: JwtRule, settings: AuthSettings) -> None:
@@ -38,7 +41,19 @@ class OidcIssuer:
         self._settings = settings
         self._refetches: Bulkhead[None] = Bulkhead("a fetch of the JWT_RULE issuer's keys", running=1, queue=32)
 
-    async def authenticate(self, token: Token, peer: str, now: datetime) -> SpiffeId:
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> Grant | None:
+        token = credentials.token
+        if token is None or token.issuer != self.rule.issuer:
+            return None
+        identity = await self._verify(token, credentials.peer, now)
+        # The issuer may be a cluster, whose pods must not escape the denial of their node.
+        pod, node = token.bound_to("pod"), token.bound_to("node")
+        if pod and not node and any(denial.kind == "node" for denial in in_force(state.denials, now)):
+            detail = f"a node is on the deny list, and the token of pod {pod!r:.300} does not say where it runs"
+            raise Unauthenticated("denied", detail, "let this CA check it with its cluster, which knows the node")
+        return Grant(identity, identity, "oidc", pod=pod, node=node)
+
+    async def _verify(self, token: Token, peer: str, now: datetime) -> SpiffeId:
         check_algorithm(token)
         if not self._key_for(token):
             started = time.monotonic()

@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
+from citadel.auth import join
 from citadel.auth.bulkhead import Budget, Bulkhead
-from citadel.auth.clusters import Cluster, Forbidden
+from citadel.auth.caller import Credentials, Grant
+from citadel.auth.clusters import Cluster, ClusterRegistry, Forbidden
 from citadel.auth.settings import AuthSettings, TokenCheck
 from citadel.auth.tokens import (
     LEEWAY,
@@ -25,6 +28,7 @@ from citadel.auth.workloads import Account, Bearer, Pod
 from citadel.durations import format_time
 from citadel.errors import Unauthenticated, Unavailable
 from citadel.pki.spiffe import SpiffeId
+from citadel.trust.state import State
 
 _EXTRA = "authentication.kubernetes.io/"
 # Any other member may be a binding, to a Secret for instance, that only the API server can check.
@@ -43,45 +47,80 @@ class _Binding:
     """False if it is bound to something else as well, which only the API server can check."""
 
 
-class TokenChecker:
-    def __init__(self, settings: AuthSettings, count_review: Callable[[str, str], None]) -> None:
+@dataclass(frozen=True, slots=True)
+class Verified:
+    """A service-account token that has passed."""
+
+    bearer: Bearer
+    method: str
+    judge_again: Callable[[], object]
+    """Refuses the token if it has stopped being good since. Call it after anything that the request waits for."""
+
+
+class ServiceAccountAuthenticator:
+    """Admits a caller by its service-account token, which only the cluster that the caller names may vouch for."""
+
+    def __init__(
+        self, settings: AuthSettings, clusters: ClusterRegistry, count_review: Callable[[str, str], None]
+    ) -> None:
         self._settings = settings
+        self._clusters = clusters
         self._count_review = count_review
-        # Anyone can make up a token, but not a signature by the cluster's key: a flood gets only the narrow lane.
+        # Anyone can make up a token, but not the cluster's signature, so a flood fills only the smaller bulkhead.
         self._signed: dict[str, Bulkhead[Bearer]] = defaultdict(lambda: Bulkhead("TokenReview", running=16, queue=128))
-        self._strangers: Bulkhead[Bearer] = Bulkhead(
+        self._unsigned: Bulkhead[Bearer] = Bulkhead(
             "TokenReview with an unknown key", running=8, queue=32, failures=Budget(per_second=20, burst=60)
         )
 
-    async def authenticate(self, token: Token, cluster: Cluster, peer: str, now: datetime) -> tuple[Bearer, str]:
-        """The bearer, and the method that decided."""
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> Grant | None:
+        token = credentials.token
+        if token is None or token.issuer == join.ISSUER:
+            return None
+        cluster = self._clusters.find(credentials.cluster_id())
+        verified = await self.verify(token, cluster, credentials.peer, now)
+        bearer = verified.bearer
+        return Grant(bearer.identity, bearer.identity, verified.method, cluster.name, bearer.pod, bearer.node)
+
+    async def verify(self, token: Token, cluster: Cluster, peer: str, now: datetime) -> Verified:
+        """Checks the token against fresh caches, else by TokenReview, else against stale caches."""
         started = time.monotonic()
         signed = self._is_signed(token, cluster)
+
+        def judge_again(bearer: Bearer) -> Bearer | None:
+            later = now + timedelta(seconds=time.monotonic() - started)
+            return self._judge_again(token, cluster, bearer, signed, later)
+
         known = self._known(token, cluster, signed, now)
         if known and cluster.token_age() <= self._settings.fresh_for:
-            return known, "token"
-
-        def judge_again() -> Bearer | None:
-            """Whatever has been learnt during the review counts, and so does the time that it took."""
-            cluster.check_in_use()
-            later = now + timedelta(seconds=time.monotonic() - started)
-            _check_not_expired(token, later)
-            signed_now = self._is_signed(token, cluster)
-            if signed and not signed_now:
-                detail = "the key that signed the token has just been withdrawn"
-                raise Unauthenticated("token_signature", detail, "if the caller is known, give it a new token")
-            return self._known(token, cluster, signed_now, later)
-
+            return Verified(known, "token", partial(judge_again, known))
         try:
             bearer = await self._review(token, cluster, peer, signed, now)
         except Unavailable:
-            if known and (known := judge_again()) and cluster.token_age() <= self._settings.max_staleness:
-                return known, "token"
+            if known and (known := judge_again(known)) and cluster.token_age() <= self._settings.max_staleness:
+                return Verified(known, "token", partial(judge_again, known))
             raise
-        judge_again()
-        if self._settings.token_check is TokenCheck.LOCAL and cluster.was_deleted(bearer.pod_uid):
-            raise _revoked(f"the pod {bearer.identity.namespace}/{bearer.pod} has been deleted")
-        return bearer, "token-review"
+        judge_again(bearer)
+        return Verified(bearer, "token-review", partial(judge_again, bearer))
+
+    def _judge_again(
+        self, token: Token, cluster: Cluster, bearer: Bearer, signed: bool, now: datetime
+    ) -> Bearer | None:
+        """Applies what the replica has learnt while the request waited, and returns what the caches say now."""
+        cluster.check_in_use()
+        _check_not_expired(token, now)
+        signed_now = self._is_signed(token, cluster)
+        if signed and not signed_now:
+            detail = "the key that signed the token has just been withdrawn"
+            raise Unauthenticated("token_signature", detail, "if the caller is known, give it a new token")
+        known = self._known(token, cluster, signed_now, now)
+        if self._settings.token_check is TokenCheck.LOCAL:
+            # These also cover a token that only TokenReview could check.
+            namespace = bearer.identity.namespace
+            if cluster.was_deleted(bearer.pod_uid):
+                raise _revoked(f"the pod {namespace}/{bearer.pod} has been deleted")
+            if cluster.was_deleted(token.bound_to("serviceaccount", "uid")):
+                raise _revoked(f"the account {namespace}/{bearer.identity.account} has been deleted")
+        return known
 
     def _known(self, token: Token, cluster: Cluster, signed: bool, now: datetime) -> Bearer | None:
         local = signed and self._settings.token_check is TokenCheck.LOCAL
@@ -120,7 +159,7 @@ class TokenChecker:
 
         if signed:
             return await self._signed[cluster.name].run((cluster, token.text), hash(token.signed_part), review)
-        return await self._strangers.run((cluster, token.text), peer, review)
+        return await self._unsigned.run((cluster, token.text), peer, review)
 
 
 def check_locally(token: Token, cluster: Cluster, settings: AuthSettings, now: datetime) -> Bearer | None:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import jwt
@@ -45,12 +44,12 @@ class Token:
     def issuer(self) -> object:
         return self.claims.get("iss")
 
-    def bound_to(self, kind: str) -> str:
+    def bound_to(self, kind: str, member: str = "name") -> str:
         """The name of the pod or the node that Kubernetes bound the token to, if any."""
         claims = self.claims.get("kubernetes.io")
         match claims.get(kind) if isinstance(claims, dict) else None:
-            case {"name": str(name)}:
-                return name
+            case dict(bound) if isinstance(value := bound.get(member), str):
+                return value
         return ""
 
 
@@ -84,8 +83,6 @@ def check_size(text: str) -> None:
         raise Unauthenticated("token_too_large", "the token is over the limit of 16 KiB", "send the token alone")
 
 
-# ztunnel sends one token many times running. Only the parsing is spared: each request is checked afresh.
-@lru_cache(maxsize=64)
 def parse_token(text: str) -> Token:
     check_size(text)
     try:

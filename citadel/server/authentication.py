@@ -12,8 +12,6 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from citadel.auth.authenticator import AuthenticatorChain, Kubernetes
-from citadel.auth.impersonation import Impersonation
-from citadel.auth.service_accounts import TokenChecker
 from citadel.auth.settings import AuthSettings
 from citadel.tasks import background
 
@@ -34,16 +32,18 @@ async def open_authenticator(
     kubernetes = oidc = None
     if api:
         from citadel.auth.clusters import ClusterRegistry
+        from citadel.auth.impersonation import NodeProxyAuthenticator
+        from citadel.auth.service_accounts import ServiceAccountAuthenticator
 
         clusters = ClusterRegistry(api, settings)
         registry.register(_CacheMetrics(clusters))
-        tokens = TokenChecker(settings, _review_counter(registry))
-        kubernetes = Kubernetes(clusters.find, tokens, Impersonation(settings), clusters.unready)
+        accounts = ServiceAccountAuthenticator(settings, clusters, _review_counter(registry))
+        kubernetes = Kubernetes(clusters, accounts, NodeProxyAuthenticator(settings, clusters, accounts))
         loops.append(clusters.run())
     if settings.jwt_rule:
-        from citadel.auth.oidc import OidcIssuer
+        from citadel.auth.oidc import OidcAuthenticator
 
-        oidc = OidcIssuer(settings.jwt_rule, settings)
+        oidc = OidcAuthenticator(settings.jwt_rule, settings)
         loops.append(oidc.jwks.run())
     if settings.trust_domain_aliases:
         log.warning(
@@ -68,8 +68,8 @@ class _CacheMetrics(Collector):
         labels = ["cluster", "resource"]
         ages = GaugeMetricFamily("citadel_cache_age_seconds", "Time since a cache was proven current.", labels=labels)
         sizes = GaugeMetricFamily("citadel_cache_objects", "Objects in a cache.", labels=labels)
-        for cluster, mirrors in self._clusters.caches():
-            rows = [(resource, mirror.age(), len(mirror.items)) for resource, mirror in mirrors.items()]
+        for cluster, informers in self._clusters.caches():
+            rows = [(resource, informer.age(), len(informer.items)) for resource, informer in informers.items()]
             for resource, age, size in [*rows, ("keys", cluster.jwks.age(), len(cluster.jwks.current.keys))]:
                 ages.add_metric([cluster.name, resource], math.inf if age == timedelta.max else age.total_seconds())
                 sizes.add_metric([cluster.name, resource], size)

@@ -116,7 +116,7 @@ async def test_refused_look_ups_do_not_open_the_stale_cache(cluster, namespace, 
     async with gate_for() as gate:
         proxy.hang(path="watch=true")
         cluster.delete_pod(namespace, "app")
-        gate.authenticator.kubernetes.find_cluster("").placement_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.clusters.find("").placement_age = lambda: timedelta(minutes=5)
         asking = (gate.verdict(ztunnel, impersonate=spiffe(namespace, "app")) for _ in range(100))
         assert set(await asyncio.gather(*asking)) == {"not_on_node", "auth_overloaded"}
 

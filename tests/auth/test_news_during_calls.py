@@ -8,7 +8,7 @@ import pytest
 
 from citadel.auth.settings import TokenCheck
 from citadel.auth.tokens import KeySet
-from tests.testbed.gate import least_kubeconfig, open_gate, resign, spiffe
+from tests.testbed.gate import claims_of, least_kubeconfig, open_gate, resign, spiffe
 from tests.testbed.process import until
 
 REVIEW = {"method": "POST", "path": "tokenreviews"}
@@ -23,7 +23,7 @@ def token(cluster, namespace):
 
 async def verdict_after(news, gate, proxy, token, answered):
     """Asks with a stale cache, and lets the review end only once `news` has."""
-    watched = gate.authenticator.kubernetes.find_cluster("")
+    watched = gate.authenticator.kubernetes.clusters.find("")
     watched.token_age = lambda: timedelta(minutes=5)
     held = proxy.hold_reply(**REVIEW)
     asking = asyncio.create_task(gate.verdict(token))
@@ -70,7 +70,7 @@ async def node_proxy(cluster, namespace, proxy):
     async with open_gate(
         least_kubeconfig(cluster, proxy=proxy), trusted_node_accounts=(f"{namespace}/ztunnel",)
     ) as gate:
-        watched = gate.authenticator.kubernetes.find_cluster("")
+        watched = gate.authenticator.kubernetes.clusters.find("")
         watched.placement_age = lambda: timedelta(minutes=5)
         yield watched, lambda: asyncio.create_task(gate.verdict(token, impersonate=spiffe(namespace, "app")))
 
@@ -96,6 +96,51 @@ async def test_a_pod_that_ends_during_a_look_up_does_not_count(
     assert await asking == verdict
 
 
+@pytest.mark.parametrize("answered", [True, False], ids=["the look-up says yes", "the look-up fails"])
+@pytest.mark.parametrize(
+    ("news", "verdict"), [("expiry", "token_expired"), ("account", "token_revoked"), ("key", "token_signature")]
+)
+async def test_a_node_proxys_token_is_judged_again_after_a_look_up(cluster, namespace, proxy, news, verdict, answered):
+    token = cluster.pod_token(namespace, "ztunnel", account="ztunnel", node="n")
+    cluster.create_pod(namespace, "app", account="app", node="n")
+    async with open_gate(
+        least_kubeconfig(cluster, proxy=proxy), trusted_node_accounts=(f"{namespace}/ztunnel",)
+    ) as gate:
+        watched = gate.authenticator.kubernetes.clusters.find("")
+        watched.placement_age = lambda: timedelta(minutes=5)
+        end = time.time() + (1 if news == "expiry" else 600)
+        token = resign(token, cluster.keys[0], exp=end - 60)
+        held = proxy.hold_reply(**TARGET_LOOK_UP)
+        asking = asyncio.create_task(gate.verdict(token, impersonate=spiffe(namespace, "app")))
+        await until(lambda: held.replies)
+        if news == "expiry":
+            await until(lambda: time.time() > end + 0.1)
+        elif news == "account":
+            cluster.request("DELETE", f"/api/v1/namespaces/{namespace}/serviceaccounts/ztunnel")
+            await until(lambda: not watched.account(namespace, "ztunnel"))
+        else:
+            watched.jwks.current = KeySet(cluster.issuer, {})
+        if not answered:
+            proxy.fail(500, **TARGET_LOOK_UP)
+            proxy.break_connections()
+        else:
+            proxy.heal()
+        assert await asking == verdict
+
+
+async def test_an_account_that_is_deleted_during_a_review_is_refused_where_keys_are_private(
+    cluster, namespace, proxy, token
+):
+    async def deletion(watched):
+        cluster.request("DELETE", f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}")
+        await until(lambda: not watched.account(namespace, account))
+
+    account = claims_of(token)["kubernetes.io"]["serviceaccount"]["name"]
+    proxy.fail(403, path="openid")
+    async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
+        assert await verdict_after(deletion, gate, proxy, token, answered=True) == "token_revoked"
+
+
 async def test_latecomers_share_a_new_look_up_and_not_the_answer_of_an_earlier_one(
     cluster, namespace, proxy, node_proxy
 ):
@@ -116,7 +161,7 @@ async def test_a_review_that_fails_inside_the_api_server_is_an_outage(
     cluster, proxy, token, unreadable, check, verdict
 ):
     async with open_gate(least_kubeconfig(cluster, proxy=proxy), token_check=check) as gate:
-        gate.authenticator.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.clusters.find("").token_age = lambda: timedelta(minutes=5)
         proxy.answer({"status": {"error": "service account token has been invalidated"}}, **REVIEW)
         assert await gate.verdict(token) == "token_rejected", "with its storage readable, the server is believed"
         proxy.fail(500, path=f"{unreadable}.fieldSelector")

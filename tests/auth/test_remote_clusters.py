@@ -131,7 +131,7 @@ async def test_a_cluster_that_is_removed_during_a_call_to_it_vouches_for_nobody(
         mesh.register("east", east=mesh.kubeconfig(proxy=proxy))
         async with mesh.open(trusted_node_accounts=(f"{mesh.namespace}/ztunnel",)) as gate:
             await gate.until("token", token, **request)
-            setattr(gate.authenticator.kubernetes.find_cluster("east"), stale, lambda: timedelta(minutes=5))
+            setattr(gate.authenticator.kubernetes.clusters.find("east"), stale, lambda: timedelta(minutes=5))
             held = proxy.hang(path=call)
             asking = asyncio.create_task(gate.verdict(token, **request))
             await until(lambda: held.hits)

@@ -175,7 +175,7 @@ async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_lane
     async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
         proxy.hang(path="watch=true")
         cluster.delete_pod(namespace, "p")
-        gate.authenticator.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.clusters.find("").token_age = lambda: timedelta(minutes=5)
         crowd = await asyncio.gather(*(gate.verdict(token) for _ in range(200)))
         repeats = [await gate.verdict(token) for _ in range(100)]
         assert {*crowd, *repeats} == {"token_rejected", "auth_overloaded"}
@@ -184,6 +184,6 @@ async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_lane
 async def test_a_stale_cache_serves_a_crowd_while_the_api_server_gives_no_answer(cluster, proxy, token):
     async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
         proxy.fail(503, **REVIEW)
-        gate.authenticator.kubernetes.find_cluster("").token_age = lambda: timedelta(minutes=5)
+        gate.authenticator.kubernetes.clusters.find("").token_age = lambda: timedelta(minutes=5)
         assert await gate.verdict(token) == "token"
         assert set(await asyncio.gather(*(gate.verdict(token) for _ in range(200)))) == {"token"}
