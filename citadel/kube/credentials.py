@@ -21,14 +21,7 @@ from citadel.errors import CitadelError
 from citadel.kube.decoding import MALFORMED
 from citadel.proxies import in_no_proxy_network
 
-_OTHER_CREDENTIALS = (
-    "token",
-    "tokenFile",
-    "username",
-    "client-certificate",
-    "client-certificate-data",
-    "auth-provider",
-)
+_OTHER_CREDENTIALS = ("token", "tokenFile", "username", "client-certificate", "client-certificate-data")
 _MAX_BYTES = 64 * 1024
 _CLUSTER_FIELDS = ("server", "certificate-authority-data", "tls-server-name", "proxy-url")
 _USER_FIELDS = ("token", "client-certificate-data", "client-key-data")

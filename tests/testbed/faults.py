@@ -95,7 +95,7 @@ class FaultProxy:
         """Close the connection in the middle of the reply's body."""
         return self._add(Fault("truncate", **where))
 
-    def config(self, body, status=200, **where):
+    def answer(self, body, status=200, **where):
         """Answer with this JSON, `after` some seconds if given; the API server never sees the request."""
         return self._add(Fault("fail", status, body=body, **where))
 
