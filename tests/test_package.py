@@ -6,8 +6,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from citadel.cli.app import COMMANDS
-from tests.testbed.process import REPOSITORY, Process, free_port
+from tests.testbed.process import REPOSITORY, Process, citadel, free_port
+
+SERVER_LIBRARIES = {"aiohttp", "grpc", "kubernetes"}
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
@@ -34,3 +38,20 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     command = [sys.executable, "-m", "citadel", "dev", *ports]
     with Process(command, tmp_path / "log", {"PYTHONPATH": str(installed)}, cwd=tmp_path) as dev:
         dev.wait_until(lambda: "Citadel is running" in dev.output(), "the first certificate")
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        ("token shop/web", SERVER_LIBRARIES),
+        ("root status", SERVER_LIBRARIES),
+        ("agent", {f"citadel.{name}" for name in ("auth", "ca", "keys", "kube", "ledger", "server", "store", "trust")}),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(tmp_path, command, unwanted):
+    result = citadel(
+        *command.split(), check=False, env={"CITADEL_STATE": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "citadel.cli.options" in imported
+    assert not imported & unwanted

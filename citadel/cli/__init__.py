@@ -1,1 +1,1 @@
-"""Thin commands. Each imports what it needs when it runs."""
+"""The commands. Each parses its flags, calls the package of its subject, and prints."""

@@ -13,8 +13,20 @@ import typer
 from citadel.errors import CitadelError
 from citadel.logs import log_to_stderr
 
-# Each is a module of this package that holds a function, or a group of commands, of the same name.
-COMMANDS = ("dev", "serve", "agent", "token", "request", "root", "check", "explain", "doctor", "certs", "deny")
+# Each command, with the module of this package that holds it. Only the chosen one is imported, so it starts sooner.
+COMMANDS = {
+    "dev": "serve",
+    "serve": "serve",
+    "agent": "agent",
+    "token": "token",
+    "request": "agent",
+    "root": "root",
+    "check": "check",
+    "explain": "diagnose",
+    "doctor": "diagnose",
+    "certs": "certs",
+    "deny": "deny",
+}
 
 
 def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
@@ -25,7 +37,7 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
         """A service-mesh certificate authority that replaces the one inside istiod."""
 
     for name in names:
-        command = getattr(importlib.import_module(f"citadel.cli.{name}"), name)
+        command = getattr(importlib.import_module(f"citadel.cli.{COMMANDS[name]}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

@@ -8,10 +8,20 @@ from typing import Annotated, Any
 
 import typer
 
-from citadel.cli import incident_values as values
-from citadel.cli.ledger_options import LedgerQueryOptions
-from citadel.cli.options import Output, OutputOption, parsed_by, with_option_groups
-from citadel.cli.state_options import StateOptions
+from citadel.cli.options import (
+    Output,
+    OutputOption,
+    parse_fingerprint,
+    parse_identity,
+    parse_namespace,
+    parse_node,
+    parse_past,
+    parse_serial,
+    parsed_by,
+    with_option_groups,
+)
+from citadel.cli.state_options import LedgerQueryOptions, StateOptions
+from citadel.cli.terminal import plain, print_json
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import Entry, time_of
@@ -27,23 +37,23 @@ def _filter(name: str, parse: Callable[[str], object], metavar: str, text: str) 
 
 @dataclass(frozen=True)
 class Filters:
-    identity: Annotated[str | None, _filter("identity", values.parse_identity, "SPIFFE-ID", "For this identity.")] = (
+    """The flags that select certificates."""
+
+    identity: Annotated[str | None, _filter("identity", parse_identity, "SPIFFE-ID", "For this identity.")] = None
+    namespace: Annotated[str | None, _filter("namespace", parse_namespace, "NAME", "In this namespace.")] = None
+    node: Annotated[str | None, _filter("node", parse_node, "NAME", "Given to this node's pods or to its ztunnel.")] = (
         None
     )
-    namespace: Annotated[str | None, _filter("namespace", values.parse_namespace, "NAME", "In this namespace.")] = None
-    node: Annotated[
-        str | None, _filter("node", values.parse_node, "NAME", "Given to this node's pods or to its ztunnel.")
-    ] = None
-    serial: Annotated[str | None, _filter("serial", values.parse_serial, "HEX", "With this serial number.")] = None
+    serial: Annotated[str | None, _filter("serial", parse_serial, "HEX", "With this serial number.")] = None
     root: Annotated[
         str | None,
-        _filter("root", values.parse_fingerprint, "HEX", "Under the root or intermediate whose SHA-256 starts so."),
+        _filter("root", parse_fingerprint, "HEX", "Under the root or intermediate whose SHA-256 starts so."),
     ] = None
     since: Annotated[
-        datetime | None, _filter("since", values.parse_past, "TIME", "Issued from this time, or this long ago.")
+        datetime | None, _filter("since", parse_past, "TIME", "Issued from this time, or this long ago.")
     ] = None
     until: Annotated[
-        datetime | None, _filter("until", values.parse_past, "TIME", "Issued before this time, or this long ago.")
+        datetime | None, _filter("until", parse_past, "TIME", "Issued before this time, or this long ago.")
     ] = None
 
     def search(self, expired: bool, now: datetime) -> Search:
@@ -70,8 +80,6 @@ def certs(
     output: OutputOption = Output.TEXT,
 ) -> None:
     """List the certificates that were issued and are still valid, newest first."""
-    from citadel.cli.terminal import print_json
-
     search = filters.search(expired, utc_now())
     with ledger.open(where.location) as database:
         found = find(database, search, limit + 1)
@@ -90,9 +98,7 @@ def _as_json(entry: Entry) -> dict[str, object]:
 
 
 def _print_table(entries: list[Entry]) -> None:
-    """A line for each, however narrow the terminal, so that a serial can be copied and the output searched."""
-    from citadel.cli.terminal import plain
-
+    """Prints each entry on one line, however narrow the terminal, so that the output can be copied and searched."""
     rows = [list(_HEADINGS)]
     for entry in entries:
         pod = entry.pod if entry.caller == entry.identity else f"via {entry.pod}"

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from citadel.cli.listen_options import HostnameOption, checked_hostnames
 from citadel.cli.options import (
     ClusterOptions,
     Output,
@@ -15,6 +14,7 @@ from citadel.cli.options import (
     plain_option,
     with_option_groups,
 )
+from citadel.cli.server_options import HostnameOption, checked_hostnames
 from citadel.cli.state_options import LOCATION_HELP, PassphraseOption, location_option
 from citadel.errors import CitadelError
 from citadel.store.locations import parse_location
@@ -47,7 +47,7 @@ def check(
     from cryptography import x509
 
     from citadel.ca.signer import prepare_issuer
-    from citadel.cli.root_report import certificate_json, print_certificates, print_plan
+    from citadel.cli.root_report import print_certificates, print_plan
     from citadel.cli.terminal import print_json, say
     from citadel.durations import format_time, utc_now
     from citadel.pki.certificates import name_of
@@ -58,6 +58,7 @@ def check(
     from citadel.store.locations import open_files, open_store
     from citadel.trust import status, targets
     from citadel.trust.adoption import adopted_state
+    from citadel.trust.report import certificate_json
     from citadel.trust.revocation import crl_cautions, crl_problems
     from citadel.trust.state import Policy, SigningConfig
 

@@ -1,23 +1,35 @@
 """`citadel deny add`, `remove` and `list`."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from citadel.cli import incident_values as values
-from citadel.cli.ledger_options import LedgerQueryOptions
-from citadel.cli.options import Output, OutputOption, YesOption, parsed_by, with_option_groups
-from citadel.cli.state_options import StateOptions
+from citadel.auth.deny import keys_covering
+from citadel.cli.options import (
+    Output,
+    OutputOption,
+    YesOption,
+    parse_future,
+    parse_identity,
+    parse_namespace,
+    parse_node,
+    parsed_by,
+    with_option_groups,
+)
+from citadel.cli.state_options import LedgerQueryOptions, StateOptions
+from citadel.cli.terminal import confirm, console, plain, print_json, say, table, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.ledger.entry import time_of
+from citadel.ledger.queries import holdings
 from citadel.pki.spiffe import SpiffeId
-
-if TYPE_CHECKING:
-    from citadel.trust.denials import DenialKey
-    from citadel.trust.state import State
+from citadel.store.base import update
+from citadel.trust.denials import DenialKey, denial_key, find_denial, in_force, with_denial, without_denial
+from citadel.trust.state import Denial, State
 
 MAX_REASON = 200
 _REACH = {
@@ -31,15 +43,17 @@ deny = typer.Typer(no_args_is_help=True, help="Refuse new certificates to an ide
 
 @dataclass(frozen=True)
 class Subject:
+    """What a denial names: an identity, a namespace or a node."""
+
     identity: Annotated[
-        str | None, typer.Argument(metavar="[SPIFFE-ID]", parser=parsed_by(values.parse_identity), help="One identity.")
+        str | None, typer.Argument(metavar="[SPIFFE-ID]", parser=parsed_by(parse_identity), help="One identity.")
     ] = None
     namespace: Annotated[
         str | None,
         typer.Option(
             "--namespace",
             envvar="CITADEL_DENY_NAMESPACE",
-            parser=parsed_by(values.parse_namespace),
+            parser=parsed_by(parse_namespace),
             metavar="NAME",
             help="Every identity in this namespace.",
         ),
@@ -49,7 +63,7 @@ class Subject:
         typer.Option(
             "--node",
             envvar="CITADEL_DENY_NODE",
-            parser=parsed_by(values.parse_node),
+            parser=parsed_by(parse_node),
             metavar="NAME",
             help="This node's pods and its ztunnel.",
         ),
@@ -80,7 +94,7 @@ def add(
         typer.Option(
             "--expires",
             envvar="CITADEL_DENY_EXPIRES",
-            parser=parsed_by(values.parse_future),
+            parser=parsed_by(parse_future),
             metavar="TIME",
             help="Lift it at this time, or after this long.",
         ),
@@ -88,12 +102,6 @@ def add(
     yes: YesOption = False,
 ) -> None:
     """Stop new certificates. Those already issued stay valid, and this says until when."""
-    import asyncio
-
-    from citadel.cli.terminal import confirm, say, when
-    from citadel.trust.denials import denial_key, find_denial, with_denial
-    from citadel.trust.state import Denial
-
     kind, value = subject.chosen()
     if len(reason) > MAX_REASON or not reason.isprintable():
         raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
@@ -116,11 +124,6 @@ def add(
 @with_option_groups
 def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> None:
     """Lift a denial."""
-    import asyncio
-
-    from citadel.cli.terminal import confirm, say
-    from citadel.trust.denials import denial_key, without_denial
-
     kind, value = subject.chosen()
     key = denial_key(kind, value)
     without_denial(asyncio.run(where.load()), key, utc_now())  # a mistyped name is refused before the question
@@ -134,11 +137,6 @@ def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> Non
 @with_option_groups
 def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
     """Show the denials in force."""
-    import asyncio
-
-    from citadel.cli.terminal import console, plain, print_json, say, table, when
-    from citadel.trust.denials import in_force
-
     state, now = asyncio.run(where.load()), utc_now()
     denials = in_force(state.denials, now)
     if output is Output.JSON:
@@ -153,22 +151,16 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
         console.print(rows)
 
 
-def _store(where: StateOptions, change: Callable[["State"], "State"]) -> "State":
-    import asyncio
-
-    from citadel.store.base import update
-
-    async def main() -> "State":
+def _store(where: StateOptions, change: Callable[[State], State]) -> State:
+    async def main() -> State:
         async with where.open() as (store, _):
             return await update(store, change)
 
     return asyncio.run(main())
 
 
-def _print_bound(state: "State") -> None:
-    """From the horizons, which hold even if the ledger has missed something."""
-    from citadel.cli.terminal import say, when
-
+def _print_bound(state: State) -> None:
+    """Prints when the last certificate ends. That comes from the horizons, which hold even if the ledger has gaps."""
     now = utc_now()
     live = state.live(now)
     bound = max(now, *(epoch.horizon for epoch in live))
@@ -177,12 +169,7 @@ def _print_bound(state: "State") -> None:
         say("An epoch is held: neither this denial nor that date binds istiod or another CA with this root.", "red")
 
 
-def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, key: "DenialKey") -> None:
-    from citadel.auth.deny import keys_covering
-    from citadel.cli.terminal import say, when
-    from citadel.ledger.entry import time_of
-    from citadel.ledger.queries import holdings
-
+def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, key: DenialKey) -> None:
     now = utc_now()
     try:
         with ledger.open_if_kept(where.location) as database:

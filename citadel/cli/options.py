@@ -1,12 +1,13 @@
-"""Flags that several commands share, and the means to declare more."""
+"""Flags that several commands share, the means to declare more, and parsers for values as operators paste them."""
 
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
@@ -14,9 +15,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 import typer
 
 from citadel.addresses import Address
-from citadel.durations import parse_duration
+from citadel.durations import parse_duration, utc_now
 from citadel.errors import CitadelError
-from citadel.pki.spiffe import check_trust_domain
+from citadel.pki.spiffe import SpiffeId, check_trust_domain
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -25,7 +26,7 @@ _Value = TypeVar("_Value")
 
 
 def parsed_by(parse: Callable[[str], _Value]) -> Callable[[str | _Value], _Value]:
-    """A typer parser whose errors are reported with the name of the flag and its variable."""
+    """Returns a typer parser whose errors are reported with the name of the flag and its variable."""
 
     def parser(text: str | _Value) -> _Value:
         try:
@@ -41,7 +42,7 @@ def plain_option(flag: str, envvar: str, text: str, metavar: str | None = None) 
 
 
 def duration_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
-    """Give the default with `duration_default`, so that help shows it as users write it."""
+    """Declares a duration. Give its default with `duration_default`, so that help shows it as users write it."""
     return typer.Option(flag, envvar=envvar, help=help, parser=parsed_by(parse_duration), metavar="DURATION")
 
 
@@ -54,7 +55,7 @@ def address_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
 
 
 def output_option(flag: str, *, envvar: str, help: str) -> Any:  # noqa: A002
-    """For a place where keys are written."""
+    """Declares a path where keys are written, which must not be empty."""
     return typer.Option(flag, envvar=envvar, help=help, parser=parsed_by(_named_path), metavar="PATH")
 
 
@@ -89,11 +90,15 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class Output(StrEnum):
+    """The forms that a report can take."""
+
     TEXT = "text"
     JSON = "json"
 
 
 class LogLevel(StrEnum):
+    """The values of --log-level."""
+
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
@@ -117,6 +122,8 @@ TrustDomainOption = Annotated[
 
 @dataclass(frozen=True)
 class ClusterOptions:
+    """The flags that name a Kubernetes cluster."""
+
     kubeconfig: Annotated[
         Path | None, typer.Option("--kubeconfig", envvar="CITADEL_KUBECONFIG", help="Use the cluster in this file.")
     ] = None
@@ -125,11 +132,67 @@ class ClusterOptions:
     ] = False
 
     def connect(self) -> AbstractAsyncContextManager["Api | None"]:
-        """No cluster is contacted unless one was named."""
+        """Connects to the cluster that was named. If none was, nothing is contacted and the client is None."""
         if self.kubeconfig and self.in_cluster:
             raise CitadelError("--kubeconfig and --in-cluster each name a cluster: give only one")
         if not self.kubeconfig and not self.in_cluster:
             return nullcontext()
-        from citadel.kube.client import connect
+        from citadel.kube.client import connect  # It is slow to import, and a folder does without it.
 
         return connect(self.kubeconfig)
+
+
+def parse_identity(text: str) -> str:
+    return str(SpiffeId.parse(text))
+
+
+def parse_namespace(text: str) -> str:
+    return SpiffeId("any", text, "any").namespace
+
+
+def parse_node(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text):
+        raise CitadelError(f"{text[:300]!r} is not a node's name: write it as `kubectl get nodes` does")
+    return text
+
+
+def parse_serial(text: str) -> str:
+    return _hex(text.strip().removeprefix("serial="), "a serial number").lstrip("0") or "0"
+
+
+def parse_fingerprint(text: str) -> str:
+    return _hex(text.strip().strip("[]"), "the start of a SHA-256, as `citadel root status` prints it,")
+
+
+def parse_past(text: str) -> datetime:
+    """Reads a time, or a duration before now."""
+    moment = _time_or_duration(text)
+    return utc_now() - moment if isinstance(moment, timedelta) else moment
+
+
+def parse_future(text: str) -> datetime:
+    """Reads a time, or a duration from now."""
+    moment, now = _time_or_duration(text), utc_now()
+    moment = now + moment if isinstance(moment, timedelta) else moment
+    if moment <= now:
+        raise CitadelError(f"{text!r} is not in the future: give a later time, or a duration such as 2h")
+    return moment
+
+
+def _hex(text: str, what: str) -> str:
+    digits = text.lower().removeprefix("0x").replace(":", "")
+    if not re.fullmatch(r"[0-9a-f]{1,64}", digits):
+        raise CitadelError(f"{text[:300]!r} is not hexadecimal: give {what} with or without colons")
+    return digits
+
+
+def _time_or_duration(text: str) -> datetime | timedelta:
+    try:
+        if not re.match(r"[0-9]{4}-", text):
+            return parse_duration(text)
+        moment = datetime.fromisoformat(text)
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (CitadelError, ValueError, OverflowError):
+        raise CitadelError(
+            f"{text[:300]!r} is neither a time nor a duration: write it like 2030-01-31T14:00:00Z, 90m or 48h"
+        ) from None

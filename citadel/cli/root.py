@@ -1,15 +1,35 @@
-"""`citadel root`: the group, and the commands that only look."""
+"""`citadel root`: the group, and the commands that show, export, back up and restore the trust state."""
 
+import asyncio
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from citadel.cli import root_backup, root_change
-from citadel.cli.ledger_options import LedgerQueryOptions
-from citadel.cli.options import Output, OutputOption, with_option_groups
-from citadel.cli.state_options import StateOptions
+from citadel.cli import root_change
+from citadel.cli.options import Output, OutputOption, YesOption, with_option_groups
+from citadel.cli.root_report import print_status, print_status_json
+from citadel.cli.state_options import (
+    IstioNamespaceOption,
+    LedgerQueryOptions,
+    RootConfigMapOption,
+    StateOptions,
+    location_option,
+)
+from citadel.cli.terminal import confirm, say
+from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.files import exists, read_file, write_file
+from citadel.ledger.holders import count_holders
+from citadel.pki.certificates import certificates_pem, name_of
+from citadel.store.backup import export_signer, prepare_restore
+from citadel.store.base import load
+from citadel.store.locations import RootNames, open_files
+from citadel.trust.codec import MAX_BYTES, decode, encode
+from citadel.trust.holds import hold_for_export
+from citadel.trust.planner import describe
+from citadel.trust.status import warnings
 
 root = typer.Typer(no_args_is_help=True, help="See, change, back up and export the root of trust.")
 
@@ -18,14 +38,6 @@ root = typer.Typer(no_args_is_help=True, help="See, change, back up and export t
 @with_option_groups
 def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption = Output.TEXT) -> None:
     """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
-    import asyncio
-
-    from citadel.cli.root_holders import count_holders
-    from citadel.cli.root_report import print_status, status_json
-    from citadel.cli.terminal import print_json
-    from citadel.durations import utc_now
-    from citadel.trust.status import warnings
-
     state, now = asyncio.run(where.load()), utc_now()
     problems, holders = warnings(state, now), None
     if state.rotating or (state.split_until and now < state.split_until):
@@ -35,7 +47,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
         except CitadelError as error:
             problems.append(f"the ledger cannot say who has moved: {error}")
     if output is Output.JSON:
-        print_json(status_json(state, holders, problems, now))
+        print_status_json(state, holders, problems, now)
     else:
         print_status(state, holders, problems, now)
 
@@ -49,15 +61,87 @@ def bundle(
     ] = False,
 ) -> None:
     """Print the trusted roots as PEM."""
-    import asyncio
-
-    from citadel.pki.certificates import certificates_pem
-
     config = asyncio.run(where.load()).newest.config
     sys.stdout.buffer.write(certificates_pem(config.own_roots if own else config.bundle))
 
 
 for command in (root_change.rotate, root_change.abort, root_change.release, root_change.confirm_clock):
     root.command()(command)
-for command in (root_backup.export, root_backup.backup, root_backup.restore):
-    root.command()(command)
+
+
+@root.command()
+@with_option_groups
+def export(
+    where: StateOptions,
+    to: Annotated[Any, location_option("--to", "CITADEL_EXPORT_TO", "FILES", "Where to write. It must not exist yet.")],
+    yes: YesOption = False,
+) -> None:
+    """Write the signer and its key in Istio's `cacerts` layout, for istiod or another cluster."""
+
+    async def main() -> None:
+        async with where.open() as (store, api):
+            files = open_files(to, api)
+            state = hold_for_export(await load(store), utc_now())
+            if await files.read():
+                raise CitadelError(f"{files} already holds CA files: remove them, or choose another place")
+            say(f"The private key of {name_of(state.newest.config.authority.signer)} will be copied to {files}.")
+            say("Another CA can then sign with it, so this epoch is held until `citadel root release`.")
+            confirm("Go on?", yes)
+            await export_signer(store, files)
+            say(f"Exported to {files}.", "green")
+
+    asyncio.run(main())
+
+
+@root.command()
+@with_option_groups
+def backup(
+    where: StateOptions,
+    to: Annotated[
+        Path | None,
+        typer.Option("--to", envvar="CITADEL_BACKUP_TO", help="A new file. The default is standard output."),
+    ] = None,
+) -> None:
+    """Write the whole trust state, private keys included."""
+    if to is None and sys.stdout.isatty():
+        raise CitadelError("a backup holds private keys, so it is not shown: pass --to FILE, or redirect the output")
+    if to and exists(to):
+        raise CitadelError(f"{to} exists, and may hold the only copy of a key: choose a new name")
+    document = encode(asyncio.run(where.load()))
+    if to:
+        write_file(to, document)
+    else:
+        sys.stdout.buffer.write(document)
+
+
+@root.command()
+@with_option_groups
+def restore(
+    where: StateOptions,
+    source: Annotated[
+        Path | None, typer.Option("--from", envvar="CITADEL_RESTORE_FROM", help="The default is standard input.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", envvar="CITADEL_FORCE", help="Even if the mesh has been given other roots since.")
+    ] = False,
+    istio_namespace: IstioNamespaceOption = "istio-system",
+    root_configmap: RootConfigMapOption = "istio-ca-root-cert",
+    yes: YesOption = False,
+) -> None:
+    """Put a backup where there is no state."""
+    if source is None and sys.stdin.isatty():
+        raise CitadelError("no backup was given: pass --from FILE, or send it to standard input")
+    data = read_file(source, MAX_BYTES) if source else sys.stdin.buffer.read(MAX_BYTES)
+    copy = decode(data, str(source or "the input"), "use another backup")
+
+    async def main() -> None:
+        async with where.open() as (store, api):
+            names = RootNames(istio_namespace, root_configmap)
+            state = await prepare_restore(copy, where.location, api, names, force=force)
+            say(f"State {state.id} will be restored: {describe(state.newest)}")
+            say("What was issued since the backup is unknown, so its epochs are held until `citadel root release`.")
+            confirm("Go on?", yes)
+            await store.write(state, None)
+            say(f"Restored to {store}.", "green")
+
+    asyncio.run(main())

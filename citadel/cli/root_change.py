@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from citadel.cli.key_options import KeyStoreOption
 from citadel.cli.options import with_option_groups
 from citadel.cli.root_procedure import Procedure
-from citadel.cli.state_options import PassphraseOption, StateOptions, location_option
+from citadel.cli.state_options import KeyStoreOption, PassphraseOption, StateOptions, location_option
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.keys import KeyType

@@ -1,26 +1,31 @@
 """How every command changes trust: say what will happen, ask, write, and wait if told to."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.progress import BarColumn, Progress, TextColumn
 
 from citadel.cli.options import YesOption
+from citadel.cli.root_report import print_plan
 from citadel.cli.state_options import StateOptions
-from citadel.durations import utc_now
+from citadel.cli.terminal import confirm, console, plain, say, when
+from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.store.base import Store, load, update
+from citadel.trust import status
+from citadel.trust.state import State
 
-if TYPE_CHECKING:
-    from citadel.store.base import Store
-    from citadel.trust.state import State
-
-Change = Callable[["State", datetime], "State"]
+Change = Callable[[State, datetime], State]
 
 
 @dataclass(frozen=True)
 class Procedure:
+    """The flags that every change of trust takes, and the steps that they control."""
+
     dry_run: Annotated[
         bool, typer.Option("--dry-run", envvar="CITADEL_DRY_RUN", help="Print the steps and dates; change nothing.")
     ] = False
@@ -29,11 +34,7 @@ class Procedure:
     ] = False
     yes: YesOption = False
 
-    def run(self, where: StateOptions, change: Change, preface: Callable[["State"], str]) -> None:
-        import asyncio
-
-        from citadel.store.base import load
-
+    def run(self, where: StateOptions, change: Change, preface: Callable[[State], str]) -> None:
         async def main() -> None:
             async with where.open() as (store, _):
                 state = await load(store)
@@ -42,10 +43,7 @@ class Procedure:
 
         asyncio.run(main())
 
-    def agreed(self, before: "State", after: "State", preface: str) -> bool:
-        from citadel.cli.root_report import print_plan
-        from citadel.cli.terminal import confirm, say
-
+    def agreed(self, before: State, after: State, preface: str) -> bool:
         for line in preface.splitlines():
             say(line, "bold")
         print_plan(before, after, utc_now())
@@ -55,14 +53,11 @@ class Procedure:
         confirm("Go on?", self.yes)
         return True
 
-    async def carry_out(self, store: "Store", shown: "State", change: Change) -> None:
-        from citadel.cli.terminal import say
-        from citadel.store.base import update
-
-        def intentions(state: "State") -> object:
+    async def carry_out(self, store: Store, shown: State, change: Change) -> None:
+        def intentions(state: State) -> object:
             return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held][:1]
 
-        def as_agreed(state: "State") -> "State":
+        def as_agreed(state: State) -> State:
             if intentions(state) != intentions(shown):
                 raise CitadelError("someone else changed the trust state meanwhile: look again, then try again")
             return change(state, utc_now())
@@ -74,16 +69,7 @@ class Procedure:
             say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
 
 
-async def _follow(store: "Store", state: "State") -> None:
-    import asyncio
-
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    from citadel.cli.terminal import console, plain, say, when
-    from citadel.durations import format_time
-    from citadel.store.base import load
-    from citadel.trust import status
-
+async def _follow(store: Store, state: State) -> None:
     began, wanted, reported = utc_now(), state.wanted.authority, None
     columns = BarColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as progress:

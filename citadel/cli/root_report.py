@@ -1,18 +1,18 @@
-"""What `citadel root status` shows: one report, as JSON or for a person."""
+"""Prints the status of the trust state, and the plan of a change to it."""
 
 from dataclasses import asdict
 from datetime import datetime
-from typing import Any
 
 from cryptography import x509
 
-from citadel.cli.root_holders import Holders
-from citadel.cli.terminal import console, plain, say, table, when
+from citadel.cli.terminal import console, plain, print_json, say, table, when
 from citadel.durations import format_time
 from citadel.keys.manager import in_hsm
-from citadel.pki.certificates import fingerprint, label_of
+from citadel.ledger.holders import Holders
+from citadel.pki.certificates import label_of
 from citadel.pki.keys import describe_key
 from citadel.trust import status
+from citadel.trust.report import status_json
 from citadel.trust.state import State
 from citadel.trust.targets import renewal_time
 
@@ -26,43 +26,9 @@ _PHASES: dict[status.Phase, tuple[str, str]] = {
 _HISTORY_SHOWN = 8
 
 
-def status_json(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> dict[str, Any]:
-    return {
-        "id": state.id,
-        "generation": state.generation,
-        "trust_domain": state.policy.trust_domain,
-        "phase": status.phase(state, now),
-        "signer": certificate_json(state.newest.config.authority.signer),
-        "wanted": certificate_json(state.wanted.authority.signer),
-        "renews_at": renewal_time(state.wanted, state.policy),
-        "can_abort": state.previous is not None,
-        "done": [asdict(event) for event in state.history],
-        "to_come": [asdict(step) for step in status.forecast(state, now)],
-        "waiting_for": [asdict(blocker) for blocker in status.blockers(state, now)],
-        "certificates": [{"role": role, **certificate_json(each)} for role, each in status.certificates(state)],
-        "epochs": [
-            {
-                "number": epoch.number,
-                "signer": fingerprint(epoch.config.authority.signer),
-                "cross_signed": epoch.config.cross is not None,
-                "bundle": [fingerprint(root) for root in epoch.config.bundle],
-                "horizon": epoch.horizon,
-                "held": epoch.held,
-            }
-            for epoch in state.live(now)
-        ],
-        "holders": asdict(holders) if holders else None,
-        "warnings": warnings,
-    }
-
-
-def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:
-    return {
-        "subject": certificate.subject.rfc4514_string(),
-        "key": describe_key(certificate.public_key()),
-        "fingerprint": fingerprint(certificate),
-        "not_after": certificate.not_valid_after_utc,
-    }
+def print_status_json(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> None:
+    report = status_json(state, status.forecast(state, now), now)
+    print_json(report | {"holders": asdict(holders) if holders else None, "warnings": warnings})
 
 
 def print_status(state: State, holders: Holders | None, warnings: list[str], now: datetime) -> None:

@@ -1,83 +1,52 @@
-"""`citadel serve`."""
+"""`citadel serve`, and `citadel dev`, which runs a CA and one agent with no cluster."""
 
-from dataclasses import dataclass
+import asyncio
+import os
+import shlex
+import shutil
+import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from citadel.cli.auth_options import AuthOptions
-from citadel.cli.key_options import KeyStoreOption, KeyTypeOption
-from citadel.cli.ledger_options import LedgerOptions
-from citadel.cli.listen_options import ListenOptions, parse_hostnames
+from citadel.agent.run import running_agent
+from citadel.agent.settings import AgentSettings
+from citadel.auth.join import mint_join_token
+from citadel.ca.reconciler import Reconciler
 from citadel.cli.options import (
     LogLevel,
     LogLevelOption,
     duration_default,
     duration_option,
+    output_option,
     with_option_groups,
 )
-from citadel.cli.publish_options import PublishOptions
-from citadel.cli.state_options import PassphraseOption, RootConfigMapOption, StateOptions, location_option
+from citadel.cli.server_options import (
+    AuthOptions,
+    LedgerOptions,
+    ListenOptions,
+    PortOptions,
+    PublishOptions,
+    TrustOptions,
+    parse_hostnames,
+)
+from citadel.cli.state_options import (
+    StateOptions,
+)
+from citadel.durations import format_duration, utc_now
+from citadel.errors import CitadelError
+from citadel.files import make_folder, write_file
+from citadel.log_buffer import LogBuffer
+from citadel.logs import configure_logs
+from citadel.pki.spiffe import SpiffeId
+from citadel.server.recording import LedgerSettings
+from citadel.server.run import running_ca
+from citadel.server.settings import ServerSettings
+from citadel.store.folder import ROOTS_FILE
 from citadel.store.locations import RootNames
-
-
-@dataclass(frozen=True)
-class TrustOptions:
-    default_ttl: Annotated[
-        timedelta,
-        duration_option(
-            "--default-ttl", envvar="DEFAULT_WORKLOAD_CERT_TTL", help="A leaf's life if none is asked for."
-        ),
-    ] = duration_default("24h")
-    max_ttl: Annotated[
-        timedelta, duration_option("--max-ttl", envvar="MAX_WORKLOAD_CERT_TTL", help="Refuse requests for longer.")
-    ] = duration_default("2160h")
-    cacerts: Annotated[
-        Any,
-        location_option("--cacerts", "CITADEL_CACERTS", "FILES", "Sign with these, and follow changes to them."),
-    ] = None
-    passphrase_file: PassphraseOption = None
-    extra_roots: Annotated[
-        Path | None,
-        typer.Option(
-            "--extra-roots", envvar="CITADEL_EXTRA_ROOTS", help="A file of roots to trust but not sign under."
-        ),
-    ] = None
-    new_root: Annotated[
-        bool,
-        typer.Option(
-            "--new-root",
-            envvar="CITADEL_NEW_ROOT",
-            help="If there is no state, start one even though a mesh exists that will not trust it.",
-        ),
-    ] = False
-    root_configmap: RootConfigMapOption = "istio-ca-root-cert"
-    root_ttl: Annotated[
-        timedelta,
-        duration_option(
-            "--root-ttl", envvar="CITADEL_SELF_SIGNED_CA_CERT_TTL", help="The life of a root that it makes."
-        ),
-    ] = duration_default("87600h")
-    key_type: KeyTypeOption = "P-256"
-    key_store: KeyStoreOption = None
-    rotation_margin: Annotated[
-        timedelta,
-        duration_option(
-            "--rotation-margin",
-            envvar="CITADEL_ROTATION_MARGIN",
-            help="Added to each wait in a rotation, for clock skew and the kubelet's delay.",
-        ),
-    ] = duration_default("10m")
-    hold_rotations: Annotated[
-        bool,
-        typer.Option(
-            "--hold-rotations",
-            envvar="CITADEL_HOLD_ROTATIONS",
-            help="Wait for `citadel root release` at each step: other CAs share this root.",
-        ),
-    ] = False
+from citadel.tasks import background, off_loop, run_until_signalled
+from citadel.trust.state import Policy
 
 
 @with_option_groups
@@ -91,14 +60,6 @@ def serve(
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Run the CA."""
-    import asyncio
-
-    from citadel.logs import configure_logs
-    from citadel.server.run import running_ca
-    from citadel.server.settings import ServerSettings
-    from citadel.tasks import run_until_signalled
-    from citadel.trust.state import Policy
-
     renews_by_certificate = listeners.mtls_listen is not None
     auth_settings, publish = auth.settings(client_certificates=renews_by_certificate), publishing.settings()
     istiod_names = (f"istiod.{auth_settings.istio_namespace}.svc", *publish.istiod_hosts) if publish else ()
@@ -130,7 +91,7 @@ def serve(
         new_root=trust.new_root,
         root_names=RootNames(auth_settings.istio_namespace, trust.root_configmap),
         auth=auth_settings,
-        ledger=ledger.settings(),
+        ledger=LedgerSettings(ledger.ledger, ledger.ledger_retention),
         publish=publish,
     )
 
@@ -140,3 +101,87 @@ def serve(
 
     configure_logs(log_level)
     run_until_signalled(main())
+
+
+_IDENTITY = SpiffeId("cluster.local", "default", "dev")
+_TOKEN_LIFETIME = timedelta(hours=1)
+_WELCOME = """
+Citadel is running. Ctrl-C stops it.
+
+  Identity   {identity}
+  Socket     {socket}  (Envoy SDS and the SPIFFE Workload API)
+  CA         {address}
+  Metrics    http://{monitoring}/metrics
+
+Try, in another terminal{activate}:
+
+  openssl x509 -in {folder}/certs/cert-chain.pem -noout -text
+  citadel root status --state {folder}/state
+  citadel root rotate --state {folder}/state
+  citadel token shop/cart --state {folder}/state > {folder}/cart.token
+  citadel request --ca-addr {address} --ca-root {folder}/state/root-cert.pem \\
+    --token-file {folder}/cart.token --ttl {ttl} --out {folder}/cart
+
+examples/envoy/ in Citadel's repository connects Envoy to the socket.
+"""
+
+
+@with_option_groups
+def dev(
+    ports: PortOptions,
+    folder: Annotated[
+        Path, output_option("--dir", envvar="CITADEL_DEV_DIR", help="Holds the state, the socket and the certificates.")
+    ] = Path(".citadel"),
+    ttl: Annotated[
+        timedelta, duration_option("--ttl", envvar="SECRET_TTL", help="A leaf's life. Try 1m to watch rotations.")
+    ] = duration_default("24h"),
+    log_level: LogLevelOption = LogLevel.INFO,
+) -> None:
+    """Run a CA and one agent, with no cluster."""
+    if not timedelta(seconds=2) <= ttl <= timedelta(days=90):
+        raise CitadelError("--ttl is out of range: set it between 2s and 2160h")
+    # One machine has one clock and no kubelet, so a rotation need not wait long for either.
+    policy = Policy(lifetime=ttl, margin=min(Policy().margin, ttl / 10))
+    server = ServerSettings(
+        folder / "state", ports.listen, ports.monitoring, hostnames=(ports.listen.host,), policy=policy
+    )
+    token_file, socket = folder / "token", folder / "agent.sock"
+    activate = "" if shutil.which("citadel") else f", after `. {shlex.quote(str(Path(sys.prefix, 'bin/activate')))}`"
+
+    async def main() -> None:
+        async with (
+            running_ca(server, None, wait_for_state=False) as ca,
+            background(_keep_token(ca.reconciler, token_file)),
+        ):
+            settings = AgentSettings(
+                ca_addr=ca.address,
+                ca_root=folder / "state" / ROOTS_FILE,
+                token_file=token_file,
+                socket=socket,
+                ttl=ttl,
+                output_certs=folder / "certs",
+            )
+            async with running_agent(settings) as agent:
+                facts = {"identity": await agent.first_identity(), "address": ca.address, "monitoring": ca.monitoring}
+                welcome = _WELCOME.format(
+                    socket=socket, folder=shlex.quote(str(folder)), activate=activate, ttl=format_duration(ttl), **facts
+                )
+                # Standard output is often the log's own pipe, and may be as stuck.
+                LogBuffer(sys.stdout.fileno()).write(os.fsencode(f"{welcome}\n"))
+                await asyncio.Event().wait()
+
+    make_folder(folder)
+    configure_logs(log_level)
+    run_until_signalled(main())
+
+
+async def _keep_token(reconciler: Reconciler, path: Path) -> None:
+    """Keeps a fresh token in the agent's file, as a kubelet would. It goes by the wall clock, since laptops sleep."""
+    key, minted = b"", utc_now()
+    while True:
+        now, snapshot = utc_now(), reconciler.snapshot
+        if snapshot and (snapshot.state.join_key != key or abs(now - minted) > _TOKEN_LIFETIME / 2):
+            key, minted = snapshot.state.join_key, now
+            token = mint_join_token(key, _IDENTITY, _TOKEN_LIFETIME, now)
+            await off_loop(path, partial(write_file, path, token.encode()))
+        await asyncio.sleep(1)

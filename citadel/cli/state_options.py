@@ -1,7 +1,7 @@
-"""The flags that say where the trust state and CA files are."""
+"""The flags that say where the trust state, CA files, keys and the ledger are."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,18 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from citadel.cli.options import ClusterOptions, parsed_by
+from citadel.errors import CitadelError
+from citadel.keys.hsm_uri import HsmUri
+from citadel.ledger.database import Database, NoLedger, connector
+from citadel.ledger.location import locate, parse_choice
+from citadel.pki.keys import KeyType
+from citadel.store.base import Store, load
 from citadel.store.locations import Location, open_store, parse_location
+from citadel.trust.state import State
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
-    from citadel.store.base import Store
-    from citadel.trust.state import State
-
 LOCATION_HELP = "A folder, or secret://NAMESPACE/NAME."
 
 
 def location_option(flag: str, envvar: str, metavar: str, text: str) -> Any:
-    """Declare its type as Any: typer cannot take a union."""
+    """Declares a folder or a Secret. Annotate it as Any, since typer cannot take a union."""
     return typer.Option(
         flag, envvar=envvar, parser=parsed_by(parse_location), metavar=metavar, help=f"{text} {LOCATION_HELP}"
     )
@@ -41,6 +45,8 @@ RootConfigMapOption = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class StateOptions(ClusterOptions):
+    """The flags that name the trust state."""
+
     state: Annotated[Any, location_option("--state", "CITADEL_STATE", "STATE", "The trust state.")]
 
     @property
@@ -49,12 +55,72 @@ class StateOptions(ClusterOptions):
         return location
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[tuple["Store", "Api | None"]]:
+    async def open(self) -> AsyncIterator[tuple[Store, "Api | None"]]:
         async with self.connect() as api:
             yield open_store(self.location, api), api
 
-    async def load(self) -> "State":
-        from citadel.store.base import load
-
+    async def load(self) -> State:
         async with self.open() as (store, _):
             return await load(store)
+
+
+def _hsm(text: str) -> str:
+    return str(HsmUri.parse(text).without_key())
+
+
+KeyTypeOption = Annotated[
+    KeyType, typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="The kind of key for roots that it makes.")
+]
+KeyStoreOption = Annotated[
+    str | None,
+    typer.Option(
+        "--key-store",
+        envvar="CITADEL_KEY_STORE",
+        parser=parsed_by(_hsm),
+        metavar="URI",
+        help="Generate root keys in this PKCS#11 token, not in the state.",
+    ),
+]
+
+
+LedgerOption = Annotated[
+    Any,
+    typer.Option(
+        "--ledger",
+        envvar="CITADEL_LEDGER",
+        parser=parsed_by(parse_choice),
+        metavar="URL",
+        help="The record of what was issued: a postgresql:// URL, sqlite:FILE or off. A folder state holds its own.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class LedgerQueryOptions:
+    """The flag that names the ledger, for commands that read it."""
+
+    ledger: LedgerOption = None
+
+    @contextmanager
+    def open(self, state: Location) -> Iterator[Database]:
+        location = locate(self.ledger, state)
+        if location is None:
+            raise CitadelError("no ledger is named: give the --ledger that `citadel serve` has, or read its audit log")
+        with closing(connector(location, writing=False)()) as database:
+            yield database
+
+    @contextmanager
+    def open_if_kept(self, state: Location) -> Iterator[Database | None]:
+        """Yields None if there is no ledger, unless --ledger named one."""
+        location = locate(self.ledger, state)
+        try:
+            database = connector(location, writing=False)() if location else None
+        except NoLedger:
+            if self.ledger:
+                raise
+            database = None
+        try:
+            yield database
+        finally:
+            if database:
+                database.close()

@@ -1,4 +1,4 @@
-"""Talking to the operator. Text that came from certificates or callers is shown as text, never as markup or codes."""
+"""Prints for the operator. Text from certificates or callers is shown as text, never as markup or control codes."""
 
 import json
 import sys
@@ -35,7 +35,7 @@ def table(*headings: str) -> Table:
 
 
 def print_checks(checks: Iterable[tuple[str, Text, str, str]]) -> None:
-    """Each is a name, a verdict, a detail and a fix, which may be empty."""
+    """Prints a table of checks, each a name, a verdict, a detail and a fix, which may be empty."""
     rows = table("Check", "Verdict", "Detail")
     for name, verdict, detail, fix in checks:
         rows.add_row(name, verdict, plain(detail))
@@ -45,7 +45,7 @@ def print_checks(checks: Iterable[tuple[str, Text, str, str]]) -> None:
 
 
 def when(moment: datetime, now: datetime) -> str:
-    """The date, and how far off it is."""
+    """Returns the date, and how far off it is."""
     gap = abs(moment - now)
     if gap < timedelta(seconds=1):
         return f"{format_time(moment)} (now)"

@@ -1,13 +1,17 @@
 """`citadel token`."""
 
+import asyncio
 from datetime import timedelta
 from typing import Annotated
 
 import typer
 
+from citadel.auth.join import mint_join_token
 from citadel.cli.options import duration_default, duration_option, with_option_groups
 from citadel.cli.state_options import StateOptions
+from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.pki.spiffe import SpiffeId
 
 
 @with_option_groups
@@ -19,12 +23,6 @@ def token(
     ] = duration_default("1h"),
 ) -> None:
     """Print a join token for a workload outside Kubernetes."""
-    import asyncio
-
-    from citadel.auth.join import mint_join_token
-    from citadel.durations import utc_now
-    from citadel.pki.spiffe import SpiffeId
-
     if account.count("/") != 1:
         raise CitadelError(f"{account!r} is not NAMESPACE/ACCOUNT: write it like default/web")
     if ttl < timedelta(seconds=1):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.auth.settings import AuthSettings, JwtRule
-from citadel.cli.auth_options import AuthOptions
+from citadel.cli.server_options import AuthOptions
 from citadel.errors import CitadelError
 from tests.testbed.gate import JSON
 from tests.testbed.process import REPOSITORY

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from citadel.cli import incident_values as values
+from citadel.cli import options as values
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import stored_time

@@ -1,0 +1,98 @@
+"""`citadel explain` and `citadel doctor`, which look at a live cluster and change nothing."""
+
+import asyncio
+import re
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from citadel.cli.options import ClusterOptions, Output, OutputOption, with_option_groups
+from citadel.cli.server_options import AuthOptions, HostnameOption, TrustBundleOption, parse_hostnames
+from citadel.cli.state_options import RootConfigMapOption, StateOptions, location_option
+from citadel.cli.terminal import plain, print_checks, print_json, say
+from citadel.diagnose.census import take_census
+from citadel.diagnose.doctor import Checkup, Finding
+from citadel.diagnose.explain import Diagnosis, diagnose
+from citadel.diagnose.heartbeat import check_replicas
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.publish.objects import root_config_maps, trust_bundle
+from citadel.store.base import load
+from citadel.store.locations import RootNames, open_store
+
+_POD = re.compile(r"([a-z0-9][a-z0-9-]{0,62})/([a-z0-9][a-z0-9.-]{0,252})")
+
+
+@with_option_groups
+def explain(
+    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="The pod that needs a certificate.")],
+    cluster: ClusterOptions,
+    auth: AuthOptions,
+    state: Annotated[Any, location_option("--state", "CITADEL_STATE", "STATE", "Check its deny list too.")] = None,
+    output: OutputOption = Output.TEXT,
+) -> None:
+    """Say whether a pod, or the ztunnel on its node, would get its certificate. Give the server's settings."""
+    if not (names := _POD.fullmatch(pod)):
+        raise CitadelError(f"{pod!r} is not NAMESPACE/POD: write it like default/web-0")
+    namespace, name, settings = names[1], names[2], auth.settings()
+
+    async def run() -> Diagnosis:
+        async with cluster.connect() as api:
+            if api is None:
+                raise CitadelError("the pod is in a cluster: pass --kubeconfig FILE or --in-cluster")
+            denials = (await load(open_store(state, api))).denials if state else None
+            return await diagnose(api, namespace, name, settings, denials, utc_now())
+
+    report = asyncio.run(run())
+    if output is Output.JSON:
+        print_json(asdict(report) | {"pod": pod, "identity": str(report.identity), "passed": report.passed})
+    else:
+        _show(pod, report)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _show(pod: str, report: Diagnosis) -> None:
+    print_checks(
+        (check.name, plain("ok", "green") if check.passed else plain(check.reason, "red"), check.detail, check.fix)
+        for check in report.checks
+    )
+    route = f" through the node proxy {report.caller}" if report.caller not in ("", pod) else ""
+    say()
+    say(f"{pod} would {'get' if report.passed else 'not get'} {report.identity}{route}.", "bold")
+
+
+_STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
+
+
+@with_option_groups
+def doctor(
+    where: StateOptions,
+    auth: AuthOptions,
+    hostname: HostnameOption = None,
+    root_configmap: RootConfigMapOption = "istio-ca-root-cert",
+    cluster_trust_bundle: TrustBundleOption = False,
+    output: OutputOption = Output.TEXT,
+) -> None:
+    """Compare the CA with the live mesh. Give the server's settings. It changes nothing, and exits 1 on a failure."""
+    settings, hostnames = auth.settings(), parse_hostnames(hostname)
+    roots = trust_bundle(RootNames().trust_bundle) if cluster_trust_bundle else root_config_maps(root_configmap)
+
+    async def examine() -> list[Finding]:
+        async with where.open() as (store, api):
+            if api is None:
+                raise CitadelError("the mesh is in a cluster: pass --kubeconfig FILE or --in-cluster")
+            census = await take_census(api, settings.istio_namespace, roots)
+            state = await load(store)
+            findings = Checkup(census, state, settings, hostnames, roots, utc_now()).findings()
+            return [*findings, await check_replicas(api, settings.istio_namespace, state)]
+
+    findings = asyncio.run(examine())
+    passed = all(finding.verdict != "failed" for finding in findings)
+    if output is Output.JSON:
+        print_json({"passed": passed, "checks": [asdict(finding) for finding in findings]})
+    else:
+        print_checks(
+            (each.check, plain(each.verdict, _STYLES[each.verdict]), each.detail, each.fix) for each in findings
+        )
+    raise typer.Exit(0 if passed else 1)

@@ -1,0 +1,42 @@
+"""Restores a backup of the trust state, and exports its signer for another CA."""
+
+from typing import TYPE_CHECKING
+
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.pki.material import istio_layout
+from citadel.store.base import Files, Store, update
+from citadel.store.locations import Location, RootNames, open_store, published_roots
+from citadel.trust.adoption import check_matches, restored_state
+from citadel.trust.codec import REPLACING, DamagedState
+from citadel.trust.holds import hold_for_export
+from citadel.trust.revocation import crls_in_force
+from citadel.trust.state import State
+
+if TYPE_CHECKING:
+    from citadel.kube.client import Api
+
+
+async def prepare_restore(
+    backup: State, location: Location, api: "Api | None", names: RootNames, *, force: bool
+) -> State:
+    """Returns the state to write. There must be none yet, and unless forced it must match the mesh's roots."""
+    store = open_store(location, api)
+    try:
+        present = (await store.read()).stored is not None
+    except DamagedState:
+        present = True
+    if present:
+        raise CitadelError(f"there is a state at {store}, which is never overwritten. To replace it, {REPLACING}")
+    published = {} if force else await published_roots(location, api, names)
+    state = restored_state(backup, published, utc_now())
+    check_matches(state, published, "use a newer backup, or pass --force")
+    return state
+
+
+async def export_signer(store: Store, files: Files) -> None:
+    """Writes the signer and its key in Istio's layout. The epoch is held first, as another CA can then sign in it."""
+    state = await update(store, lambda latest: hold_for_export(latest, utc_now()))
+    config = state.newest.config
+    key = state.keys[config.authority.key_id]
+    await files.create(istio_layout(config.authority, config.bundle, key, crls_in_force(state)))
