@@ -23,7 +23,7 @@ def parse_duration(text: str) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    """Whole seconds, in a form that `parse_duration` reads back."""
+    """Returns whole seconds, in a form that `parse_duration` reads back."""
     minutes, seconds = divmod(int(abs(duration).total_seconds()), 60)
     hours, minutes = divmod(minutes, 60)
     return "".join(f"{count}{unit}" for count, unit in ((hours, "h"), (minutes, "m"), (seconds, "s")) if count) or "0s"
@@ -34,5 +34,5 @@ def format_time(moment: datetime) -> str:
 
 
 def utc_now() -> datetime:
-    """The wall clock. Only code at the edge calls this; the rest is handed the time."""
+    """Reads the wall clock. Only code at the edge calls this, and the rest is handed the time."""
     return datetime.now(UTC)

@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def exists(path: Path) -> bool:
-    """Unlike `Path.exists`, this never takes "cannot tell" for "not there"."""
+    """Says whether the path exists. Unlike `Path.exists`, it raises an error if it cannot tell."""
     try:
         path.stat()
     except FileNotFoundError:
@@ -40,7 +40,7 @@ def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def read_secret(path: Path) -> bytes:
-    """A passphrase or PIN, less the line ends and blank lines after it. Spaces may be part of it."""
+    """Reads a passphrase or PIN, less the line ends and blank lines after it. Spaces may be part of it."""
     data = read_file(path)
     text = decode_text(data)
     if "\N{REPLACEMENT CHARACTER}" in text:  # A passphrase need not be text: OpenSSL encrypts with any bytes.
@@ -59,7 +59,7 @@ def make_folder(path: Path) -> None:
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """Readers see the old content or the new, and the new is on disk when this returns."""
+    """Replaces a file atomically. The new content is on disk when this returns."""
     try:
         # Not a Path: pathlib interns every name that it sees, so random ones would make a long-lived process grow.
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -80,7 +80,7 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
 
 
 def give_to_folder_owner(file: int | Path, folder: Path) -> None:
-    """A command run under sudo must not lock the service out of its own files."""
+    """Gives a file to its folder's owner, so that a command under sudo does not lock the service out of it."""
     if os.geteuid() == 0:
         with suppress(PermissionError):
             os.chown(file, folder.stat().st_uid, -1, follow_symlinks=isinstance(file, int))

@@ -42,7 +42,7 @@ class _Heartbeat:
 def serve_monitoring(
     address: Address, registry: CollectorRegistry, unready: Callable[[], str | None]
 ) -> Iterator[Address]:
-    """Yields the bound address. `unready` gives the reason, or None; it and the collectors run in other threads."""
+    """Yields the bound address. `unready` returns why the process is not ready, or None. It runs in another thread."""
 
     def page(path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":

@@ -18,7 +18,7 @@ _SLOW_FILE_SECONDS = 10
 
 @asynccontextmanager
 async def background(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs the loops for the length of the block. If one fails the block ends too: no half-alive process."""
+    """Runs the loops for the length of the block. If one fails the block ends too, so no process runs half alive."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop) for loop in loops]
@@ -54,7 +54,7 @@ async def off_loop(file: object, work: Callable[[], _Result]) -> _Result:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """SIGTERM or SIGINT cancels `main`, once, so that its clean-up can finish. If that hangs, SIGALRM ends it."""
+    """Runs `main` until SIGTERM or SIGINT cancels it, once, so that it can clean up. SIGALRM ends a hung clean-up."""
 
     def set_deadline(*_: object) -> None:
         if not signal.getitimer(signal.ITIMER_REAL)[0]:

@@ -22,9 +22,8 @@ from citadel.auth.tokens import (
     identity_of,
 )
 from citadel.errors import CitadelError, Unauthenticated, Unavailable
+from citadel.http_client import in_no_proxy_network, read_body
 from citadel.pki.spiffe import SpiffeId
-from citadel.proxies import in_no_proxy_network
-from citadel.replies import read_body
 from citadel.trust.denials import in_force
 from citadel.trust.state import State
 

@@ -37,8 +37,7 @@ from citadel.cli.state_options import (
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.files import make_folder, write_file
-from citadel.log_buffer import LogBuffer
-from citadel.logs import configure_logs
+from citadel.logs import LogBuffer, configure_logs
 from citadel.pki.spiffe import SpiffeId
 from citadel.server.recording import LedgerSettings
 from citadel.server.run import running_ca

@@ -20,10 +20,10 @@ import aiohttp
 import structlog
 
 from citadel.errors import CitadelError
+from citadel.http_client import read_body
 from citadel.kube.credentials import Access, CredentialsError, Endpoint, load_endpoint, load_own
 from citadel.kube.decoding import Json as Json
 from citadel.kube.decoding import decode_lines, decode_list, decode_object
-from citadel.replies import read_body
 
 T = TypeVar("T")
 

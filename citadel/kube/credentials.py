@@ -18,8 +18,8 @@ from kubernetes.aio.config.exec_provider import ExecProvider
 from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from citadel.errors import CitadelError
+from citadel.http_client import in_no_proxy_network
 from citadel.kube.decoding import MALFORMED
-from citadel.proxies import in_no_proxy_network
 
 _OTHER_CREDENTIALS = ("token", "tokenFile", "username", "client-certificate", "client-certificate-data")
 _MAX_BYTES = 64 * 1024

@@ -25,10 +25,12 @@ _SCHEMA = (
 
 
 class LedgerError(CitadelError):
-    pass
+    """The ledger cannot be read or written."""
 
 
 class NoLedger(LedgerError):
+    """Nothing has made a ledger at this location yet."""
+
     def __init__(self, location: object) -> None:
         super().__init__(f"there is no ledger at {location}: give the --state and --ledger that `citadel serve` has")
 
@@ -37,24 +39,24 @@ class Database(Protocol):
     """One connection, for one thread. `str` of it is its location. Every failure is a `LedgerError`."""
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
-        """Values are bound to the statement's question marks, and never become part of it."""
+        """Runs one statement and returns its rows. `values` are bound to its question marks."""
 
     def insert(self, entries: str) -> None:
         """Adds the entries of a JSON array, less any that are there already, so that trying again is safe.
 
-        One value and one statement: a driver takes the GIL back from the event loop once for each that it runs.
+        They go in one statement, because a driver takes the GIL from the event loop for each that it runs.
         """
 
     def has_schema(self) -> bool: ...
 
     def exclusively(self) -> AbstractContextManager[None]:
-        """A transaction that no other replica runs at the same time."""
+        """Opens a transaction that no other replica runs at the same time."""
 
     def close(self) -> None: ...
 
 
 def connector(location: Location, *, writing: bool) -> Callable[[], Database]:
-    """Fails at once for what waiting cannot mend: a missing driver or a malformed URL."""
+    """Returns a function that connects. A missing driver or a malformed URL fails here, as no retry can mend it."""
     if isinstance(location, Path):
         from citadel.ledger.sqlite import Sqlite
 

@@ -42,7 +42,7 @@ def time_of(stored: int) -> datetime:
 
 
 def stored_text(text: str) -> str:
-    """Bounded, printable ASCII. A value that a database refuses, such as NUL, would hold up every row behind it."""
+    """Returns text as bounded, printable ASCII. A value that a database refuses would hold up every later row."""
     if not (text.isascii() and text.isprintable()):
         text = text.encode("unicode_escape").decode()
     return text[:MAX_TEXT]

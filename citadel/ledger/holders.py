@@ -1,4 +1,4 @@
-"""Who has moved to the newest epoch, as far as the ledger knows."""
+"""Counts who has moved to the newest epoch, as far as the ledger knows."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +15,8 @@ _MOST_NAMED = 20
 
 @dataclass(frozen=True)
 class Holders:
+    """How many holders of valid certificates have one of the newest epoch."""
+
     moved: int
     total: int
     behind: tuple[str, ...]

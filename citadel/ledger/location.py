@@ -15,6 +15,8 @@ _POSTGRES = re.compile(rf"postgres(?:ql)?://(?:[^@/?]*@)?(?P<server>{_HOST}(?:,{
 
 @dataclass(frozen=True, slots=True)
 class PostgresUrl:
+    """A PostgreSQL URL, which is shown without its user, password and parameters."""
+
     server: str
     """The host, port and database."""
     url: str = field(repr=False)
@@ -28,7 +30,7 @@ Choice: TypeAlias = Location | Literal["off"]
 
 
 def parse_choice(text: str) -> Choice:
-    """Errors quote nothing, since any part of a mistyped URL may be the password."""
+    """Reads --ledger. Errors quote nothing, since any part of a mistyped URL may be the password."""
     text = text.strip()
     if text == "off":
         return "off"

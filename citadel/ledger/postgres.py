@@ -53,6 +53,8 @@ def connection_settings(location: PostgresUrl) -> dict[str, Any]:
 
 
 class Postgres:
+    """A `Database` in PostgreSQL. Every statement has a deadline."""
+
     def __init__(self, name: str, settings: dict[str, Any], writing: bool) -> None:
         self._name = name
         with self._translated():

@@ -26,7 +26,7 @@ _HOLDERS = f"""
 
 @dataclass(frozen=True, slots=True)
 class Search:
-    """An entry must match every field that is set."""
+    """The conditions of a search. An entry must match every field that is set."""
 
     identity: str | None = None
     namespace: str | None = None
@@ -61,6 +61,8 @@ class Search:
 
 
 class Progress(NamedTuple):
+    """How many holders of valid certificates have moved to an epoch."""
+
     moved: int
     total: int
     behind: list[Entry]
@@ -68,6 +70,8 @@ class Progress(NamedTuple):
 
 
 class Holding(NamedTuple):
+    """The valid certificates that one caller on one node has for one identity."""
+
     identity: str
     caller: str
     node: str
@@ -76,19 +80,19 @@ class Holding(NamedTuple):
 
 
 def find(database: Database, search: Search, limit: int) -> list[Entry]:
-    """Newest first."""
+    """Returns the entries that match, newest first."""
     return [Entry(*row) for row in database.execute(*search.statement(limit))]
 
 
 def progress(database: Database, epoch: int, signer: str, now: datetime, limit: int) -> Progress:
-    """Of all who hold a valid certificate, how many had their latest from this epoch."""
+    """Counts the holders of valid certificates, and those among them whose latest is from this epoch."""
     rows = database.execute(_HOLDERS, [epoch, signer, stored_time(now), limit])
     total, moved = rows[0][-2:] if rows else (0, 0)
     return Progress(moved, total, [Entry(*row[:-2]) for row in rows[: total - moved]])
 
 
 def holdings(database: Database, now: datetime) -> list[Holding]:
-    """The valid certificates, summed up by everything that a denial can name."""
+    """Returns the valid certificates, summed up by everything that a denial can name."""
     statement = (
         "SELECT identity, caller, node, count(*), max(expires_at) FROM citadel_certificates "
         "WHERE expires_at > ? GROUP BY node, caller, identity"

@@ -21,6 +21,8 @@ _WRITING = ("journal_mode = WAL", "synchronous = NORMAL", "wal_autocheckpoint = 
 
 
 class Sqlite:
+    """A `Database` in an SQLite file."""
+
     def __init__(self, path: Path, writing: bool) -> None:
         self._path = path
         with self._translated():

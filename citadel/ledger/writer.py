@@ -34,7 +34,10 @@ _Record = TypeVar("_Record")
 
 
 class Writer(Collector, Generic[_Record]):
-    """Needs no lock: one thread only appends to the backlog and counts drops, and the other only takes from it."""
+    """Keeps a bounded backlog of records, and writes it to the ledger once a second.
+
+    The backlog needs no lock: the request path only appends to it, and the writing thread only takes from it.
+    """
 
     def __init__(
         self, connect: Callable[[], Database], to_entry: Callable[[_Record], Entry], retention: timedelta
@@ -97,7 +100,7 @@ class Writer(Collector, Generic[_Record]):
             self._log_drops(self._dropped)
 
     def _write(self, database: Database) -> None:
-        """Only what is waiting now: chasing new arrivals would make the batches tiny."""
+        """Writes only what is waiting now, since chasing new arrivals would make the batches tiny."""
         waiting = len(self._backlog)
         while count := min(waiting, _BATCH):
             # By index, as a deque cannot be iterated while it grows. Records leave it only once they are stored.
@@ -118,7 +121,7 @@ class Writer(Collector, Generic[_Record]):
             self._prune_at = 0.0
 
     def _ping(self, database: Database) -> None:
-        """An idle replica must notice a database that has gone, too."""
+        """Checks the connection, so that an idle replica also notices a database that has gone."""
         if time.monotonic() >= self._ping_at:
             database.execute("SELECT 1")
             self._ping_at = time.monotonic() + _PING_SECONDS

@@ -22,12 +22,14 @@ from citadel.trust.state import Epoch
 
 log = structlog.get_logger()
 
-# Less than an `Issued`, whose certificate and key would make a full backlog ten times the size.
+# A record keeps less than an `Issued`, whose certificate and key would make a full backlog ten times the size.
 _Record: TypeAlias = tuple[int, datetime, datetime, Grant, str, Epoch]
 
 
 @dataclass(frozen=True)
 class LedgerSettings:
+    """Where the CA records what it issues, and for how long."""
+
     choice: Choice | None = None
     retention: timedelta = timedelta(days=30)
     """How long an entry is kept after its certificate has expired."""
@@ -37,7 +39,7 @@ class LedgerSettings:
 async def open_recorder(
     settings: LedgerSettings, state: Location, registry: CollectorRegistry
 ) -> AsyncIterator[Callable[[Issued], None]]:
-    """The callable runs on the request path: it never blocks and never raises."""
+    """Yields a function that records a certificate. It runs on the request path, so it never blocks or raises."""
     location = locate(settings.choice, state)
     if location is None:
         yield lambda issued: None
@@ -58,7 +60,7 @@ async def open_recorder(
 
 
 class _Entries:
-    """Turns records into entries, working out what an epoch's have in common only once."""
+    """Turns records into entries. The signer's name and fingerprints are worked out once for each epoch."""
 
     def __init__(self) -> None:
         self._epoch: Epoch | None = None
