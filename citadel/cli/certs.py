@@ -25,6 +25,7 @@ from citadel.cli.terminal import plain, print_json
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import Entry, time_of
+from citadel.ledger.gaps import gaps_between
 from citadel.ledger.queries import Search, find
 
 _HEADINGS = ("IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES")
@@ -83,12 +84,15 @@ def certs(
     search = filters.search(expired, utc_now())
     with ledger.open(where.location) as database:
         found = find(database, search, limit + 1)
+        gaps = gaps_between(database, search.since, search.until) if search.since or search.until else []
     if output is Output.JSON:
         print_json([_as_json(entry) for entry in found[:limit]])
     elif found:
         _print_table(found[:limit])
     else:
         print("No valid certificate matches: --all shows expired ones." if search.valid_at else "Nothing matches.")
+    for gap in gaps:
+        print(f"warning: {gap}: see the audit log for that period", file=sys.stderr)
     if len(found) > limit:
         print(f"warning: more match than the {limit} shown: narrow the search, or raise --limit", file=sys.stderr)
 

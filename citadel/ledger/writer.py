@@ -14,8 +14,9 @@ from prometheus_client.registry import Collector
 
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
-from citadel.ledger.database import Database
+from citadel.ledger.database import Database, LedgerError
 from citadel.ledger.entry import Entry, stored_time
+from citadel.ledger.gaps import Gap, record_gap, start_record
 
 MAX_BACKLOG = 50_000
 _BATCH = 2000
@@ -27,7 +28,12 @@ _PRUNE = (
     "DELETE FROM citadel_certificates WHERE serial IN "
     f"(SELECT serial FROM citadel_certificates WHERE expires_at < ? ORDER BY expires_at LIMIT {_BATCH})"
 )
-_PRUNABLE = "SELECT 1 FROM citadel_certificates WHERE expires_at < ? ORDER BY expires_at LIMIT 1"
+_PRUNABLE = (
+    "SELECT count(*), max(issued_at) FROM "
+    f"(SELECT issued_at FROM citadel_certificates WHERE expires_at < ? ORDER BY expires_at LIMIT {_BATCH}) AS batch"
+)
+# Records do not arrive in exactly the order of their times, so a period of drops is widened by this on each side.
+_DISORDER_MILLISECONDS = 1000
 
 log = structlog.get_logger()
 _Record = TypeVar("_Record")
@@ -46,6 +52,9 @@ class Writer(Collector, Generic[_Record]):
         self._backlog: deque[_Record] = deque()
         self._database: Database | None = None
         self._written = self._dropped = self._drops_logged = 0
+        self._first_and_last_dropped: tuple[_Record, _Record] | None = None
+        self._dropping = threading.Lock()
+        self._gaps_refused = False
         self._up: bool | None = None
         self._prune_at = self._ping_at = 0.0
         self._closing = threading.Event()
@@ -60,6 +69,9 @@ class Writer(Collector, Generic[_Record]):
             self._backlog.append(record)
         else:
             self._dropped += 1
+            with self._dropping:
+                earlier = self._first_and_last_dropped
+                self._first_and_last_dropped = earlier[0] if earlier else record, record
 
     def close(self) -> None:
         """Waits a few seconds for the backlog to be written."""
@@ -83,9 +95,12 @@ class Writer(Collector, Generic[_Record]):
 
     def _attempt(self) -> None:
         try:
-            self._database = self._database or self._connect()
+            if not self._database:
+                self._database = self._connect()
+                start_record(self._database)
             self._prune(self._database)  # first, as it may make the room that writing needs
             self._write(self._database)
+            self._record_drops(self._database)
             self._ping(self._database)
         except Exception as error:
             self._disconnect()
@@ -116,9 +131,34 @@ class Writer(Collector, Generic[_Record]):
         # Set first, so that a failure here costs one attempt and does not stop all writing.
         self._prune_at = time.monotonic() + _PRUNE_SECONDS
         before = [stored_time(utc_now() - self._retention)]
-        database.execute(_PRUNE, before)
-        if database.execute(_PRUNABLE, before):
+        [(count, latest)] = database.execute(_PRUNABLE, before)
+        if count:
+            database.execute(_PRUNE, before)
+            self._record(database, Gap(0, latest + 1, "retention"))
+        if count == _BATCH:
             self._prune_at = 0.0
+
+    def _record_drops(self, database: Database) -> None:
+        if not (dropped := self._first_and_last_dropped):
+            return
+        times = [self._to_entry(record).issued_at for record in dropped]
+        gap = Gap(min(times) - _DISORDER_MILLISECONDS, max(times) + _DISORDER_MILLISECONDS, "dropped")
+        if self._record(database, gap):
+            with self._dropping:
+                if self._first_and_last_dropped is dropped:
+                    self._first_and_last_dropped = None
+
+    def _record(self, database: Database, gap: Gap) -> bool:
+        """Says whether the gap was stored. A ledger that has no table for gaps must still get its entries."""
+        try:
+            record_gap(database, gap)
+        except LedgerError as error:
+            if not self._gaps_refused:
+                log.warning("cannot note a gap in the ledger", gap=str(gap), problem=str(error))
+            self._gaps_refused = True
+        else:
+            self._gaps_refused = False
+        return not self._gaps_refused
 
     def _ping(self, database: Database) -> None:
         """Checks the connection, so that an idle replica also notices a database that has gone."""

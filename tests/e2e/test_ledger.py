@@ -123,3 +123,12 @@ def test_a_mistake_gets_a_message_and_not_an_empty_list(tmp_path, flags, message
     assert (result.returncode != 0, result.stdout) == (True, "")
     assert message in result.stderr
     assert "hunter2" not in result.stderr
+
+
+def test_a_search_before_the_ledger_began_says_which_period_it_cannot_answer_for(tmp_path):
+    with filled(f"sqlite:{tmp_path / 'ledger.sqlite'}", entry(1, issued_at=1767225600000)):
+        early = citadel("certs", "--state", tmp_path, "--until", "2025-12-31", "--output", "json")
+        late = citadel("certs", "--state", tmp_path, "--since", "2026-01-01")
+    assert json.loads(early.stdout) == []
+    assert "cannot answer for what was issued before 2026-01-01T00:00:00Z" in early.stderr
+    assert late.stderr == ""

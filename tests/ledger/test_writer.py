@@ -4,8 +4,10 @@ from contextlib import closing, contextmanager
 import pytest
 from structlog.testing import capture_logs
 
+from citadel.durations import utc_now
 from citadel.ledger import postgres as driver
 from citadel.ledger import writer as writing
+from citadel.ledger.gaps import Gap, gaps_between
 from citadel.ledger.queries import Search, find
 from tests.testbed.ledger import HOUR, connect_to, entry, filled
 from tests.testbed.process import wait_for
@@ -126,3 +128,51 @@ def test_a_frozen_server_is_logged_and_shown_as_down_until_it_thaws(postgres, mo
         wait_for(lambda: metrics(writer)["up"], "the ledger to be up again")
     assert "no answer within" in lines[0]["problem"]
     assert serials(url) == waiting
+
+
+def gaps(url, since=None, until=None):
+    with closing(connect_to(url, writing=False)()) as database:
+        return gaps_between(database, since, until)
+
+
+def test_a_ledger_answers_from_when_it_was_first_opened_even_with_no_entry(ledger_url):
+    before = utc_now() - HOUR
+    with running(connect_to(ledger_url)) as writer:
+        wait_for(lambda: metrics(writer)["up"], "the first connection")
+    opened = utc_now()
+    assert [gap.cause for gap in gaps(ledger_url, before)] == ["start"]
+    assert [gap.cause for gap in gaps(ledger_url, until=before)] == ["start"]
+    assert gaps(ledger_url, opened) == []
+
+
+def test_what_was_removed_is_a_gap_even_if_an_older_entry_remains(ledger_url):
+    removed = entry(2, age=26 * HOUR)
+    with filled(ledger_url, entry(1, age=50 * HOUR, life=99 * HOUR), removed), running(connect_to(ledger_url)):
+        wait_for(lambda: serials(ledger_url) == [1], "pruning")
+    assert gaps(ledger_url, utc_now() - 30 * HOUR) == [Gap(0, removed.issued_at + 1, "retention")]
+    assert gaps(ledger_url, utc_now() - 25 * HOUR) == []
+
+
+def test_a_period_of_drops_is_a_gap_for_the_searches_that_overlap_it(ledger_url, monkeypatch):
+    monkeypatch.setattr(writing, "MAX_BACKLOG", 1)
+    kept, first, last = (entry(hours, age=hours * HOUR) for hours in (9, 5, 3))
+    writer = writing.Writer(connect_to(ledger_url), lambda record: record, HOUR)
+    for record in (kept, first, last):
+        writer.add(record)
+    writer.start()
+    with closing(writer):
+        wait_for(lambda: metrics(writer)["up"], "the backlog to be written")
+    now = utc_now()
+    assert gaps(ledger_url, now - 4 * HOUR) == [Gap(first.issued_at - 1000, last.issued_at + 1000, "dropped")]
+    assert gaps(ledger_url, now - 8 * HOUR, now - 6 * HOUR) == []
+    assert gaps(ledger_url, now - 2 * HOUR) == []
+
+
+def test_a_replica_that_cannot_make_the_table_of_gaps_still_writes_and_prunes(ledger_url, monkeypatch):
+    monkeypatch.setattr("citadel.ledger.gaps._TABLE", "CREATE TABLE nowhere.citadel_gaps (began BIGINT)")
+    oldest = entry(1, age=2 * HOUR)
+    with filled(ledger_url, oldest, entry(2, age=26 * HOUR)), running(connect_to(ledger_url)) as writer:
+        writer.add(3)
+        wait_for(lambda: metrics(writer)["written"], "the entry")
+    assert serials(ledger_url) == [1, 3]
+    assert gaps(ledger_url, utc_now() - 30 * HOUR) == [Gap(0, oldest.issued_at, "start")]
