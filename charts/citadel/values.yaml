@@ -65,6 +65,14 @@ logLevel: info
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
+# Containers that run before Citadel's, such as one that copies an HSM's module into a volume, and beside it, such as a
+# database proxy. They are used as written. Each gets the pod's token, with which it can read the signing key.
+initContainers: []
+extraContainers: []
+
+serviceAccount:
+  # Such as those that bind the account to a cloud identity.
+  annotations: {}
 
 service:
   type: ClusterIP

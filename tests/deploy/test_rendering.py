@@ -58,6 +58,26 @@ def test_the_pods_stay_outside_the_mesh_whatever_labels_are_added(pod):
     assert [toleration["key"] for toleration in pod["spec"]["tolerations"]] == ["cni.istio.io/not-ready", "system"]
 
 
+def test_added_containers_and_account_annotations_are_used_as_written():
+    first = {"name": "module", "image": "hsm", "args": ["{{ .Release.Name }}", "0123"]}
+    beside = {"name": "proxy", "image": "sql"}
+    annotations = {"cloud.example/role": "0123"}
+    values = {"initContainers": [first], "extraContainers": [beside], "serviceAccount": {"annotations": annotations}}
+    objects = render(values=values)
+    spec = only(objects, "Deployment")["spec"]["template"]["spec"]
+    assert (spec["initContainers"], spec["containers"][0]["name"], spec["containers"][1:]) == (
+        [first],
+        "citadel",
+        [beside],
+    )
+    assert only(objects, "ServiceAccount")["metadata"]["annotations"] == annotations
+
+
+def test_the_chart_renders_without_the_values_that_an_upgrade_with_reuse_values_lacks():
+    objects = render(values={"initContainers": None, "extraContainers": None, "serviceAccount": None})
+    assert "annotations" not in only(objects, "ServiceAccount")["metadata"]
+
+
 def test_the_network_policy_opens_exactly_the_ports_that_the_server_listens_on(objects, pod):
     (container,) = pod["spec"]["containers"]
     addresses = [each["value"] for each in container["env"] if each["name"].endswith(("_LISTEN", "_MONITORING"))]
@@ -106,6 +126,10 @@ def test_the_values_for_istios_charts_name_this_charts_service():
         ({"publish": {"crlConfigMap": "a..b"}}, "crlConfigMap"),
         ({"publish": {"namespaceSelector": "mesh: on"}}, "not a label selector"),
         ({"mesh": {"trustDomain": "a" * 256}}, "trustDomain"),
+        ({"extraContainers": [{"name": "proxy"}]}, "image"),
+        ({"extraContainers": [{"name": "citadel", "image": "a"}]}, "two containers named citadel"),
+        ({key: [{"name": "a", "image": "a"}] for key in ("initContainers", "extraContainers")}, "containers named a"),
+        ({"serviceAccount": {"annotations": {"a": True}}}, "annotations"),
         ({"replicas": 9, "autoscaling": {"enabled": True}}, "maxReplicas"),
         ({"auth": {"clientCertificates": True}, "service": {"port": 15013}}, "mtlsPort"),
     ],

@@ -57,6 +57,14 @@
 {{- end }}
 {{- end }}
 
+{{- $containers := list "citadel" }}
+{{- range concat (.Values.initContainers | default list) (.Values.extraContainers | default list) }}
+{{- if has .name $containers }}
+{{- fail (printf "the pod has two containers named %s: rename one in initContainers or extraContainers" .name) }}
+{{- end }}
+{{- $containers = append $containers .name }}
+{{- end }}
+
 {{- if and .Values.autoscaling.enabled (lt (int .Values.autoscaling.maxReplicas) (int .Values.replicas)) }}
 {{- fail "autoscaling.maxReplicas is below replicas: raise the one or lower the other" }}
 {{- end }}

@@ -55,6 +55,11 @@ spec:
         - name: {{ . | quote }}
         {{- end }}
       {{- end }}
+      {{- with .Values.initContainers }}
+      initContainers:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      # Citadel's stays first, so that `kubectl exec` and `kubectl logs` choose it.
       containers:
         - name: citadel
           image: {{ include "citadel.image" . | quote }}
@@ -125,6 +130,9 @@ spec:
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         # In memory, because a remote cluster's client key passes through it.
         - name: tmp
