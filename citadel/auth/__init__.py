@@ -1,1 +1,1 @@
-"""Who is calling, and which identity it may have."""
+"""Authentication: who is calling, and which identity it may have. Start at `authenticator.py`."""

@@ -1,6 +1,6 @@
-"""Bounds on the outside calls that requests can cause.
+"""Limits the outside calls that requests can cause.
 
-Callers that are trusted differently wait in different lanes, so that one kind cannot crowd out another.
+Callers that are trusted differently wait in different bulkheads, so that one kind cannot crowd out another.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ _MAX_SENDERS = 4096
 
 
 class Budget:
-    """How often each sender's calls may fail. A call is paid for before it starts, and refunded if it succeeds."""
+    """Limits how often each sender's calls may fail. A call is charged before it starts, and refunded on success."""
 
     def __init__(self, per_second: float, burst: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._price = 1 / per_second
@@ -43,13 +43,15 @@ class Budget:
 
 @dataclass(slots=True)
 class _Flight(Generic[_Result]):
+    """One call, and the number of requests that wait for it."""
+
     task: asyncio.Task[_Result] = field(init=False)
     waiters: int = 0
     begun: bool = False
 
 
 class Bulkhead(Generic[_Result]):
-    """At most `running` calls at once and `queue` requests waiting; `failures` bounds all senders together."""
+    """Allows `running` calls at once and `queue` waiting requests. `failures` limits all senders together."""
 
     def __init__(self, what: str, *, running: int, queue: int, failures: Budget | None = None) -> None:
         self._what = what
@@ -85,7 +87,7 @@ class Bulkhead(Generic[_Result]):
                     del self._flights[key]
 
     async def run_afresh(self, key: object, sender: Hashable, call: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Like `run`, but the answer comes from a call that begins after this request did."""
+        """Works like `run`, but the result comes from a call that began after this request did."""
         if (flight := self._flights.get(key)) and flight.begun and not flight.task.done():
             # Waiting it out lets all the latecomers share the next call.
             with suppress(Unauthenticated):
@@ -100,7 +102,11 @@ class Bulkhead(Generic[_Result]):
             self._all_senders.charge()
 
     def _turned_away(self, limit: str) -> Refusal:
-        """A caller can fill a lane at will, so that alone must never pass for an outage, in which old caches serve."""
+        """Returns the refusal for a request that is over a limit.
+
+        A caller can fill a bulkhead at will, so that alone must never count as an outage, in which stale caches
+        serve.
+        """
         if self._outage:
             return Unavailable("auth_unavailable", f"{limit}, and the last got no answer ({self._outage})", "retry")
         return Overloaded("auth_overloaded", limit, "retry")

@@ -1,4 +1,4 @@
-"""What a caller presents, and what it is granted."""
+"""The credentials that a caller presents, and the grant that it gets for them."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +11,7 @@ from citadel.pki.spiffe import SpiffeId
 
 @dataclass(frozen=True)
 class Credentials:
-    """Straight from the wire. Nothing here has been checked, except that TLS verified `certificate`."""
+    """What a request presents. Nothing here has been checked, except that TLS verified `certificate`."""
 
     headers: tuple[tuple[str, str | bytes], ...] = field(default=(), repr=False)
     peer: str = ""
@@ -24,7 +24,7 @@ class Credentials:
         return [value for name, value in self.headers if name == header and isinstance(value, str)]
 
     def bearer_token(self) -> str | None:
-        """The first one. As in istiod, the scheme's case matters and other schemes are passed over."""
+        """Returns the first bearer token. As in istiod, the scheme's case matters and other schemes are skipped."""
         bearers = (value for value in self.values("authorization") if value.startswith("Bearer "))
         return next((value.removeprefix("Bearer ") for value in bearers), None)
 
@@ -35,13 +35,15 @@ class Credentials:
         return None if text is None else parse_token(text)
 
     def cluster_id(self) -> str:
-        """Empty, which means the local cluster, unless it was sent exactly once."""
+        """Returns the `clusterid` header if it was sent exactly once. An empty ID means the local cluster."""
         sent = self.values("clusterid")
         return sent[0] if len(sent) == 1 else ""
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """The result of authentication: the identity to certify, and who asked for it."""
+
     identity: SpiffeId
     """What the certificate will name."""
     caller: SpiffeId

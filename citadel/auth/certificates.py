@@ -1,4 +1,4 @@
-"""Callers that prove themselves with a certificate: to this CA, or to a gateway that forwards it."""
+"""Authenticates callers by a certificate, presented to this CA or to a gateway that forwards it."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,10 @@ class ForwardedCertificateAuthenticator:
 
 
 def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
-    """TLS checked it once, against roots that others may sign under too. A connection can outlast both facts."""
+    """Returns the identity in a leaf that is current, is not revoked, and comes from a live signer of this CA.
+
+    TLS is not enough. It checks only once for a connection, and against roots that other CAs may sign under too.
+    """
     paths = {epoch.config.authority.signer: epoch.config.authority.path for epoch in state.live(now)}
     try:
         path = paths[verify_leaf(leaf, (), list(paths), state.policy.trust_domain, now)[0]]
@@ -71,7 +74,7 @@ def check_client_certificate(leaf: x509.Certificate, state: State, settings: Aut
 
 
 def check_forwarded(values: Sequence[str], peer: str, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
-    """`values` are those of the x-forwarded-client-cert header."""
+    """Returns the identity in the `values` of an x-forwarded-client-cert header that `peer` sent."""
     if not _is_gateway(peer, settings):
         detail = f"a certificate was forwarded by {peer!r}, which is not a trusted gateway"
         raise Unauthenticated("gateway_not_trusted", detail, "if it is one, add it to TRUSTED_GATEWAY_CIDR")
@@ -95,7 +98,7 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
 
 
 def parse_forwarded(text: str) -> dict[str, list[str]]:
-    """The fields of exactly one hop, by lower-case key."""
+    """Returns the fields of a header that has exactly one hop, by lower-case key."""
     fields: dict[str, list[str]] = {}
     position = 0
     while position < len(text):

@@ -43,11 +43,14 @@ log = structlog.get_logger()
 
 
 class Forbidden(Exception):
-    """The API server works, but does not let Citadel ask."""
+    """The API server works, but Citadel lacks the permission for a look-up."""
 
 
 class Cluster:
-    """Implements `citadel.auth.clusters.Cluster` while `run` runs."""
+    """One cluster's caches, which are kept current while `run` runs, and the calls for what they cannot tell.
+
+    Plain methods read the caches. Look-ups and reviews ask the API server, and raise `Unavailable` if it is silent.
+    """
 
     def __init__(self, name: str, api: Api, settings: AuthSettings) -> None:
         self.name = name
@@ -90,13 +93,15 @@ class Cluster:
         return self._accounts.items.get(f"{namespace}/{name}")
 
     def was_deleted(self, uid: str) -> bool:
+        """Says whether a pod or an account was lately seen to be deleted."""
         return uid in self._deleted
 
     def has_ended(self, uid: str) -> bool:
+        """Says whether a pod was lately seen to finish or be deleted."""
         return uid in self._deleted or uid in self._finished
 
     def retire(self) -> None:
-        """From now on it vouches for nobody, not even for a request that is already waiting for it."""
+        """Stops the cluster vouching for anyone, even for a request that is already waiting for it."""
         self._retired = True
 
     def check_in_use(self) -> None:
@@ -104,6 +109,7 @@ class Cluster:
             raise Unavailable("auth_unavailable", f"cluster {self.name} has just been removed or changed", "retry")
 
     def token_age(self) -> timedelta:
+        """Returns the age of the oldest cache that a token check reads."""
         return max(self.jwks.age(), self._pods.age(), self._accounts.age())
 
     def placement(self, bearer: Bearer, target: SpiffeId) -> Placement:
@@ -125,6 +131,7 @@ class Cluster:
         return await self._look_up(f"/api/v1/namespaces/{namespace}/pods", name, read_pod)
 
     async def review(self, token: str) -> Json:
+        """Returns the status of a TokenReview for the configured audiences."""
         body = {"spec": {"token": token, "audiences": self._settings.audiences}}
         with self._asking():
             reply = await self._api.request("POST", "/apis/authentication.k8s.io/v1/tokenreviews", body=body)
@@ -212,6 +219,8 @@ class _Remote:
 
 
 class ClusterRegistry:
+    """The local cluster, and the remote ones that istio/multiCluster Secrets add, change and remove."""
+
     def __init__(self, api: Api, settings: AuthSettings) -> None:
         self._settings = settings
         self._local = Cluster(settings.cluster_id, api, settings)
@@ -240,7 +249,7 @@ class ClusterRegistry:
                     await self._changed.wait()
 
     def find(self, sent: str) -> Cluster:
-        """The cluster that a caller's `clusterid` header names."""
+        """Returns the cluster that a caller's `clusterid` header names."""
         settings = self._settings
         if is_local(sent, settings):
             return self._local
@@ -256,13 +265,13 @@ class ClusterRegistry:
         return remote.cluster
 
     def caches(self) -> list[tuple[Cluster, dict[str, Informer[Any]]]]:
-        """Each cluster with its mirrors by resource, the local one first. Safe in another thread."""
+        """Returns each cluster with its informers by resource, the local one first. Any thread may call it."""
         secrets = {"secrets": self._secrets} if self._settings.remote_clusters else {}
         remotes = [remote.cluster for remote in list(self._remotes.values())]
         return [(self._local, self._local.informers | secrets), *((each, each.informers) for each in remotes if each)]
 
     def unready(self) -> str | None:
-        """Only the local cluster counts: losing a remote one must not stop issuance for the rest."""
+        """Says why the local caches cannot serve, if so. Losing a remote cluster must not stop the rest."""
         limit = self._settings.max_staleness
         local, informers = self.caches()[0]
         for resource, informer in informers.items():
@@ -321,12 +330,12 @@ class ClusterRegistry:
 
 
 def is_local(sent: str, settings: AuthSettings) -> bool:
-    """Whether a caller's cluster ID names the CA's own cluster."""
+    """Says whether a caller's cluster ID names the CA's own cluster."""
     return not sent or settings.cluster_id in (sent, settings.cluster_aliases.get(sent))
 
 
 def resolve_remote(sent: str, remotes: Collection[str], settings: AuthSettings) -> str:
-    """The one cluster that may vouch for a caller. Its token is never tried on another."""
+    """Returns the name of the one remote cluster that may vouch for a caller. No other is ever tried."""
     for name in (sent, settings.cluster_aliases.get(sent)):
         if name is not None and name in remotes:
             return name

@@ -23,7 +23,7 @@ def check_not_denied(denials: Sequence[Denial], grant: Grant, now: datetime) -> 
 
 
 def keys_covering(identity: SpiffeId, caller: SpiffeId, node: str) -> list[DenialKey]:
-    """The node is the caller's: that of a pod that asks for itself, and of a node proxy whoever it asks for."""
+    """Returns the denials that would refuse a request. `node` is the caller's, whoever it asks for."""
     keys = [("node", node)]
     for party in (identity, caller):
         keys += ("namespace", party.namespace), ("identity", f"ns/{party.namespace}/sa/{party.account}")

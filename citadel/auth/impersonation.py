@@ -1,4 +1,4 @@
-"""A node's proxy may have the identities of the pods on its own node, and no others."""
+"""Impersonation: a node proxy may have the identities of the pods on its own node, and no others."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -75,7 +75,7 @@ class NodeProxyAuthenticator:
 
 
 def _without_ended(placement: Placement, cluster: Cluster) -> Placement:
-    """The watch may have seen a pod end while the look-up's answer was on its way."""
+    """Drops the pods that the watch saw end while the look-up's reply was on its way."""
     caller = placement.caller
     return replace(
         placement,
@@ -103,6 +103,7 @@ def parse_target(requested: str, settings: AuthSettings) -> SpiffeId:
 
 
 def check_placement(bearer: Bearer, target: SpiffeId, placement: Placement, settings: AuthSettings) -> None:
+    """Refuses the request unless a pod of `target` runs on the caller's node."""
     node = check_caller_pod(bearer, placement.caller)
     running = check_on_node(target, node, placement)
     # ztunnel asks for its own identity this way too, and is never in ambient mode itself.
@@ -112,7 +113,7 @@ def check_placement(bearer: Bearer, target: SpiffeId, placement: Placement, sett
 
 
 def check_caller_pod(bearer: Bearer, pod: Pod | None) -> str:
-    """The node for which the caller speaks."""
+    """Returns the caller's node, if `pod` is the running pod that its token names."""
     name = f"{bearer.identity.namespace}/{bearer.pod}"
     fix = "the node proxy needs the token of its own running pod"
     if pod is None or pod.finished or not pod.node:
@@ -124,7 +125,7 @@ def check_caller_pod(bearer: Bearer, pod: Pod | None) -> str:
 
 
 def check_on_node(target: SpiffeId, node: str, placement: Placement) -> list[Pod]:
-    """Pending and terminating pods count, as they still need certificates."""
+    """Returns the pods of `target` on the node. Pending and terminating ones count, as they need certificates."""
     key = (node, target.namespace, target.account)
     running = [pod for pod in placement.targets if (pod.node, pod.namespace, pod.account) == key and not pod.finished]
     if not running:

@@ -1,4 +1,4 @@
-"""Join tokens: how a workload outside Kubernetes gets its first certificate. The trust state holds their key."""
+"""Join tokens, with which a workload outside Kubernetes gets its first certificate. Their key is in the state."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta

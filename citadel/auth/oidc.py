@@ -1,4 +1,4 @@
-"""Tokens from the OpenID Connect issuer that JWT_RULE names."""
+"""Authenticates tokens from the OpenID Connect issuer that JWT_RULE names."""
 
 import json
 import time
@@ -32,7 +32,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 class OidcAuthenticator:
-    """It works while `jwks.run` does."""
+    """Admits a caller by a token of the OIDC issuer. `jwks.run` must be running, to fetch the issuer's keys."""
 
     def __init__(self, rule: JwtRule, settings: AuthSettings) -> None:
         self.rule = rule

@@ -1,4 +1,4 @@
-"""Service-account tokens: the API server's own checks made from caches, and TokenReview for the rest."""
+"""Authenticates service-account tokens: from caches, with the API server's own checks, or else by TokenReview."""
 
 import time
 from collections import defaultdict
@@ -163,9 +163,9 @@ class ServiceAccountAuthenticator:
 
 
 def check_locally(token: Token, cluster: Cluster, settings: AuthSettings, now: datetime) -> Bearer | None:
-    """For a token that the cluster's key signed. None means that only TokenReview can tell.
+    """Checks a token that the cluster's key signed against the caches. None means that only TokenReview can tell.
 
-    No refusal here can be undone by news, so each holds however old the caches are.
+    No later change in the cluster could undo a refusal made here, so each holds however old the caches are.
     """
     if not (bound := _binding_of(token, cluster, settings, now)):
         return None
@@ -223,7 +223,7 @@ async def _check_storage_answers(token: Token, cluster: Cluster, settings: AuthS
 
 
 def _check_not_expired(token: Token, now: datetime) -> None:
-    """TokenReview also vouches for tokens that have no expiry."""
+    """Checks the expiry only if there is one, as TokenReview also vouches for tokens that have none."""
     expiry = token.claims.get("exp")
     if isinstance(expiry, int | float) and (now - LEEWAY).timestamp() > expiry:
         check_dates(token, now)
@@ -235,6 +235,7 @@ def check_not_deleted(what: str, found: Account | Pod, now: datetime) -> None:
 
 
 def read_review(status: Mapping[str, Any], settings: AuthSettings) -> Bearer:
+    """Returns the bearer that a TokenReview's status names, or refuses the token."""
     if status.get("error") or status.get("authenticated") is not True:
         raise Unauthenticated(
             "token_rejected",
@@ -254,6 +255,7 @@ def read_review(status: Mapping[str, Any], settings: AuthSettings) -> Bearer:
 
 
 def _stands(what: str, found: Account | Pod | None, uid: str, cluster: Cluster, now: datetime) -> bool:
+    """Says whether the cache holds the object that a token was made for. Refuses if it is known to be deleted."""
     if found and found.uid == uid:
         check_not_deleted(what, found, now)
         return True

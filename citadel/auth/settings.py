@@ -1,4 +1,4 @@
-"""Who may have a certificate, and the text in which operators say so."""
+"""The settings that say who may have a certificate, and the parsers of their flags."""
 
 import json
 from collections.abc import Mapping
@@ -13,12 +13,16 @@ from citadel.pki.spiffe import SpiffeId, check_trust_domain
 
 
 class TokenCheck(StrEnum):
+    """Whether service-account tokens are checked from caches where possible, or always by TokenReview."""
+
     LOCAL = "local"
     REVIEW = "review"
 
 
 @dataclass(frozen=True, slots=True)
 class JwtRule:
+    """The OIDC issuer whose tokens are accepted, as Istio's JWT_RULE gives it."""
+
     issuer: str
     audiences: tuple[str, ...]
     jwks_uri: str | None = None
@@ -26,6 +30,8 @@ class JwtRule:
 
 @dataclass(frozen=True)
 class AuthSettings:
+    """Which credentials the CA accepts, and from whom."""
+
     trust_domain: str = "cluster.local"
     max_staleness: timedelta = timedelta(minutes=10)
     istio_namespace: str = "istio-system"
@@ -49,12 +55,12 @@ class AuthSettings:
 
     @property
     def fresh_for(self) -> timedelta:
-        """An older cache is used only when the API server cannot be asked."""
+        """The age up to which a cache is trusted. An older one is used only if the API server cannot be asked."""
         return min(timedelta(minutes=3), self.max_staleness / 2)
 
     @property
     def watch_period(self) -> timedelta:
-        """A healthy cache is at most two periods old, which leaves room for several failed ones."""
+        """The length of one watch. A healthy cache is at most two periods old, so several may fail in a row."""
         return max(timedelta(seconds=1), self.fresh_for / 6)
 
     def check_in_mesh(self, identity: SpiffeId) -> SpiffeId:
@@ -142,7 +148,7 @@ def parse_jwt_rule(text: str) -> JwtRule | None:
 
 
 def check_key_url(url: object) -> str:
-    """Whoever can answer at this address can have any identity, so it must not cross a network in the clear."""
+    """Returns the URL if it is HTTPS or on loopback. Whoever can forge its reply can have any identity."""
     try:
         if isinstance(url, str) and (parts := urlsplit(url)).hostname:
             loopback = parts.hostname in ("127.0.0.1", "::1", "localhost")

@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """Well formed, and no more: nothing in it is true until `check_signature` has passed."""
+    """A well-formed token. Nothing in it can be believed until `check_signature` has passed."""
 
     text: str = field(repr=False)
     algorithm: object
@@ -45,7 +45,7 @@ class Token:
         return self.claims.get("iss")
 
     def bound_to(self, kind: str, member: str = "name") -> str:
-        """The name of the pod or the node that Kubernetes bound the token to, if any."""
+        """Returns the name, or another member, of the pod, node or account that Kubernetes bound the token to."""
         claims = self.claims.get("kubernetes.io")
         match claims.get(kind) if isinstance(claims, dict) else None:
             case dict(bound) if isinstance(value := bound.get(member), str):
@@ -55,6 +55,8 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class KeySet:
+    """An issuer's public signing keys, by key ID."""
+
     issuer: str
     keys: Mapping[str, jwt.PyJWK]
 
@@ -101,7 +103,7 @@ def check_algorithm(token: Token) -> None:
 
 
 def check_signature(token: Token, key: jwt.PyJWK) -> None:
-    """The key decides the algorithm; the token only has to agree."""
+    """Verifies the signature. The key decides the algorithm, and the token has to name the same one."""
     # Not `jwt.decode`, which would parse the token again: that costs twice what the signature does.
     if token.algorithm != key.algorithm_name or not key.Algorithm.verify(token.signed_part, key.key, token.signature):
         raise _forged(f"the token is not signed with {key.algorithm_name} by the key that it names")
@@ -131,7 +133,7 @@ def check_audience(received: object, expected: Sequence[str], setting: str) -> N
 
 
 def identity_of(username: object, trust_domain: str) -> SpiffeId:
-    """The identity of the user `system:serviceaccount:NAMESPACE:ACCOUNT`."""
+    """Returns the identity of the user `system:serviceaccount:NAMESPACE:ACCOUNT`."""
     match username.split(":") if isinstance(username, str) else None:
         case ["system", "serviceaccount", namespace, account]:
             try:
@@ -160,7 +162,7 @@ def _forged(detail: str) -> Unauthenticated:
 
 
 class JwksCache:
-    """Fetches once a period, and sooner when asked. Each fetch replaces the whole set, so a withdrawn key goes."""
+    """An issuer's keys, fetched once a period or on demand. A fetch replaces them all, so a withdrawn key goes."""
 
     def __init__(self, fetch: Callable[[], Awaitable[KeySet]], period: timedelta) -> None:
         self.current = KeySet("", {})

@@ -1,4 +1,4 @@
-"""Pods, accounts and namespaces, cut down to the fields that Citadel reads."""
+"""Reads pods, accounts and namespaces, and keeps only the fields that Citadel needs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,16 @@ DATAPLANE_MODE = "istio.io/dataplane-mode"
 
 @dataclass(frozen=True, slots=True)
 class Account:
+    """What is kept of a service account."""
+
     uid: str
     deleted_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """What is kept of a pod."""
+
     namespace: str
     uid: str
     account: str
@@ -34,7 +38,7 @@ class Pod:
 
 @dataclass(frozen=True, slots=True)
 class Bearer:
-    """Whose service-account token it is. A token that is not bound to a pod has no pod."""
+    """The holder of a service-account token. The pod and the node are empty unless the token is bound to a pod."""
 
     identity: SpiffeId
     pod: str = ""
@@ -75,12 +79,12 @@ def read_dataplane_mode(item: Json) -> str:
 
 
 def containers_of(item: Json) -> list[Json]:
-    """A native sidecar is an init container."""
+    """Returns a pod's containers, with its init containers, as a native sidecar is one of those."""
     return [*item["spec"].get("initContainers", ()), *item["spec"]["containers"]]
 
 
 def projected_tokens(item: Json) -> list[tuple[str, str]]:
-    """The volume and the audience of each projected token. No audience means the API server's."""
+    """Returns the volume and the audience of each projected token. An empty audience means the API server."""
     return [
         (volume["name"], source["serviceAccountToken"].get("audience", ""))
         for volume in item["spec"].get("volumes", ())
@@ -90,7 +94,7 @@ def projected_tokens(item: Json) -> list[tuple[str, str]]:
 
 
 async def select(api: Api, path: str, fields: Mapping[str, str], keep: Callable[[Json], T]) -> list[T]:
-    """A consistent read. It is a list even for one object, so it needs no permission beyond a mirror's."""
+    """Reads the matching objects consistently. It always lists, so it needs no more permissions than an informer."""
     selector = ",".join(f"{name}={value}" for name, value in fields.items())
     return [item async for page in pages(api, path, {"fieldSelector": selector}, keep) for item in page.items]
 

@@ -1,4 +1,4 @@
-"""What a live mesh is set up to expect of its CA, read from its pods, its configuration and the published objects."""
+"""Reads what a live mesh expects of its CA from its pods, its configuration and the published objects."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ _LONGEST_SETTING = 300
 
 @dataclass(frozen=True, slots=True)
 class Istiod:
+    """The settings of one istiod. `signs` says whether its own CA is on."""
+
     revision: str
     cluster_id: str
     signs: bool
@@ -36,6 +38,8 @@ class Proxy:
 
 @dataclass
 class Census:
+    """All that `doctor` reads from the cluster. Proxies with equal settings are counted together."""
+
     istiods: set[Istiod] = field(default_factory=set)
     proxies: Counter[Proxy] = field(default_factory=Counter)
     examples: dict[Proxy, str] = field(default_factory=dict)
@@ -108,7 +112,7 @@ def _audience(pod: Json) -> str:
 
 
 def _trust_domain(config_map: Json) -> tuple[str, str] | None:
-    """Its name and its trust domain, or None unless it holds a mesh configuration."""
+    """Returns a ConfigMap's name and trust domain, or None unless it holds a mesh configuration."""
     name = config_map["metadata"]["name"]
     if name != "istio" and not name.startswith("istio-"):
         return None

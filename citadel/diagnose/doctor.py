@@ -1,4 +1,4 @@
-"""Compares the CA's settings and state with a census of the mesh. No I/O."""
+"""Compares the CA's settings and state with a census of the mesh. It does no I/O."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +23,8 @@ _Problems: TypeAlias = Iterator[tuple[Verdict, str, str]]
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One line of `citadel doctor`'s report."""
+
     check: str
     verdict: Verdict
     detail: str
@@ -31,6 +33,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Checkup:
+    """The checks of `citadel doctor`, and the facts that they compare."""
+
     census: Census
     state: State
     auth: AuthSettings
@@ -39,7 +43,7 @@ class Checkup:
     now: datetime
 
     def findings(self) -> list[Finding]:
-        """Each check gives its problems, or else one line that says what it compared."""
+        """Returns the problems of each check or, if it has none, one line that says what it compared."""
         census, auth = self.census, self.auth
         revisions = ", ".join(sorted({istiod.revision for istiod in census.istiods})) or "none"
         checks = [
@@ -168,7 +172,7 @@ class Checkup:
             yield "warning", warning, ""
 
     def _proxies_by(self, setting: Callable[[Proxy], str]) -> Iterator[tuple[str, str]]:
-        """Each value that proxies give the setting, and which pods those are."""
+        """Yields each value that proxies give the setting, with words for the pods that give it."""
         for value in sorted({setting(proxy) for proxy in self.census.proxies} - {""}):
             alike = [proxy for proxy in self.census.proxies if setting(proxy) == value]
             count = sum(self.census.proxies[proxy] for proxy in alike)

@@ -1,4 +1,4 @@
-"""Would a pod get its certificate? The server's own checks, run on the live objects instead of a token."""
+"""Says whether a pod would get its certificate, by running the server's own checks on the live objects."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +31,8 @@ from citadel.trust.state import Denial
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One check of `citadel explain`. A failed one has the reason code that the server would give."""
+
     name: str
     passed: bool
     detail: str
@@ -40,6 +42,8 @@ class Check:
 
 @dataclass
 class Diagnosis:
+    """The report of `citadel explain` for one pod."""
+
     identity: SpiffeId
     caller: str = ""
     """The pod that would ask: the pod itself, or its node proxy. Empty if there is none."""
@@ -62,7 +66,7 @@ class Diagnosis:
 async def diagnose(
     api: Api, namespace: str, name: str, settings: AuthSettings, denials: tuple[Denial, ...] | None, now: datetime
 ) -> Diagnosis:
-    """`denials` is None when the deny list is not known."""
+    """Runs the checks for one pod. `denials` is None when the deny list is not known."""
     pod = await find(api, f"/api/v1/namespaces/{namespace}/pods", name)
     if pod is None:
         raise CitadelError(f"there is no pod {namespace}/{name}: see `kubectl get pods -n {namespace}`")
@@ -120,7 +124,7 @@ async def _check_impersonation(report: Diagnosis, api: Api, bearer: Bearer, sett
 
 
 async def _node_proxy(api: Api, node: str, settings: AuthSettings) -> Json | None:
-    """A trusted account's pod if there is one, else one that is labelled as ztunnel's chart does it."""
+    """Returns the node's proxy: a trusted account's pod if there is one, else one with ztunnel's label."""
 
     def rank(item: Json) -> tuple[bool, bool, str, str] | None:
         pod = read_pod(item)
@@ -147,7 +151,7 @@ def _asks_for_itself(item: Json, settings: AuthSettings) -> bool:
 
 
 def _variable(item: Json, name: str) -> str:
-    """As the proxy's container sets it."""
+    """Returns an environment variable of the pod's proxy container."""
     proxies = (container for container in containers_of(item) if container["name"] == "istio-proxy")
     variables = (each for container in proxies for each in container.get("env", ()))
     return next((each.get("value", "") for each in variables if each["name"] == name), "")

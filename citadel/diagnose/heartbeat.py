@@ -1,4 +1,4 @@
-"""How `citadel doctor` tells from outside that a replica runs: each renews one Lease, and doctor watches it move."""
+"""The heartbeat Lease, which ready replicas renew and `citadel doctor` watches to tell that one is running."""
 
 import asyncio
 import time
@@ -58,7 +58,7 @@ async def _beat(api: Api, namespace: str, state_id: str) -> None:
 
 
 async def check_replicas(api: Api, namespace: str, state: State) -> Finding:
-    """It only reads, and waits for a renewal instead of comparing clocks."""
+    """Says whether a replica runs. It writes nothing, and waits for a renewal so as not to compare clocks."""
     fix = "start one, or see what its /ready says"
     read_at, started = utc_now(), time.monotonic()
     first = await _renewals(api, namespace, state)
@@ -79,7 +79,7 @@ async def check_replicas(api: Api, namespace: str, state: State) -> Finding:
 
 
 async def _renewals(api: Api, namespace: str, state: State) -> dict[str, str]:
-    """When each Lease that this CA's replicas keep was last renewed."""
+    """Returns when each Lease that this CA's replicas keep was last renewed."""
     found = {}
     if (spec := await _spec_of(api, namespace, HEARTBEAT_LEASE)).get("holderIdentity") == state.id:
         found[HEARTBEAT_LEASE] = spec.get("renewTime", "")
@@ -98,7 +98,7 @@ async def _spec_of(api: Api, namespace: str, name: str) -> Json:
 
 
 def _horizon_is_overdue(state: State, now: datetime) -> bool:
-    """A running replica keeps the horizon over one lifetime ahead, as far as its signer lasts."""
+    """Says whether the horizon is lower than a running replica keeps it: a lifetime ahead, or its signer's end."""
     newest, lifetime = state.newest, state.policy.lifetime
     least = now + lifetime - min(lifetime / 2, _CLOCK_SKEW) - _WRITE_DELAY
     return newest.opened + _WRITE_DELAY < now and newest.horizon < min(least, newest.config.authority.expiry)

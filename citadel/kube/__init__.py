@@ -1,1 +1,1 @@
-"""Everything that talks to a Kubernetes API server."""
+"""A small Kubernetes client: requests, credentials, an informer and leader election."""

@@ -1,7 +1,6 @@
-"""Raw JSON requests to one Kubernetes API server.
+"""Sends plain JSON requests to one Kubernetes API server.
 
-Of the `kubernetes` library it uses the configuration loaders and the REST client, but not the
-models, which cost six times the CPU of plain JSON.
+It uses the REST client of the `kubernetes` library but not its models, which cost six times the CPU of plain JSON.
 """
 
 import asyncio
@@ -33,8 +32,8 @@ PAGE_TIMEOUT = timedelta(seconds=30)
 # spend six bytes on each of them.
 MAX_REPLY_BYTES = 64 * 2**20
 _LONGEST_RETRY_AFTER_SECONDS = 30
-_BUNDLES_V1 = "/apis/certificates.k8s.io/v1/clustertrustbundles"
-_BUNDLES_V1BETA1 = "/apis/certificates.k8s.io/v1beta1/clustertrustbundles"
+# Older API servers serve these collections only as v1beta1.
+_ONCE_BETA = ("/apis/certificates.k8s.io/v1/clustertrustbundles",)
 _RELOAD_SECONDS = 60.0
 _RELOAD_AFTER_401_SECONDS = 1.0
 _NO_ANSWER = (OSError, ValueError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
@@ -51,7 +50,7 @@ class ApiError(CitadelError):
         self.retry_after = retry_after
         """The seconds for which the server asks to be left alone."""
         self.names_object = names_object
-        """It tells a 404 for a missing object from one for a path that is not served."""
+        """True of a 404 for a missing object, and false of one for a path that is not served."""
 
 
 class PageCutShort(ApiError):
@@ -60,6 +59,8 @@ class PageCutShort(ApiError):
 
 @dataclass(frozen=True, slots=True)
 class Page(Generic[T]):
+    """One page of a list, and the resource version of the list."""
+
     items: list[T]
     version: str
     more: str
@@ -68,6 +69,8 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The body of a successful reply, and the time by the server's clock."""
+
     body: Json
     date: datetime | None
 
@@ -94,7 +97,7 @@ class Api:
         body: object = None,
         timeout: timedelta = TIMEOUT,
     ) -> Reply:
-        """Send one request. The body of a PATCH is a JSON merge patch."""
+        """Sends one request. The body of a PATCH is a JSON merge patch."""
         with self._translating(method, path):
             async with asyncio.timeout(timeout.total_seconds()):
                 async with await self._send(method, path, params, body, timeout) as response:
@@ -103,7 +106,7 @@ class Api:
     async def page(
         self, path: str, params: Mapping[str, str], keep: Callable[[Json], T], *, timeout: timedelta = PAGE_TIMEOUT
     ) -> Page[T]:
-        """One page of a list, of which only `keep(item)` is held. `timeout` is for the reply to begin."""
+        """Reads one page of a list, and holds only `keep(item)`. `timeout` is the time for the reply to begin."""
         with self._translating("GET", path):
             async with asyncio.timeout(timeout.total_seconds()):
                 response = await self._send("GET", path, params, None, PAGE_TIMEOUT)
@@ -121,7 +124,7 @@ class Api:
             raise
 
     async def stream(self, path: str, *, params: Mapping[str, str], limit: timedelta) -> AsyncGenerator[Json, None]:
-        """Yield the objects of a watch. It must end by itself, cleanly, within `limit`."""
+        """Yields the events of a watch. It is an error unless the server ends the watch cleanly within `limit`."""
         with self._translating("GET", path):
             async with await self._send("GET", path, params, None, limit) as response:
                 async for event in decode_lines(response.content.iter_any(), MAX_REPLY_BYTES):
@@ -141,10 +144,10 @@ class Api:
         try:
             return await self._send_once(method, path, params, body, limit)
         except ApiError as error:
-            if error.status != 404 or error.names_object or not path.startswith(_BUNDLES_V1):
+            if error.status != 404 or error.names_object or not path.startswith(_ONCE_BETA):
                 raise
-        # Older API servers have only the beta. Asking each time follows a cluster through its upgrade.
-        return await self._send_once(method, path.replace(_BUNDLES_V1, _BUNDLES_V1BETA1), params, body, limit)
+        # Asking for v1 first each time follows a cluster through its upgrade.
+        return await self._send_once(method, path.replace("/v1/", "/v1beta1/", 1), params, body, limit)
 
     async def _send_once(
         self, method: str, path: str, params: Mapping[str, str] | None, body: object, limit: timedelta
@@ -201,11 +204,12 @@ class Api:
 
 
 def connect(kubeconfig: Path | None) -> AbstractAsyncContextManager[Api]:
-    """Open the cluster of a kubeconfig's current context, or with None the pod's own cluster."""
+    """Opens the cluster of a kubeconfig's current context or, given None, the pod's own cluster."""
     return _open(partial(load_own, kubeconfig))
 
 
 def connect_to(endpoint: Endpoint) -> AbstractAsyncContextManager[Api]:
+    """Opens a remote cluster."""
     return _open(partial(load_endpoint, endpoint))
 
 

@@ -1,4 +1,7 @@
-"""Loads an API server's address and credentials from a pod's service account, a kubeconfig or a remote Secret."""
+"""Loads an API server's address and credentials from a pod's service account, a kubeconfig or a remote Secret.
+
+Files are read in threads, as credentials are loaded again while the CA serves.
+"""
 
 import asyncio
 import base64
@@ -34,7 +37,7 @@ class CredentialsError(CitadelError):
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """What one reading of the credentials gave."""
+    """The result of loading the credentials once: all that a request needs."""
 
     host: str
     authorization: str | None
@@ -57,6 +60,7 @@ class Endpoint:
 
 
 async def load_own(kubeconfig: Path | None) -> Access:
+    """Loads the operator's own kubeconfig or, given None, the pod's service account."""
     source = f"the kubeconfig {kubeconfig}" if kubeconfig else "this pod's service account"
     settings = Configuration()
     try:
@@ -127,7 +131,7 @@ def _access(settings: Configuration) -> Access:
 
 
 class _PluginFailed(CitadelError):
-    """The message names the plugin, and quotes nothing that it printed."""
+    """An `exec` plugin gave no credentials. The message names it, and quotes nothing that it printed."""
 
 
 async def _load_kubeconfig(path: Path, settings: Configuration) -> None:
@@ -164,7 +168,7 @@ class _Loader(KubeConfigLoader):
 
 
 async def _run(plugin: Any) -> dict[str, str]:
-    """The plugin's credentials, as the fields of a kubeconfig's user."""
+    """Runs an `exec` plugin, and returns its credentials as the fields of a kubeconfig's user."""
     cause = "gave no credentials"
     try:
         status = await ExecProvider(plugin).run()  # type: ignore[no-untyped-call]
@@ -183,7 +187,11 @@ async def _run(plugin: Any) -> dict[str, str]:
 
 
 def read_kubeconfig(data: bytes) -> Endpoint:
-    """No message quotes a value, as any of them may be a credential."""
+    """Reads a remote cluster's kubeconfig, and accepts only inline credentials.
+
+    It is not trusted, and an ordinary kubeconfig can run programs and read any file. No message quotes a value, as
+    any of them may be a credential.
+    """
     if len(data) > _MAX_BYTES:
         raise CitadelError("its kubeconfig is over the limit of 64 KiB: keep only the one cluster")
     try:

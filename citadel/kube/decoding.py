@@ -28,7 +28,7 @@ async def decode_object(data: bytes | bytearray) -> Json:
 
 
 async def decode_lines(chunks: AsyncIterator[bytes], limit: int) -> AsyncIterator[Json]:
-    """The objects of a watch, which has one on each line."""
+    """Yields the objects of a watch, which has one on each line."""
     line = bytearray()
     async for chunk in chunks:
         *ends, rest = chunk.split(b"\n")
@@ -43,7 +43,7 @@ async def decode_lines(chunks: AsyncIterator[bytes], limit: int) -> AsyncIterato
 
 
 async def decode_list(chunks: AsyncIterator[bytes], limit: int, keep: Callable[[Any], object]) -> Json:
-    """The `metadata` and `items` of a list, with each item replaced by `keep(item)` as soon as it has arrived."""
+    """Returns the `metadata` and `items` of a list. Each item is replaced by `keep(item)` as soon as it arrives."""
     reader, found = _Reader(chunks, limit), {}
     async for _ in reader.members("{", "}"):
         name = await reader.value()
@@ -122,7 +122,7 @@ def _check_size(size: int, limit: int) -> None:
 
 
 async def _decode(text: str, start: int) -> tuple[Any, int]:
-    """The value that begins at `start`, and where it ends."""
+    """Returns the value that begins at `start`, and where it ends."""
     try:
         return _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -132,7 +132,7 @@ async def _decode(text: str, start: int) -> tuple[Any, int]:
 
 
 def _prune(text: str, start: int) -> tuple[str, int]:
-    """The text of the array or object at `start`, with null for whatever is nested too deeply, and where it ends."""
+    """Returns the text of the value at `start`, with null for whatever is nested too deeply, and where it ends."""
     parts, depth, kept_from = [], 0, start
     for token in _TOKEN.finditer(text, start):
         match token[0]:

@@ -30,7 +30,7 @@ log = structlog.get_logger()
 
 
 def key_of(item: Json) -> str:
-    """`NAMESPACE/NAME`, or `NAME` for an object outside namespaces."""
+    """Returns `NAMESPACE/NAME`, or `NAME` for an object outside namespaces."""
     metadata = item["metadata"]
     name: str = metadata["name"]
     return f"{metadata['namespace']}/{name}" if "namespace" in metadata else name
@@ -39,7 +39,7 @@ def key_of(item: Json) -> str:
 async def pages(
     api: Api, path: str, selectors: Mapping[str, str], keep: Callable[[Json], T], size: int | None = None
 ) -> AsyncIterator[Page[T]]:
-    """List a collection consistently, a page at a time, holding only `keep(item)`.
+    """Lists a collection consistently, a page at a time, holding only `keep(item)`.
 
     A page that the server sheds, or that is too heavy to arrive in time, is asked for again on its own.
     """
@@ -104,7 +104,7 @@ class Informer(Generic[T]):
         self._current_at = -math.inf
 
     def age(self) -> timedelta:
-        """How long ago `items` was last proven to hold every change."""
+        """Returns how long ago `items` was last proven to hold every change."""
         if not self.synced.is_set():
             return timedelta.max
         return timedelta(seconds=time.monotonic() - self._current_at)
@@ -133,7 +133,7 @@ class Informer(Generic[T]):
             delay = min(delay * 2, self._period)
 
     def _start_over(self, error: ApiError) -> None:
-        """One 410 is routine. But a list must end before etcd is next compacted, and fewer pages end sooner."""
+        """Plans a new list after a 410. A list must end before etcd is next compacted, so its pages grow."""
         if self._version is None:
             self._page_size = min(10 * self._page_size, _LARGEST_PAGE_SIZE)
         if self._expired:
@@ -157,7 +157,7 @@ class Informer(Generic[T]):
         return key_of(item), self._keep(item)
 
     async def _watch(self) -> None:
-        """Follow changes for one period, and prove that none up to its start is missing.
+        """Follows changes for one period, and proves that none up to its start is missing.
 
         A quiet watch looks like a dead one, so each begins with a consistent read. The copy is as new as that
         read once an event or a bookmark has reached its version. That the watch ends on time proves nothing:

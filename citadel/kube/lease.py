@@ -1,4 +1,4 @@
-"""Leader election on a Lease. It saves work and nothing more: every write is conditional, so two leaders do no harm."""
+"""Leader election on a Lease. Two may lead for a moment, so whatever a leader writes must be conditional."""
 
 import asyncio
 import math
@@ -29,6 +29,8 @@ def leases_in(namespace: str) -> str:
 
 
 class Lease:
+    """One candidate in the election. `held` says whether it leads, and `problem` why it cannot take part."""
+
     def __init__(self, api: Api, namespace: str, name: str) -> None:
         self.problem = ""
         self._api, self._name = api, name
@@ -44,6 +46,7 @@ class Lease:
         return time.monotonic() < self._held_until
 
     async def run(self, wanted: Callable[[], bool] = lambda: True) -> NoReturn:
+        """Claims and renews the Lease while `wanted()` is true, and gives it up while it is false."""
         while True:
             if not wanted():
                 await self.release()
@@ -60,7 +63,7 @@ class Lease:
             await asyncio.sleep(_ROUND_SECONDS)
 
     async def release(self) -> None:
-        """Lets another replica take over at once."""
+        """Gives up the Lease, so that another candidate can take over at once."""
         if not self.held:
             return
         self._held_until = -math.inf

@@ -1,1 +1,1 @@
-"""What istiod stops writing when its CA is off: the roots, the CRLs and its own certificate."""
+"""Publishes what istiod stops writing when its CA is off: the roots, the CRLs and istiod's own certificate."""

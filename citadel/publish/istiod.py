@@ -1,4 +1,4 @@
-"""`istiod-tls`: the certificate with which istiod serves xDS and its webhooks."""
+"""The Secret `istiod-tls`, which holds the certificate with which istiod serves xDS and its webhooks."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
@@ -15,7 +15,7 @@ from citadel.trust.crossing import serving_chain
 from citadel.trust.state import State
 
 ISTIOD_TLS = Family("Secret", "istiod-tls", ("tls.crt", "tls.key", "ca.crt"))
-# Istio's chart labels the Service of each revision, and of each revision tag, so.
+# Istio's chart puts this label on the Service of each revision and of each revision tag.
 ISTIOD_SERVICES = {"labelSelector": "app=istiod"}
 _LIFETIME = timedelta(days=30)
 
@@ -26,7 +26,10 @@ def istiod_hosts(namespace: str, services: Iterable[str], custom: Iterable[str])
 
 
 def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, str]], now: datetime) -> dict[str, str]:
-    """Keeps the first of `known` that is still right. The signer may be in a token: call this off the event loop."""
+    """Returns the Secret's files: the first of `known` that is still right, or else a new certificate and key.
+
+    The signing key may be in an HSM, so call this off the event loop.
+    """
     roots = {"ca.crt": certificates_pem(state.newest.config.bundle).decode()}
     hosts = servable_hosts(state, hosts, now)
     for files in known:
@@ -39,7 +42,7 @@ def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, st
 
 
 def chain_in(files: Mapping[str, str]) -> tuple[x509.Certificate, ...]:
-    """Empty if there is none to be read."""
+    """Returns the chain in `tls.crt`, or nothing if it cannot be read."""
     try:
         return parse_certificates("tls.crt", files.get("tls.crt", "").encode())
     except CitadelError:
@@ -59,7 +62,7 @@ def _still_right(files: Mapping[str, str], state: State, hosts: list[str], now: 
         return False
     leaf, authority = chain[0], state.newest.config.authority
     start, end = leaf.not_valid_before_utc, leaf.not_valid_after_utc
-    # One that ends with its signer cannot be bettered.
+    # A certificate that ends with its signer is not renewed early, as a new one would last no longer.
     renew_at = end if end >= authority.expiry else start + (end - start) / 2
     return (
         start <= now < renew_at

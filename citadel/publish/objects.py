@@ -1,4 +1,4 @@
-"""The kinds of published object: how each is read, compared and written. No I/O."""
+"""Says how each kind of published object is read, compared and written. It does no I/O."""
 
 import base64
 import hashlib
@@ -20,8 +20,8 @@ _PEM_BLOCK = re.compile(r"^-----BEGIN [A-Z0-9 ]+-----\r?\n[A-Za-z0-9+/=\r\n]+---
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
-    """All that is kept of an object in the cluster."""
+class Observed:
+    """What is kept of a published object in the cluster."""
 
     version: str
     digest: str
@@ -56,10 +56,10 @@ class Family:
             return {key: base64.b64decode(text).decode(errors="replace") for key, text in found.items()}
         return found
 
-    def read(self, item: Json) -> Seen:
+    def read(self, item: Json) -> Observed:
         annotations = item["metadata"].get("annotations") or {}
         generation = annotations.get(GENERATION_ANNOTATION, "")
-        return Seen(
+        return Observed(
             version=item["metadata"]["resourceVersion"],
             digest=digest_of(self.files(item)),
             state=intern(annotations.get(STATE_ANNOTATION, "")[:64]),
@@ -76,19 +76,21 @@ class Family:
         return "spec" if self.kind == "ClusterTrustBundle" else "data"
 
 
-class Standing(Enum):
+class SyncStatus(Enum):
+    """How an object in the cluster compares with what is desired."""
+
     CURRENT = auto()
     MISSING = auto()
     UNSTAMPED = auto()
-    """The right contents, from another writer, as istiod leaves them."""
+    """The contents are right, but another writer, such as istiod, wrote them."""
     DIFFERENT = auto()
     AHEAD = auto()
-    """Written from a later generation than this one. Nothing published ever goes back."""
+    """It was written from a later generation, and is left alone so that nothing published goes back."""
 
 
 @dataclass(frozen=True)
-class Edition:
-    """What one generation of the state wants every object of a family to hold."""
+class Desired:
+    """What every object of a family should hold, by one generation of the state."""
 
     family: Family
     files: Mapping[str, str]
@@ -99,13 +101,13 @@ class Edition:
     def digest(self) -> str:
         return digest_of(self.files)
 
-    def standing(self, seen: Seen | None) -> Standing:
+    def sync_status(self, seen: Observed | None) -> SyncStatus:
         if seen is None:
-            return Standing.MISSING
+            return SyncStatus.MISSING
         if seen.digest == self.digest:
-            return Standing.CURRENT if seen.state == self.state else Standing.UNSTAMPED
+            return SyncStatus.CURRENT if seen.state == self.state else SyncStatus.UNSTAMPED
         ahead = seen.state == self.state and seen.generation > self.generation
-        return Standing.AHEAD if ahead else Standing.DIFFERENT
+        return SyncStatus.AHEAD if ahead else SyncStatus.DIFFERENT
 
     def new_object(self) -> Json:
         kind = self.family.kind
@@ -118,8 +120,8 @@ class Edition:
             created["spec"]["signerName"] = TRUST_BUNDLE_SIGNER
         return created
 
-    def patch(self, seen: Seen) -> Json:
-        """Conditional on the version seen. Equal contents keep their bytes, which istiod would otherwise put back."""
+    def patch(self, seen: Observed) -> Json:
+        """Returns a patch for the version seen. Equal contents keep their bytes, or istiod would put them back."""
         contents = {} if seen.digest == self.digest else self.family.body(self.files)
         return contents | {"metadata": {"resourceVersion": seen.version, "annotations": self._stamp}}
 
@@ -146,12 +148,12 @@ def takes_config_maps(namespace: Json) -> bool:
 
 
 def blocks_of(text: str) -> list[str]:
-    """Each PEM block, without its white space."""
+    """Returns each PEM block, without its white space."""
     return ["".join(block.split()) for block in _PEM_BLOCK.findall(text)]
 
 
 def digest_of(files: Mapping[str, str]) -> str:
-    """Comments, line lengths and the order of roots or CRLs do not count. The order of a chain does."""
+    """Hashes the files. Comments, line lengths and the order of roots or CRLs do not count; a chain's order does."""
     meaning = []
     for key, text in sorted(files.items()):
         blocks = blocks_of(text) or [text.strip()]

@@ -1,4 +1,4 @@
-"""Every replica's part in publishing: it stands for election, and is ready once istiod has its certificate."""
+"""Every replica's part in publishing: it stands for election, and publishes while it leads."""
 
 import asyncio
 import random
@@ -35,7 +35,7 @@ _REST_SECONDS = 6
 
 
 class Publisher(Collector):
-    """`unready` and `collect` are called from other threads."""
+    """Runs the election and this replica's terms as leader. Other threads call `unready` and `collect`."""
 
     def __init__(self, api: Api, scope: Scope, reconciler: Reconciler) -> None:
         self._api, self._scope, self._reconciler = api, scope, reconciler
@@ -67,7 +67,10 @@ class Publisher(Collector):
             await self._lease.release()
 
     def unready(self) -> str | None:
-        """istiod looks for its certificate only once. After that, trouble with publishing must not stop signing."""
+        """Keeps the replica unready until `istiod-tls` has been published once, as istiod looks for it only at start.
+
+        After that, trouble with publishing must not stop signing.
+        """
         snapshot = self._reconciler.snapshot
         if snapshot and snapshot.state.id in self._stamps_seen:
             return None
@@ -91,8 +94,10 @@ class Publisher(Collector):
             yield GaugeMetricFamily(name, "When the certificate in istiod-tls ends.", expiry.timestamp())
 
     def _able(self) -> bool:
-        """One that held the Lease without publishing would keep the others unready, and so stop the rollout that
-        replaces it."""
+        """Says whether this replica could publish, and so should stand for election.
+
+        A leader that did not publish would keep the others unready, and so stop the rollout that replaces it.
+        """
         try:
             self._reconciler.current(utc_now())
         except Unavailable:
@@ -136,7 +141,7 @@ class Publisher(Collector):
 def open_publisher(
     settings: PublishSettings, names: RootNames, api: Api | None, reconciler: Reconciler, registry: CollectorRegistry
 ) -> AbstractAsyncContextManager[Publisher]:
-    """Entering returns at once: the replica has not read the state yet."""
+    """Checks the settings, and returns a context that runs the publisher. It does not wait for the state."""
     if api is None:
         raise CitadelError("--publish writes into a cluster: pass --kubeconfig FILE or --in-cluster")
     if settings.crl_config_map == names.config_map:

@@ -18,7 +18,7 @@ from citadel.kube.informer import Informer
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.crl import crls_pem
 from citadel.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
-from citadel.publish.objects import Edition, Family, Seen, crl_config_maps, takes_config_maps
+from citadel.publish.objects import Desired, Family, Observed, crl_config_maps, takes_config_maps
 from citadel.publish.settings import PublishSettings
 from citadel.publish.writer import Survey, Writer
 from citadel.trust.holds import mark_published
@@ -38,6 +38,8 @@ _FRESH = timedelta(minutes=3)
 
 @dataclass(frozen=True)
 class Scope:
+    """The objects that this CA publishes, and where."""
+
     settings: PublishSettings
     istio_namespace: str
     roots: Family
@@ -45,17 +47,21 @@ class Scope:
 
 @dataclass(frozen=True, slots=True)
 class IstiodSecret:
-    seen: Seen
+    """The Secret `istiod-tls` as it was last seen, with its files."""
+
+    seen: Observed
     files: Mapping[str, str] = field(repr=False)
 
 
 class Term:
+    """The informers and writers of a leader, which last until it stops leading."""
+
     def __init__(
         self, api: Api, scope: Scope, reconciler: Reconciler, secret: Informer[IstiodSecret], results: Counter[str]
     ) -> None:
         self.pending = self.conflicts = 0
         self.hindered = False
-        """By something that another replica may be free of: its settings, or its way to the signing key."""
+        """True while publishing fails for a cause that another replica may not have: its settings or its key."""
         self._scope, self._reconciler, self._secret = scope, reconciler, secret
         self._changed = True
         self._basis: object = None
@@ -81,7 +87,7 @@ class Term:
             on_change=changed,
         )
         self.informers: list[Informer[Any]] = [*self._objects.values(), self._services]
-        """To be run for the length of the term."""
+        """The caller runs these for the length of the term."""
         if any(family.kind == "ConfigMap" for family in families):
             self.informers.append(self._namespaces)
 
@@ -102,7 +108,7 @@ class Term:
             return False
 
         surveys = [await self._publish(family, state) for family in self._objects]
-        # Last, because replicas turn ready when they see it.
+        # This goes last, because replicas turn ready when they see it.
         surveys.append(await self._publish_istiod_tls(state))
         if not self._still_wanted(state):
             return True
@@ -119,10 +125,10 @@ class Term:
         # Withdrawn CRLs leave an empty file, as with istiod: pilot-agent tells Envoy of the file only if it exists.
         is_roots = family == self._scope.roots
         contents = certificates_pem(state.newest.config.bundle) if is_roots else crls_pem(crls_in_force(state))
-        edition = Edition(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
+        desired = Desired(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
         chosen = (name for name, active in self._namespaces.items.items() if active)
         namespaces = list(dict.fromkeys((self._scope.istio_namespace, *chosen))) if family.kind == "ConfigMap" else [""]
-        return await self._write(state, edition, namespaces, self._objects[family].items)
+        return await self._write(state, desired, namespaces, self._objects[family].items)
 
     async def _publish_istiod_tls(self, state: State) -> Survey:
         if not self._still_wanted(state):
@@ -138,21 +144,21 @@ class Term:
             self.hindered = True
             return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
         self.hindered = False
-        edition = Edition(ISTIOD_TLS, self._issued, state.id, state.generation)
-        return await self._write(state, edition, [namespace], {key: secret.seen for key, secret in secrets.items()})
+        desired = Desired(ISTIOD_TLS, self._issued, state.id, state.generation)
+        return await self._write(state, desired, [namespace], {key: secret.seen for key, secret in secrets.items()})
 
     async def _write(
-        self, state: State, edition: Edition, namespaces: list[str], objects: Mapping[str, Seen]
+        self, state: State, desired: Desired, namespaces: list[str], objects: Mapping[str, Observed]
     ) -> Survey:
-        writer = self._writers[edition.family]
-        survey = writer.survey(edition, namespaces, objects)
+        writer = self._writers[desired.family]
+        survey = writer.survey(desired, namespaces, objects)
         # A pod cannot start without its roots, so a new namespace goes before a rotation's backlog.
-        survey.due.sort(key=lambda namespace: edition.family.key_in(namespace) in objects)
-        await writer.write(edition, survey.due[:_BATCH], objects, lambda: self._still_wanted(state))
+        survey.due.sort(key=lambda namespace: desired.family.key_in(namespace) in objects)
+        await writer.write(desired, survey.due[:_BATCH], objects, lambda: self._still_wanted(state))
         return survey
 
     def _still_wanted(self, state: State) -> bool:
-        """Whether the replica may still act, and would publish now what `state` does."""
+        """Says whether the replica may still act, and its latest state would publish the same as `state`."""
         try:
             return _publish_alike(state, self._reconciler.current(utc_now()).state)
         except Unavailable:
@@ -166,7 +172,7 @@ class Term:
             await self._reconciler.update(confirmed)
 
     async def _report(self, state: State, problems: list[str]) -> None:
-        """Progress is no problem, and stays out of the state."""
+        """Records the problems in the state, for `status` to show. Objects that are only pending are not recorded."""
         text = f"{min(problems)} (and {len(problems) - 1} more)" if len(problems) > 1 else "".join(problems)
         if text != state.publication_problem and time.monotonic() - self._reported_at > _REPORT_SECONDS:
             self._reported_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Brings the objects of one family up to an edition, without going back and without fighting another writer."""
+"""Writes the objects of one family, without going back to an older generation or fighting another writer."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import structlog
 
 from citadel.kube.client import Api, ApiError
-from citadel.publish.objects import Edition, Seen, Standing
+from citadel.publish.objects import Desired, Observed, SyncStatus
 
 log = structlog.get_logger()
 
@@ -23,10 +23,12 @@ _QUARREL_SECONDS = 600.0
 
 @dataclass
 class Survey:
+    """The result of comparing a family's objects with what is desired."""
+
     due: list[str] = field(default_factory=list)
     """The namespaces to write in now."""
     pending: int = 0
-    """Every object that does not show the edition yet."""
+    """The number of objects that are not current yet."""
     conflicts: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
@@ -34,7 +36,7 @@ class Survey:
 @dataclass(frozen=True, slots=True)
 class _Failure:
     text: str
-    seen: Seen | None
+    seen: Observed | None
     delay: float
     retry_at: float
 
@@ -48,25 +50,27 @@ class _Overwrites:
 
 
 class Writer:
+    """Writes one family's objects, and remembers failures to back off from and objects that others change."""
+
     def __init__(self, api: Api, results: Counter[str]) -> None:
         self._api, self._results = api, results
         self._digest = ""
         self._failures: dict[str, _Failure] = {}
         self._overwrites: dict[str, _Overwrites] = {}
 
-    def survey(self, edition: Edition, namespaces: Iterable[str], objects: Mapping[str, Seen]) -> Survey:
-        if edition.digest != self._digest:
-            self._digest, self._failures, self._overwrites = edition.digest, {}, {}
+    def survey(self, desired: Desired, namespaces: Iterable[str], objects: Mapping[str, Observed]) -> Survey:
+        if desired.digest != self._digest:
+            self._digest, self._failures, self._overwrites = desired.digest, {}, {}
         found, now, failures = Survey(), time.monotonic(), {}
         for namespace in namespaces:
-            key = edition.family.key_in(namespace)
+            key = desired.family.key_in(namespace)
             seen = objects.get(key)
-            standing = edition.standing(seen)
-            if standing is Standing.CURRENT:
+            sync_status = desired.sync_status(seen)
+            if sync_status is SyncStatus.CURRENT:
                 continue
             found.pending += 1
-            if conflict := self._conflict(namespace, seen, standing, now):
-                found.conflicts.append(f"{edition.family.kind} {key} {conflict}")
+            if conflict := self._conflict(namespace, seen, sync_status, now):
+                found.conflicts.append(f"{desired.family.kind} {key} {conflict}")
                 continue
             failure = self._failures.get(namespace)
             # An object that has changed since may have been mended, and does not wait its turn.
@@ -80,21 +84,21 @@ class Writer:
         return found
 
     async def write(
-        self, edition: Edition, namespaces: Iterable[str], objects: Mapping[str, Seen], wanted: Callable[[], bool]
+        self, desired: Desired, namespaces: Iterable[str], objects: Mapping[str, Observed], wanted: Callable[[], bool]
     ) -> None:
-        """`wanted` is asked before each write, as the edition can be superseded while others are on their way."""
+        """Writes the objects. `wanted` is asked before each, as the state can change while others are written."""
         queue = iter(namespaces)
 
         async def work() -> None:
             for namespace in queue:
                 if not wanted():
                     return
-                await self._write(edition, namespace, objects.get(edition.family.key_in(namespace)))
+                await self._write(desired, namespace, objects.get(desired.family.key_in(namespace)))
 
         await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))
 
-    def _conflict(self, namespace: str, seen: Seen | None, standing: Standing, now: float) -> str | None:
-        if standing is Standing.AHEAD:
+    def _conflict(self, namespace: str, seen: Observed | None, sync_status: SyncStatus, now: float) -> str | None:
+        if sync_status is SyncStatus.AHEAD:
             return "is stamped with a later generation than the state's: if that lasts, delete it"
         before = self._overwrites.get(namespace)
         if seen is None:
@@ -105,16 +109,16 @@ class Writer:
                 return "keeps being changed by another writer: stop that writer, then delete it or restart Citadel"
         return None
 
-    async def _write(self, edition: Edition, namespace: str, seen: Seen | None) -> None:
+    async def _write(self, desired: Desired, namespace: str, seen: Observed | None) -> None:
         # The object may have changed since the survey.
-        standing, collection = edition.standing(seen), edition.family.collection(namespace)
-        if standing is Standing.CURRENT or self._conflict(namespace, seen, standing, time.monotonic()):
+        sync_status, collection = desired.sync_status(seen), desired.family.collection(namespace)
+        if sync_status is SyncStatus.CURRENT or self._conflict(namespace, seen, sync_status, time.monotonic()):
             return
         try:
             if seen is None:
-                await self._api.request("POST", collection, body=edition.new_object())
+                await self._api.request("POST", collection, body=desired.new_object())
             else:
-                await self._api.request("PATCH", f"{collection}/{edition.family.name}", body=edition.patch(seen))
+                await self._api.request("PATCH", f"{collection}/{desired.family.name}", body=desired.patch(seen))
         except ApiError as error:
             # These say only that the cache is a moment behind.
             if error.status != 409 and not (error.status == 404 and seen):
@@ -123,17 +127,17 @@ class Writer:
         self._results["written"] += 1
         self._failures.pop(namespace, None)
         if seen:
-            self._overwrote(edition, namespace, seen)
+            self._overwrote(desired, namespace, seen)
 
-    def _overwrote(self, edition: Edition, namespace: str, seen: Seen) -> None:
+    def _overwrote(self, desired: Desired, namespace: str, seen: Observed) -> None:
         before, now = self._overwrites.get(namespace), time.monotonic()
         recent = before.count if before and now - before.at < _QUARREL_SECONDS else 0
         self._overwrites[namespace] = _Overwrites(recent + 1, now, seen.version)
-        if seen.digest != edition.digest and (before or seen.state != edition.state):
-            name = edition.family.key_in(namespace)
-            log.warning("replaced what another writer published", kind=edition.family.kind, name=name)
+        if seen.digest != desired.digest and (before or seen.state != desired.state):
+            name = desired.family.key_in(namespace)
+            log.warning("replaced what another writer published", kind=desired.family.kind, name=name)
 
-    def _failed(self, namespace: str, seen: Seen | None, text: str) -> None:
+    def _failed(self, namespace: str, seen: Observed | None, text: str) -> None:
         before = self._failures.get(namespace)
         delay = min(2 * before.delay, _LAST_RETRY_SECONDS) if before else _FIRST_RETRY_SECONDS
         self._failures[namespace] = _Failure(text, seen, delay, time.monotonic() + delay)

@@ -1,4 +1,4 @@
-"""Builds the part of the server that decides who is calling."""
+"""Builds the authenticator chain, runs its caches, and exports their metrics."""
 
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 async def open_authenticator(
     settings: AuthSettings, *, api: "Api | None", registry: CollectorRegistry
 ) -> AsyncIterator[AuthenticatorChain]:
-    """Returns at once, whether or not the cluster answers."""
+    """Yields the chain at once, without waiting for its caches. `unready` says when they have loaded."""
     # The HTTP client is slow and large to import, so a CA that calls nobody goes without.
     loops: list[Coroutine[None, None, None]] = []
     kubernetes = oidc = None

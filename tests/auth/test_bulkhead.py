@@ -79,7 +79,7 @@ async def test_failures_use_up_their_own_senders_budget_and_successes_none():
 
 
 @pytest.mark.parametrize("answered", [True, False], ids=["yes", "no"])
-async def test_a_full_lane_is_an_outage_only_until_a_call_is_answered(answered):
+async def test_a_full_bulkhead_is_an_outage_only_until_a_call_is_answered(answered):
     async def fail():
         raise Unavailable("auth_unavailable", "no answer")
 

@@ -171,7 +171,7 @@ async def test_a_pods_token_at_a_ca_without_a_cluster_is_told_what_the_ca_lacks(
         assert "--kubeconfig" in (await gate.refusal(token)).fix
 
 
-async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_lane(cluster, namespace, proxy, token):
+async def test_a_refused_token_cannot_reach_the_stale_cache_by_using_up_its_bulkhead(cluster, namespace, proxy, token):
     async with open_gate(least_kubeconfig(cluster, proxy=proxy)) as gate:
         proxy.hang(path="watch=true")
         cluster.delete_pod(namespace, "p")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from citadel.durations import utc_now
 from citadel.publish.istiod import ISTIOD_TLS, istiod_files
-from citadel.publish.objects import Edition, Standing, digest_of, root_config_maps
+from citadel.publish.objects import Desired, SyncStatus, digest_of, root_config_maps
 from citadel.trust.adoption import generated_state
 from citadel.trust.state import Policy
 from tests.testbed.authorities import make_ca, pem
@@ -29,17 +29,17 @@ def config_map(text, state="ours", generation="5"):
 @pytest.mark.parametrize(
     ("item", "standing"),
     [
-        (config_map(f"# theirs\n{OTHER}\n{ONE}{ONE}".replace("\n", "\r\n")), Standing.CURRENT),
-        (config_map(ONE + OTHER, generation="4"), Standing.CURRENT),
-        (config_map(ONE + OTHER, state="lost"), Standing.UNSTAMPED),
-        (config_map(ONE), Standing.DIFFERENT),
-        (config_map(ONE.rstrip() + OTHER), Standing.DIFFERENT),
-        (config_map(ONE, generation="6"), Standing.AHEAD),
-        (config_map(ONE, state="theirs", generation="6"), Standing.DIFFERENT),
+        (config_map(f"# theirs\n{OTHER}\n{ONE}{ONE}".replace("\n", "\r\n")), SyncStatus.CURRENT),
+        (config_map(ONE + OTHER, generation="4"), SyncStatus.CURRENT),
+        (config_map(ONE + OTHER, state="lost"), SyncStatus.UNSTAMPED),
+        (config_map(ONE), SyncStatus.DIFFERENT),
+        (config_map(ONE.rstrip() + OTHER), SyncStatus.DIFFERENT),
+        (config_map(ONE, generation="6"), SyncStatus.AHEAD),
+        (config_map(ONE, state="theirs", generation="6"), SyncStatus.DIFFERENT),
     ],
 )
-def test_an_object_is_judged_by_its_roots_and_then_by_its_stamp(item, standing):
-    assert Edition(ROOTS, {"root-cert.pem": ONE + OTHER}, "ours", 5).standing(ROOTS.read(item)) is standing
+def test_an_object_is_judged_by_its_roots_and_then_by_its_stamp(item, sync_status):
+    assert Desired(ROOTS, {"root-cert.pem": ONE + OTHER}, "ours", 5).sync_status(ROOTS.read(item)) is sync_status
 
 
 def test_the_order_of_a_chain_counts():
@@ -49,7 +49,10 @@ def test_the_order_of_a_chain_counts():
 @given(st.text(), st.text(), st.text())
 def test_no_text_in_a_config_map_passes_for_the_roots(text, state, generation):
     seen = ROOTS.read(config_map(text, state, generation))
-    assert Edition(ROOTS, {"root-cert.pem": ONE}, "ours", 5).standing(seen) in (Standing.DIFFERENT, Standing.AHEAD)
+    assert Desired(ROOTS, {"root-cert.pem": ONE}, "ours", 5).sync_status(seen) in (
+        SyncStatus.DIFFERENT,
+        SyncStatus.AHEAD,
+    )
 
 
 @given(st.sampled_from(["tls.crt", "tls.key"]), st.binary())

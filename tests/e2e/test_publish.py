@@ -228,12 +228,14 @@ def test_crls_are_published_when_whole_and_withdrawn_by_an_empty_file(mesh, tmp_
         assert mesh.crl(namespace) == whole
 
         second.save(folder, **{"ca-crl.pem": root.crl()})
-        wait_for(lambda: ca.metric("citadel_input_rejected", input="cacerts") == 1, "O2 to show in metrics")
-        wait_for(lambda: warned(ca, "Second"), "O2 to show in status")
+        wait_for(
+            lambda: ca.metric("citadel_input_rejected", input="cacerts") == 1, "the rejected input to show in metrics"
+        )
+        wait_for(lambda: warned(ca, "Second"), "the rejected input to show in status")
         assert mesh.crl(namespace) == whole
 
         second.save(folder, **{"ca-crl.pem": b""})
-        wait_for(lambda: mesh.crl(namespace) == b"", "O3: the CRL to be withdrawn")
+        wait_for(lambda: mesh.crl(namespace) == b"", "the CRL to be withdrawn")
         wait_for(lambda: certificates(mesh.istiod_tls()["tls.crt"])[1:] == [second.certificate], "the new signer")
 
 

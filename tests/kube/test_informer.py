@@ -14,7 +14,7 @@ SECOND = timedelta(seconds=1)
 
 
 @asynccontextmanager
-async def mirrored(cluster, namespace, proxy, **options):
+async def watched(cluster, namespace, proxy, **options):
     async with connect(cluster.kubeconfig(proxy=proxy)) as api:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts"
         informer = Informer(api, path, lambda item: item["metadata"]["name"], period=SECOND, **options)
@@ -35,7 +35,7 @@ async def test_it_lists_in_pages_and_then_follows_changes(cluster, namespace, pr
     for name in "abcde":
         cluster.create_account(namespace, name)
     changes = []
-    async with mirrored(cluster, namespace, proxy, on_change=lambda *c: changes.append(c)) as informer:
+    async with watched(cluster, namespace, proxy, on_change=lambda *c: changes.append(c)) as informer:
         assert sorted(informer.items.values()) == list("abcde")
         assert proxy.count("GET", "limit=2") == 3
         delete(cluster, namespace, "a")
@@ -58,14 +58,14 @@ def stand_still(proxy, *, listed, probed, bookmarked):
 @pytest.mark.parametrize("probed", [5, 9], ids=["nothing was written", "a bookmark reaches the probe"])
 async def test_a_quiet_collection_stays_fresh_without_listing_again(cluster, namespace, proxy, probed):
     stand_still(proxy, listed=5, probed=probed, bookmarked=probed)
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         await until(lambda: proxy.count("GET", "watch=true") >= 7 and informer.age() < 2 * SECOND)
     assert proxy.count("GET", "limit=100") == 1
 
 
 async def test_a_watch_that_ends_on_time_but_behind_proves_nothing_and_a_new_list_does(cluster, namespace, proxy):
     stand_still(proxy, listed=5, probed=9, bookmarked=6)
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         await until(lambda: informer.age() > 2.5 * SECOND, timeout=10)
         await until(lambda: proxy.count("GET", "limit=100") == 2 and informer.age() < 2 * SECOND, timeout=10)
 
@@ -81,7 +81,7 @@ def five_accounts(cluster, namespace, monkeypatch):
 async def test_a_page_that_is_shed_is_asked_for_again_after_the_wait_that_the_server_names(cluster, namespace, proxy):
     proxy.fail(429, path="continue=", times=2, retry_after=1)
     started = time.monotonic()
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         assert time.monotonic() - started >= 2
         assert sorted(informer.items.values()) == list("abcde")
     assert proxy.count("GET", r"\?limit=2$") == 1
@@ -91,19 +91,19 @@ async def test_a_page_that_is_shed_is_asked_for_again_after_the_wait_that_the_se
 @pytest.mark.parametrize("fault", [FaultProxy.truncate, lambda proxy, **where: proxy.fail(504, **where)])
 async def test_pages_that_are_too_heavy_to_arrive_are_made_smaller(cluster, namespace, proxy, fault):
     fault(proxy, path="limit=2")
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         assert sorted(informer.items.values()) == list("abcde")
 
 
 @pytest.mark.usefixtures("five_accounts")
 async def test_a_list_that_expires_between_pages_takes_larger_ones(cluster, namespace, proxy):
     proxy.fail(410, path="continue=")
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         assert (sorted(informer.items.values()), informer.problem) == (list("abcde"), None)
 
 
 async def test_a_list_that_keeps_expiring_is_reported(cluster, namespace, proxy):
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         proxy.fail(410, path="serviceaccounts")
         assert "keeps expiring" in await until(lambda: informer.problem, timeout=10)
         proxy.heal()
@@ -112,7 +112,7 @@ async def test_a_list_that_keeps_expiring_is_reported(cluster, namespace, proxy)
 
 async def test_a_silent_watch_ages_and_is_replaced(cluster, namespace, proxy, monkeypatch):
     monkeypatch.setattr("citadel.kube.informer.TIMEOUT", SECOND)
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         proxy.hang(path="watch=true")
         cluster.create_account(namespace, "late")
         await until(lambda: informer.problem)
@@ -125,7 +125,7 @@ async def test_a_silent_watch_ages_and_is_replaced(cluster, namespace, proxy, mo
 
 async def test_an_expired_watch_lists_again_and_drops_what_was_deleted(cluster, namespace, proxy):
     cluster.create_account(namespace, "old")
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         proxy.fail(410, path="watch=true")
         proxy.break_connections()
         delete(cluster, namespace, "old")
@@ -134,7 +134,7 @@ async def test_an_expired_watch_lists_again_and_drops_what_was_deleted(cluster, 
 
 
 async def test_a_broken_watch_resumes_where_it_stopped(cluster, namespace, proxy):
-    async with mirrored(cluster, namespace, proxy) as informer:
+    async with watched(cluster, namespace, proxy) as informer:
         proxy.stop()
         cluster.create_account(namespace, "missed")
         await until(lambda: informer.problem)
