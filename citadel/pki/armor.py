@@ -20,6 +20,8 @@ _DER_SEQUENCE = b"\x30"
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """One piece of DER that was found in a file, or the damage that kept it from being decoded."""
+
     number: int
     label: str
     """From the BEGIN line; empty when the file had none."""
@@ -32,7 +34,7 @@ class Block:
 
 
 def find_blocks(data: bytes) -> list[Block]:
-    """Text around the blocks is ignored. A block that cannot be decoded is returned too, with its damage."""
+    """Returns the blocks in a file, ignoring the text around them. A damaged block is returned with its damage."""
     text = _as_text(data)
     if blocks := _marked_blocks(text):
         if data.replace(b"\0", b"").count(b"-----BEGIN") > text.count("-----BEGIN"):

@@ -14,6 +14,8 @@ from citadel.pki.paths import Certificates
 
 @dataclass(frozen=True)
 class Authority:
+    """A signer's certificate, with its path to a root and the roots that it comes with."""
+
     path: Certificates
     """From the certificate that signs leaves up to its root. A root that signs them itself stands alone."""
     roots: Certificates
@@ -49,5 +51,5 @@ class Authority:
 
     @property
     def digest(self) -> str:
-        """The same for the same certificates, however their files were saved."""
+        """A hash that is the same for the same certificates, however their files were saved."""
         return hashlib.sha256(certificates_pem((*self.path, *self.roots))).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Small questions about one certificate."""
+"""Reads, compares and names single certificates."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -31,7 +31,7 @@ def extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extensi
 
 
 def same_authority(one: x509.Certificate, other: x509.Certificate) -> bool:
-    """True of a root, its renewals and its cross-certificates: what one signed, each verifies."""
+    """Says whether each verifies what the other signed, as do a root, its renewals and its cross-certificates."""
     return one.subject == other.subject and one.public_key() == other.public_key()
 
 
@@ -44,7 +44,7 @@ def is_signed_by(certificate: x509.Certificate, issuer: x509.Certificate) -> boo
 
 
 def is_self_signed(certificate: x509.Certificate) -> bool:
-    """No verifier checks a root's own signature. Key identifiers tell a root from an intermediate of the same name."""
+    """Says whether a certificate is a root. Key identifiers that agree suffice: no verifier checks its signature."""
     return certificate.subject == certificate.issuer and (
         key_identifiers_agree(certificate, certificate) or is_signed_by(certificate, certificate)
     )
@@ -56,7 +56,7 @@ def key_identifiers_agree(certificate: x509.Certificate, issuer: x509.Certificat
 
 
 def describes(named: x509.AuthorityKeyIdentifier, issuer: x509.Certificate) -> bool:
-    """OpenSSL and Envoy pass over an issuer that this does not describe, whatever the signature says."""
+    """Says whether an authority key identifier fits an issuer. OpenSSL and Envoy skip one that it does not fit."""
     own = extension(issuer, x509.SubjectKeyIdentifier)
     above = [name.value for name in named.authority_cert_issuer or () if isinstance(name, x509.DirectoryName)]
     return (
@@ -67,7 +67,7 @@ def describes(named: x509.AuthorityKeyIdentifier, issuer: x509.Certificate) -> b
 
 
 def folded(name: x509.Name) -> tuple[frozenset[tuple[str, str]], ...]:
-    """A name as OpenSSL and Envoy compare it: without regard to string type, ASCII case or spare spaces."""
+    """Returns a name as OpenSSL and Envoy compare it: without regard to string type, ASCII case or spare spaces."""
 
     def fold(value: str | bytes) -> str:
         return b" ".join(value.encode().lower().split()).decode() if isinstance(value, str) else value.hex()
@@ -84,7 +84,7 @@ def fingerprint(certificate: x509.Certificate) -> str:
 
 
 def name_of(certificate: x509.Certificate) -> str:
-    """For messages. Quoted, because whoever made the certificate chose the text."""
+    """Returns a certificate's name for a message. It is quoted, because whoever made the certificate chose it."""
     if subject := certificate.subject.rfc4514_string():
         return repr(subject)
     constraints = extension(certificate, x509.BasicConstraints)
@@ -92,7 +92,7 @@ def name_of(certificate: x509.Certificate) -> str:
 
 
 def label_of(certificate: x509.Certificate) -> str:
-    """For timelines: short, yet telling a renewal or a namesake apart."""
+    """Returns a short label for a timeline, which tells a certificate from its renewal or its namesake."""
     common_names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     name = common_names[0].value if common_names else certificate.subject.rfc4514_string()
     return f"{name!s} [{fingerprint(certificate)[:6]}]"

@@ -1,4 +1,4 @@
-"""Revocation lists are supplied by the operator and passed on. Citadel checks whom they cover, as a proxy would."""
+"""Checks the CRLs that an operator supplies, and whom they cover, as a proxy would."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.durations import format_time
 from citadel.pki.certificates import UNREADABLE, describes, extension, is_self_signed, name_of
-from citadel.pki.signatures import signature_fault
+from citadel.pki.der import signature_fault
 
 Crls: TypeAlias = tuple[x509.CertificateRevocationList, ...]
 
@@ -33,7 +33,7 @@ def crl_name(crl: x509.CertificateRevocationList) -> str:
 
 
 def form_fault(crl: x509.CertificateRevocationList) -> str | None:
-    """Why Envoy would not use this CRL, whoever signed it."""
+    """Says why Envoy would not use this CRL, whoever signed it."""
     fault = _form_fault(crl.public_bytes(Encoding.DER))
     return fault and f"{crl_name(crl)} {fault}"
 
@@ -58,7 +58,7 @@ def date_fault(crl: x509.CertificateRevocationList, now: datetime) -> str | None
 def gaps(
     crls: Crls, authorities: Iterable[x509.Certificate], anchors: Iterable[x509.Certificate] = ()
 ) -> dict[x509.Certificate, str]:
-    """The CAs that these CRLs do not cover, and why. Once Envoy has any CRL, it refuses every peer under one."""
+    """Returns the CAs that these CRLs do not cover, and why. With any CRL, Envoy refuses every peer under those."""
     found = {ca: gap for ca in dict.fromkeys(authorities) if (gap := _gap(crls, ca))}
     for anchor in anchors:
         if not is_self_signed(anchor):
@@ -70,7 +70,7 @@ def gaps(
 
 
 def revoked(crls: Crls, path: tuple[x509.Certificate, ...]) -> list[x509.Certificate]:
-    """Envoy looks the root up in its own CRL too."""
+    """Returns the certificates of a path that the CRLs list. Envoy looks the root up in its own CRL too."""
     return [
         certificate
         for certificate, issuer in pairwise((*path, *filter(is_self_signed, path[-1:])))

@@ -14,6 +14,8 @@ MAX_CSR_BYTES = 16 * 1024
 
 @dataclass(frozen=True, slots=True)
 class VerifiedCsr:
+    """The public key of a request whose signature has been verified."""
+
     public_key: PublicKey
     wants_common_name: bool = False
     uris: tuple[str, ...] = ()

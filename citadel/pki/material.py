@@ -10,11 +10,10 @@ from cryptography import x509
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem, is_self_signed, name_of
 from citadel.pki.crl import Crls, crls_pem, revoked
-from citadel.pki.gaps import explain_gap
 from citadel.pki.keys import UnsupportedKey, check_key, key_pem
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_ca, signer_path
 from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
-from citadel.pki.verdict import path_faults
+from citadel.pki.verdict import explain_gap, path_faults
 from citadel.text import decode_text
 
 HSM_SCHEME = "pkcs11:"

@@ -1,4 +1,4 @@
-"""Name constraints. Where verifiers differ, a name is allowed only if all of them allow it."""
+"""Evaluates name constraints. Where verifiers differ, a name is allowed only if all of them allow it."""
 
 import ipaddress
 import re
@@ -20,12 +20,12 @@ def host_name(host: str) -> x509.GeneralName:
 
 
 def is_domain(text: str) -> bool:
-    """As Go has it: printable ASCII, with no space and no empty label."""
+    """Says whether Go takes the text for a domain name: printable ASCII, with no space and no empty label."""
     return bool(_DOMAIN.fullmatch(text))
 
 
 def subtrees(ca: x509.Certificate) -> list[x509.GeneralName]:
-    """The permitted and the excluded ones together."""
+    """Returns a CA's permitted and excluded subtrees together."""
     constraints = extension(ca, x509.NameConstraints)
     return [*(constraints.permitted_subtrees or ()), *(constraints.excluded_subtrees or ())] if constraints else []
 
@@ -35,7 +35,7 @@ def constrains(ca: x509.Certificate, kind: type[x509.GeneralName]) -> bool:
 
 
 def names_in(certificate: x509.Certificate) -> list[x509.GeneralName]:
-    """Every name that the constraints of a CA above it apply to."""
+    """Returns every name in a certificate that the constraints of a CA above it apply to."""
     addresses = certificate.subject.get_attributes_for_oid(x509.NameOID.EMAIL_ADDRESS)
     return [
         x509.DirectoryName(certificate.subject),
@@ -112,7 +112,7 @@ def _under(host: str, suffix: str) -> bool:
 
 
 def _host_in(name: x509.GeneralName) -> str | None:
-    """None for a kind of name that has no host. Empty if this one should have a domain name, and has none."""
+    """Returns a name's host: None if its kind has no host, and empty if it should have a domain name and has none."""
     if isinstance(name, x509.DNSName):
         return name.value.lower()
     if isinstance(name, x509.RFC822Name):

@@ -48,10 +48,12 @@ warnings.filterwarnings("ignore", "Parsed a serial number which wasn't positive"
 
 
 class InvalidPath(CitadelError):
-    pass
+    """A certificate does not verify. The message says why."""
 
 
 class NoPath(InvalidPath):
+    """No chain of issuers leads from a certificate to a root."""
+
     def __init__(self, highest: x509.Certificate) -> None:
         super().__init__(
             f"{name_of(highest)} was issued by {highest.issuer.rfc4514_string()!r}, which is not among the roots or in "
@@ -68,7 +70,7 @@ def verify_leaf(
     trust_domain: str,
     now: datetime,
 ) -> Certificates:
-    """The CAs from the leaf's issuer up to a root, on the valid path that lasts longest."""
+    """Returns the CAs from the leaf's issuer up to a root, on the valid path that lasts longest."""
     check_dates([leaf], now)
     constraints = extension(leaf, x509.BasicConstraints)
     if constraints and constraints.ca:
@@ -83,7 +85,7 @@ def signer_path(
     trust_domain: str,
     now: datetime | None,
 ) -> Certificates:
-    """The same for any leaf that `signer` signs and that is sent with `chain`. With no `now`, dates are ignored."""
+    """Returns the path for any leaf that `signer` signs and that is sent with `chain`. No `now` ignores dates."""
 
     def stands_for_signer(issuer: x509.Certificate) -> bool:
         named = extension(signer, x509.SubjectKeyIdentifier)
@@ -95,7 +97,7 @@ def signer_path(
 
 @lru_cache(maxsize=256)
 def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
-    """For CA certificates, which the planner asks about on every pass. Leaves would only crowd them out."""
+    """Says whether `issuer` issued the certificate. It is cached for CAs: leaves would only crowd them out."""
     return _issued_by(certificate, issuer)
 
 
@@ -123,7 +125,7 @@ def check_dates(certificates: Sequence[x509.Certificate], now: datetime) -> None
 
 
 def check_constraints(path: Sequence[x509.Certificate], trust_domain: str) -> None:
-    """`path` runs from the CA that signs leaves up to the root."""
+    """Checks the constraints of a path that runs from the CA that signs leaves up to the root."""
     if len(path) - 1 > MAX_INTERMEDIATES:
         raise InvalidPath(f"the chain has over {MAX_INTERMEDIATES} intermediates: use a shorter one")
     for below, certificate in enumerate(path):
@@ -159,7 +161,7 @@ def check_ca(certificate: x509.Certificate, cas_below: int = 0) -> None:
 
 
 def _uri_constraints(certificate: x509.Certificate) -> tuple[list[str], list[str]]:
-    """The permitted and the excluded hosts."""
+    """Returns the permitted and the excluded hosts."""
 
     def hosts(subtrees: list[x509.GeneralName] | None) -> list[str]:
         return [name.value for name in subtrees or () if isinstance(name, x509.UniformResourceIdentifier)]

@@ -19,9 +19,9 @@ from cryptography.hazmat.primitives.serialization import pkcs7, pkcs12
 from citadel.errors import CitadelError
 from citadel.pki import der
 from citadel.pki.armor import Block, find_blocks
+from citadel.pki.ca_rules import encoding_fault
 from citadel.pki.certificates import UNREADABLE, name_of
 from citadel.pki.keys import PrivateKey, UnsupportedKey, check_key
-from citadel.pki.profile import encoding_fault
 
 _CERTIFICATE_LABELS = (
     "",
@@ -37,17 +37,19 @@ _TLS_USES = {bytes.fromhex(oid) for oid in ("2b06010505070301", "2b0601050507030
 
 
 class BadFile(CitadelError):
-    pass
+    """A file cannot be read as what it should hold. The message names the file."""
 
 
 @dataclass(frozen=True, slots=True)
 class Salvage:
+    """The certificates that could be read from a file, and a message for each block that could not."""
+
     certificates: tuple[x509.Certificate, ...]
     damage: tuple[str, ...]
 
 
 def parse_certificates(name: str, data: bytes) -> tuple[x509.Certificate, ...]:
-    """The library's strict reader: at least one PEM certificate, in order and without repeats."""
+    """Strictly parses at least one PEM certificate, and returns them in order and without repeats."""
     try:
         return tuple(dict.fromkeys(map(_parsed, x509.load_pem_x509_certificates(data))))
     except UNREADABLE:
@@ -55,7 +57,7 @@ def parse_certificates(name: str, data: bytes) -> tuple[x509.Certificate, ...]:
 
 
 def parse_key(name: str, data: bytes) -> PrivateKey:
-    """The library's strict reader: one PEM key that is not encrypted."""
+    """Strictly parses one PEM key that is not encrypted."""
     with suppress(*UNREADABLE):
         key = serialization.load_pem_private_key(data, None)
         check_key(key.public_key())
@@ -65,13 +67,13 @@ def parse_key(name: str, data: bytes) -> PrivateKey:
 
 
 def parse_crls(data: bytes) -> tuple[x509.CertificateRevocationList, ...]:
-    """The library's strict reader, which takes one at a time and raises one of `UNREADABLE`."""
+    """Strictly parses PEM CRLs. Damage raises one of `UNREADABLE`."""
     blocks = re.split(rb"(?=-----BEGIN )", data)
     return tuple(_parsed_crl(x509.load_pem_x509_crl(block)) for block in blocks if block)
 
 
 def read_certificates(name: str, data: bytes, passphrase: bytes | None = None) -> tuple[x509.Certificate, ...]:
-    """At least one certificate, in file order and without repeats. Any damage is an error."""
+    """Reads at least one certificate, in file order and without repeats. Any damage is an error."""
     found = salvage_certificates(name, data, passphrase)
     if found.damage:
         raise BadFile(found.damage[0])
@@ -81,7 +83,7 @@ def read_certificates(name: str, data: bytes, passphrase: bytes | None = None) -
 
 
 def salvage_certificates(name: str, data: bytes, passphrase: bytes | None = None) -> Salvage:
-    """The certificates that can be read, and a message for each block that cannot. Other kinds of block are skipped."""
+    """Reads the certificates that are undamaged, and reports the rest. Other kinds of block are skipped."""
     certificates: list[x509.Certificate] = []
     damage = []
     for block in find_blocks(data):
@@ -115,7 +117,7 @@ def read_key(name: str, data: bytes, passphrase: bytes | None = None) -> Private
 
 
 def read_crls(name: str, data: bytes) -> tuple[x509.CertificateRevocationList, ...]:
-    """An empty file holds none."""
+    """Reads the CRLs in a file. An empty file holds none."""
     blocks = find_blocks(data)
     crls = []
     for block in blocks:
@@ -130,7 +132,7 @@ def read_crls(name: str, data: bytes) -> tuple[x509.CertificateRevocationList, .
 
 
 def _parsed(certificate: x509.Certificate) -> x509.Certificate:
-    """These fields are parsed on first use. This finds any damage while it is known where they came from."""
+    """Forces the fields that the library parses on first use, so that damage is found while its file is known."""
     _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()
     _ = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return certificate

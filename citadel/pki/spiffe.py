@@ -16,7 +16,7 @@ _MAX_LENGTH = 2048
 
 
 class InvalidIdentity(CitadelError):
-    pass
+    """A SPIFFE ID or a trust domain is malformed, or a certificate does not name exactly one ID."""
 
 
 def check_trust_domain(name: str) -> str:
@@ -27,6 +27,8 @@ def check_trust_domain(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class SpiffeId:
+    """A workload's identity. Its parts are checked when it is made."""
+
     trust_domain: str
     namespace: str
     account: str
@@ -48,7 +50,7 @@ class SpiffeId:
 
     @classmethod
     def of(cls, certificate: "x509.Certificate") -> "SpiffeId":
-        """The identity that a certificate names. This says nothing of whether to trust it."""
+        """Returns the identity that a certificate names. This says nothing of whether to trust it."""
         from cryptography import x509  # every command loads this module for its flags, and the agent must start quickly
 
         try:

@@ -1,6 +1,6 @@
-"""The strict verdict, for new input: what OpenSSL, Go, Envoy or ztunnel's webpki would hold against a path or a bundle.
+"""Judges new input strictly: what OpenSSL, Go, Envoy or ztunnel's webpki would hold against a path or a bundle.
 
-`paths.py` finds a path and checks what no CA can do without. A state that is already stored needs only that to sign.
+`paths.py` finds a path and checks what no CA can do without. A state that is already stored needs only that.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,22 +11,26 @@ from itertools import pairwise
 
 from cryptography import x509
 
-from citadel.pki import profile
+from citadel.pki import ca_rules, der
 from citadel.pki.certificates import (
     extension,
     fingerprint,
     folded,
+    is_self_signed,
+    is_signed_by,
     key_identifiers_agree,
     name_of,
     same_authority,
 )
+from citadel.pki.der import signature_fault
 from citadel.pki.names import allows, describe, host_name, names_in
-from citadel.pki.paths import Certificates, InvalidPath, check_constraints
-from citadel.pki.signatures import signature_fault
+from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, InvalidPath, check_constraints, issued_by
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """One thing that a verifier would hold against a certificate."""
+
     certificate: x509.Certificate
     text: str
     """The certificate's name, the cause, and what to ask for."""
@@ -39,12 +43,12 @@ class Fault:
 
 @lru_cache(maxsize=512)  # a replica judges refused input again on every pass
 def root_faults(root: x509.Certificate) -> tuple[Fault, ...]:
-    """No verifier checks the signature on a root."""
-    return (*_broken(root, profile.RULES), *_broken(root, profile.WEBPKI_RULES, only_webpki=True))
+    """Returns the faults of a root. Its signature is not judged, as no verifier checks it."""
+    return (*_broken(root, ca_rules.RULES), *_broken(root, ca_rules.WEBPKI_RULES, only_webpki=True))
 
 
 def path_faults(path: Certificates, trust_domain: str, hosts: Sequence[str] = ()) -> Iterator[Fault]:
-    """`path` runs from the signer up to the root. Its leaves name the trust domain, or else `hosts`."""
+    """Yields the faults of a path from a signer up to a root. Its leaves name the trust domain, or else `hosts`."""
     try:
         check_constraints(path, trust_domain)
     except InvalidPath as error:
@@ -52,7 +56,7 @@ def path_faults(path: Certificates, trust_domain: str, hosts: Sequence[str] = ()
     for below, ca in enumerate(path[:-1]):
         yield from _broken(ca, [signature_fault])
         yield from _explicit_policy(ca, below)
-        yield from _broken(ca, [profile.critical_in_webpki], only_webpki=True)
+        yield from _broken(ca, [ca_rules.critical_in_webpki], only_webpki=True)
     for below, ca in enumerate(path):
         yield from _forbidden_names(ca, path[:below], trust_domain, hosts)
         yield from root_faults(ca)
@@ -69,7 +73,7 @@ def link_faults(path: Certificates) -> Iterator[Fault]:
 
 
 def rival_faults(path: Certificates, bundle: Certificates, trust_domain: str, hosts: Sequence[str]) -> Iterator[Fault]:
-    """OpenSSL and Envoy take the first certificate that looks like the issuer, and never try another."""
+    """Yields faults from look-alike issuers. OpenSSL and Envoy take the first that fits, and never try another."""
     for position, issuer in enumerate(path):
         child = path[position - 1] if position else None
         for rival in dict.fromkeys((*bundle, *path[position + 1 :])):
@@ -83,7 +87,7 @@ def rival_faults(path: Certificates, bundle: Certificates, trust_domain: str, ho
 
 
 def stale_copies(path: Certificates, bundle: Certificates, now: datetime) -> Iterator[Fault]:
-    """Envoy takes the first copy of a CA that it finds among the roots, whatever its dates."""
+    """Yields faults from out-of-date copies of a CA. Envoy takes the first among the roots, whatever its dates."""
     for root in bundle:
         valid = root.not_valid_before_utc <= now < root.not_valid_after_utc
         if not valid and root not in path and any(same_authority(root, ca) for ca in path):
@@ -95,7 +99,7 @@ def stale_copies(path: Certificates, bundle: Certificates, now: datetime) -> Ite
 
 
 def bundle_faults(bundle: Certificates) -> Iterator[Fault]:
-    """The pairs of roots that no authority key identifier could tell apart."""
+    """Yields a fault for each pair of roots that no authority key identifier could tell apart."""
     seen: dict[object, dict[object, x509.Certificate]] = {}
     for root in bundle:
         by_identifier = seen.setdefault(folded(root.subject), {})
@@ -108,7 +112,7 @@ def bundle_faults(bundle: Certificates) -> Iterator[Fault]:
         by_identifier[own] = root
 
 
-def _broken(ca: x509.Certificate, rules: Iterable[profile.Rule], only_webpki: bool = False) -> Iterator[Fault]:
+def _broken(ca: x509.Certificate, rules: Iterable[ca_rules.Rule], only_webpki: bool = False) -> Iterator[Fault]:
     return (Fault.of(ca, rest, only_webpki) for rule in rules if (rest := rule(ca)))
 
 
@@ -144,7 +148,10 @@ def _forbidden_names(
 
 
 def _looks_like(rival: x509.Certificate, issuer: x509.Certificate, child: x509.Certificate | None) -> bool:
-    """With no `child`, it is a leaf, whose authority key identifier is the issuer's subject key identifier."""
+    """Says whether a verifier could take `rival` for the issuer of `child`.
+
+    With no `child`, it is a leaf, whose authority key identifier is the issuer's subject key identifier.
+    """
     if folded(rival.subject) != folded(issuer.subject):
         return False
     if child:
@@ -164,3 +171,41 @@ def _namesakes(rival: x509.Certificate, issuer: x509.Certificate, child: x509.Ce
         f"two CAs ({prints}) have the same subject, {name_of(issuer)}, and {cause}, so OpenSSL and Envoy would try "
         f"only the first: ask for a CA with a subject of its own, or have {fix}",
     )
+
+
+def explain_gap(highest: x509.Certificate, supplied: Sequence[x509.Certificate], roots_file: str) -> str:
+    """Says why a path stops short of a root, so that nobody is told to add a certificate that is already there.
+
+    `highest` is as far as the path got, and `supplied` is every certificate in the files.
+    """
+    name, issuer = name_of(highest), repr(highest.issuer.rfc4514_string())
+    missing = f"{name} was issued by {issuer}, which is not among the roots"
+    namesakes = [ca for ca in supplied if ca != highest and folded(ca.subject) == folded(highest.issuer)]
+    signers = [ca for ca in namesakes if is_signed_by(highest, ca)]
+    if is_self_signed(highest):
+        if any(ca.public_key() != highest.public_key() for ca in signers):
+            return (
+                f"{name} has the same subject as its issuer and no key identifiers that tell them apart, so OpenSSL "
+                "and Envoy take it for a root: have it reissued with a subject of its own"
+            )
+        return f"{name} is self-signed but not among the roots: add it to {roots_file}"
+    if not namesakes:
+        return f"{missing} or in the chain: add that certificate"
+    for ca in signers:
+        if issued_by(highest, ca):
+            if is_self_signed(ca):
+                return f"{missing}, only in the chain: copy it to {roots_file} if the mesh should trust it"
+            return f"the chain goes round in a circle or has over {MAX_INTERMEDIATES} intermediates: use a shorter one"
+    if signers:
+        return (
+            f"{name} has an authority key identifier that does not describe the {issuer} that was supplied, so "
+            "OpenSSL and Envoy pass that issuer over: have it reissued, or supply the copy that it names"
+        )
+    if fault := signature_fault(highest):
+        return f"{name} {fault}"
+    if all(der.fields(ca).subject != der.fields(highest).issuer for ca in namesakes):
+        return (
+            f"{name} spells or encodes its issuer's name differently from {name_of(namesakes[0])} itself, so Go and "
+            "ztunnel cannot link them: have it reissued with the name copied byte for byte"
+        )
+    return f"{missing} or in the chain; the one of that name there has another key: ask for the one that signed it"

@@ -1,6 +1,7 @@
-"""What a CA's certificate must look like, taken by itself, for every verifier to read it alike.
+"""The rules that a CA certificate must meet, taken by itself, for every verifier to read it alike.
 
-Each rule returns what is wrong and what to ask for, as the rest of a sentence that starts with the certificate's name.
+Each rule returns what is wrong and what to ask for, as the rest of a sentence that starts with the certificate's
+name.
 """
 
 import re
@@ -49,7 +50,7 @@ _CRITICAL_IN_WEBPKI = {
 
 
 def encoding_fault(fields: der.Fields) -> str | None:
-    """Takes bytes, as the library does not load every certificate that has such a fault."""
+    """Returns a fault in the encoding. It takes bytes, as the library cannot load every such certificate."""
     for rdn in (*fields.subject.children, *fields.issuer.children):
         for _, value in (attribute.children for attribute in rdn.children):
             kind, allowed = _STRINGS.get(value.tag, (f"string of ASN.1 type {value.tag}", b"(?!)"))
@@ -205,7 +206,7 @@ def _form_in_webpki(ca: x509.Certificate) -> str | None:
 
 
 def critical_in_webpki(ca: x509.Certificate) -> str | None:
-    """For an intermediate. In a root, webpki passes over what it does not know."""
+    """Returns a critical extension's fault in an intermediate. In a root, webpki skips what it does not know."""
     for item in ca.extensions:
         if item.critical and item.oid not in _CRITICAL_IN_WEBPKI:
             return (
