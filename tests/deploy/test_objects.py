@@ -27,7 +27,7 @@ def config_map(text, state="ours", generation="5"):
 
 
 @pytest.mark.parametrize(
-    ("item", "standing"),
+    ("item", "sync_status"),
     [
         (config_map(f"# theirs\n{OTHER}\n{ONE}{ONE}".replace("\n", "\r\n")), SyncStatus.CURRENT),
         (config_map(ONE + OTHER, generation="4"), SyncStatus.CURRENT),
