@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 # Each tests/fixtures_*.py holds the fixtures of one real component.
 pytest_plugins = [f"tests.{path.stem}" for path in sorted(Path(__file__).parent.glob("fixtures_*.py"))]
+# These need root and many minutes, so they run only when they are named, as by `make test-cluster`.
+collect_ignore = ["cluster"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
