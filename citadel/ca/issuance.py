@@ -17,8 +17,8 @@ from citadel.ca.reconciler import Reconciler
 from citadel.durations import format_duration, utc_now
 from citadel.errors import InvalidRequest, Unavailable
 from citadel.keys.manager import in_hsm
+from citadel.pki.builders import Validity
 from citadel.pki.csr import VerifiedCsr, verify_csr
-from citadel.pki.leaf import Validity
 from citadel.server.batches import next_step
 from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State

@@ -15,8 +15,7 @@ from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
 from citadel.pki.certificates import label_of, name_of
 from citadel.store.base import Conflict, Reading, Store, Stored, update
-from citadel.store.inputs import Inputs
-from citadel.store.origin import Origin
+from citadel.store.inputs import Inputs, Origin
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import has_moved_past, lost_denials, with_lost_denials

@@ -8,10 +8,10 @@ from cryptography import x509
 
 from citadel.errors import CannotSign
 from citadel.keys.manager import in_hsm, open_key
+from citadel.pki.builders import LeafSigner, Validity
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key, key_pem
-from citadel.pki.leaf import LeafSigner, Validity
 from citadel.pki.names import allowed_hosts
 from citadel.pki.paths import InvalidPath, issued_by, verify_leaf
 from citadel.pki.spiffe import SpiffeId

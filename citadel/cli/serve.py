@@ -40,8 +40,7 @@ from citadel.files import make_folder, write_file
 from citadel.logs import LogBuffer, configure_logs
 from citadel.pki.spiffe import SpiffeId
 from citadel.server.recording import LedgerSettings
-from citadel.server.run import running_ca
-from citadel.server.settings import ServerSettings
+from citadel.server.run import ServerSettings, running_ca
 from citadel.store.folder import ROOTS_FILE
 from citadel.store.locations import RootNames
 from citadel.tasks import background, off_loop, run_until_signalled

@@ -1,10 +1,12 @@
-"""Wires the CA together."""
+"""The settings of `citadel serve`, and the one function that wires the CA together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
@@ -12,25 +14,72 @@ from grpc_health.v1 import health, health_pb2
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
+from citadel.auth.settings import AuthSettings
 from citadel.ca.issuance import Issuance
 from citadel.ca.reconciler import Reconciler
-from citadel.durations import utc_now
+from citadel.durations import format_duration, utc_now
+from citadel.errors import CitadelError
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
+from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
 from citadel.server.listener import listening
-from citadel.server.recording import open_recorder
-from citadel.server.request_metrics import RequestMetrics
+from citadel.server.metrics import RequestMetrics, TrustMetrics
+from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.service import SERVICE, CertificateService
-from citadel.server.settings import ServerSettings
 from citadel.server.tls import OwnCertificate
-from citadel.server.trust_metrics import TrustMetrics
-from citadel.store.locations import left_by_istiod, open_files, open_store, published_roots
-from citadel.store.origin import Origin
+from citadel.store.inputs import Origin
+from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
 from citadel.tasks import background
+from citadel.trust.state import Policy
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
+
+_SHORTEST = timedelta(seconds=2)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    state: Location
+    listen: Address
+    monitoring: Address
+    mtls_listen: Address | None = None
+    hostnames: tuple[str, ...] = ()
+    max_calls: int = 1000
+    max_lifetime: timedelta = timedelta(days=90)
+    policy: Policy = field(default_factory=Policy)
+    cacerts: Location | None = None
+    passphrase_file: Path | None = None
+    extra_roots: Path | None = None
+    new_root: bool = False
+    root_names: RootNames = field(default_factory=RootNames)
+    auth: AuthSettings = field(default_factory=AuthSettings)
+    ledger: LedgerSettings = field(default_factory=LedgerSettings)
+    publish: PublishSettings | None = None
+
+    def __post_init__(self) -> None:
+        if _resolved(self.state) == _resolved(self.cacerts):
+            raise CitadelError(
+                "--state and --cacerts are the same place, and one would overwrite the other: separate them"
+            )
+        lifetime = self.policy.lifetime
+        if not _SHORTEST <= lifetime <= self.max_lifetime:
+            raise CitadelError(
+                f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
+                f"MAX_WORKLOAD_CERT_TTL ({format_duration(self.max_lifetime)})"
+            )
+        # A root is replaced with a fifth of its life left, and that must leave time for a leaf.
+        if self.policy.root_lifetime < 5 * lifetime:
+            raise CitadelError(
+                f"CITADEL_SELF_SIGNED_CA_CERT_TTL is too short for leaves of {format_duration(lifetime)}: "
+                f"set it to {format_duration(5 * lifetime)} or more"
+            )
+
+
+def _resolved(place: Location | None) -> Location | None:
+    return place.resolve() if isinstance(place, Path) else place
+
 
 log = structlog.get_logger()
 _UPKEEP_SECONDS = 0.25

@@ -20,7 +20,7 @@ from citadel.ca.issuance import Issuance, Issued, Request
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import log_written
 from citadel.server.batches import Batches, next_step
-from citadel.server.request_metrics import RequestMetrics
+from citadel.server.metrics import RequestMetrics
 
 SERVICE = "istio.v1.auth.IstioCertificateService"
 MAX_CALL_SECONDS = 10.0  # no Istio client sets a deadline

@@ -1,11 +1,11 @@
-"""The files that operators supply to a running replica: --cacerts and --extra-roots.
+"""What operators supply to a replica: --cacerts and --extra-roots, and what it looks at when it finds no state.
 
-They are read again on every pass and compared by content, which notices every way of replacing them.
+The files are read again on every pass and compared by content, which notices every way of replacing them.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -23,9 +23,10 @@ from citadel.pki.pem import BadFile, read_certificates
 from citadel.store.base import Files
 from citadel.tasks import off_loop
 from citadel.text import decode_text
+from citadel.trust.adoption import Published, adopted_state, generated_state
 from citadel.trust.extra_roots import with_extra_roots, without_barred
-from citadel.trust.offers import with_offer
-from citadel.trust.state import Offer, SigningConfig, State, Target
+from citadel.trust.state import Offer, Policy, SigningConfig, State, Target
+from citadel.trust.targets import with_offer
 
 log = structlog.get_logger()
 _READ_SECONDS = 3
@@ -185,3 +186,29 @@ def _parse_extra_roots(path: Path | None, data: bytes) -> Certificates:
     except InvalidPath as error:
         raise BadFile(f"{path}: {error}") from None
     return roots
+
+
+@dataclass(frozen=True)
+class Origin:
+    published: Callable[[], Awaitable[Published]]
+    left_by_istiod: Sequence[Files] = ()
+    cacerts: Files | None = None
+    passphrase_file: Path | None = None
+    extra_roots: Path | None = None
+    new_root: bool = False
+
+    async def first_state(self, policy: Policy, now: datetime) -> State:
+        """Every failure to look is an error: "could not tell" must never become "there is no mesh"."""
+        published = {} if self.new_root else await self.published()
+        extra_roots = load_extra_roots(self.extra_roots)
+        files = self.cacerts
+        if not files and not self.new_root:
+            files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
+        if not files:
+            state = await asyncio.to_thread(generated_state, policy, extra_roots, published, now)
+            log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")
+            return state
+        material = await load_material(files, self.passphrase_file, policy.trust_domain, now)
+        state = adopted_state(policy, material, extra_roots, published, now)
+        log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])
+        return state

@@ -10,10 +10,10 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError, Refusal
 from citadel.keys.manager import open_key
 from citadel.pki.authority import Authority
+from citadel.pki.builders import cross_sign
 from citadel.pki.certificates import extension, name_of, same_authority
 from citadel.pki.der import signature_fault
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_dates, issued_by, signer_path
-from citadel.pki.roots import cross_sign
 from citadel.trust.admission import check_crossed, check_crossing
 from citadel.trust.rules import acceptance_lapses
 from citadel.trust.state import Epoch, SigningConfig, State

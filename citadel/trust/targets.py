@@ -1,4 +1,4 @@
-"""Changing what is wanted. Except in an emergency that is all a command does: the planner takes it from there."""
+"""Changes of the target: the signer that the operator wants. Except in an emergency, the planner does the rest."""
 
 import secrets
 from dataclasses import replace
@@ -11,12 +11,12 @@ from citadel.errors import CitadelError
 from citadel.keys.hsm_uri import HsmUri
 from citadel.keys.manager import create_key, in_hsm, open_key
 from citadel.pki.authority import Authority
+from citadel.pki.builders import make_root, renew_root
 from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, gaps, revoked
 from citadel.pki.keys import key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
-from citadel.pki.roots import make_root, renew_root
 from citadel.trust.admission import check_change, check_material
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross
@@ -185,3 +185,22 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, now: da
     text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is barred"
     check_change(before, state, now, "the new CA cannot be trusted beside --extra-roots")
     return with_crls(state, crls, now).noting(now, text)
+
+
+_MAX_SEEN = 128
+
+
+def with_offer(state: State, material: Material, now: datetime, *, witnessed: bool) -> State:
+    """Contents count once, so a replica with an older mount undoes nothing. Raises if they are refused.
+
+    The exception is CRLs that a replica has `witnessed` change: they may well go back to an earlier, empty file.
+    """
+    check_no_root_lost(state, material)
+    digests = (material.digest, material.authority.digest)
+    if material.digest in state.seen and not witnessed:
+        return state
+    if material.authority.digest in state.seen:
+        state = with_crls(state, material.crls, now)
+    else:
+        state = want(state, supplied_target(state, material), material.key, material.crls, now, "New --cacerts")
+    return replace(state, seen=(*(digest for digest in state.seen if digest not in digests), *digests)[-_MAX_SEEN:])

@@ -11,11 +11,10 @@ from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateRespo
 from citadel.addresses import Address
 from citadel.agent.identity import Identity
 from citadel.durations import utc_now
+from citadel.pki.builders import LeafSigner, Validity, make_root
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.keys import generate_key, key_pem
-from citadel.pki.leaf import LeafSigner, Validity
-from citadel.pki.roots import make_root
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.process import free_port
 

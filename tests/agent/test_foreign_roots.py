@@ -2,7 +2,7 @@
 
 from cryptography import x509
 
-from citadel.pki.leaf import LeafSigner
+from citadel.pki.builders import LeafSigner
 from tests.agent.clients import renew
 from tests.agent.scripted_ca import Root
 from tests.testbed.authorities import make_ca

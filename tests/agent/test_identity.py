@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from citadel.agent.identity import Identity, handover
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.pki.builders import Validity, cross_sign
 from citadel.pki.keys import generate_key
-from citadel.pki.leaf import Validity
-from citadel.pki.roots import cross_sign
 from tests.agent.scripted_ca import DAY, WEB, Root, pem
 
 OLD, NEW, KEY, NOW = Root(), Root(), generate_key(), utc_now()

@@ -16,11 +16,10 @@ from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.errors import Unauthenticated
 from citadel.pki.authority import Authority
+from citadel.pki.builders import LeafSigner, Validity, cross_sign, make_root
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
-from citadel.pki.leaf import LeafSigner, Validity
-from citadel.pki.roots import cross_sign, make_root
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import targets
 from citadel.trust.state import SigningConfig

@@ -9,10 +9,10 @@ from cryptography import x509
 
 from citadel.ca.signer import issue_server_certificate, prepare_issuer, servable_hosts
 from citadel.errors import CitadelError
+from citadel.pki.builders import Validity
 from citadel.pki.crl import crls_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key, key_pem
-from citadel.pki.leaf import Validity
 from citadel.pki.material import read_material
 from citadel.pki.paths import check_dates
 from citadel.pki.spiffe import SpiffeId

@@ -16,11 +16,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pkilint.bin import lint_pkix_cert
 
 from citadel.errors import CannotSign
+from citadel.pki.builders import LeafSigner, Validity, cross_sign, make_root, renew_root
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
-from citadel.pki.leaf import LeafSigner, Validity
 from citadel.pki.lint import RULES, Intent, lint, lint_leaf
-from citadel.pki.roots import cross_sign, make_root, renew_root
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.authorities import YEAR, pem, rsa_key
 

@@ -19,9 +19,9 @@ from citadel.auth.settings import AuthSettings
 from citadel.ca import issuance
 from citadel.ca.issuance import Issuance, Request
 from citadel.errors import CitadelError, Refusal
+from citadel.pki.builders import LeafSigner
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
-from citadel.pki.leaf import LeafSigner
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.denials import denial_key, with_denial, without_denial
 from citadel.trust.state import Denial

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from pkcs11 import Attribute
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
-from citadel.pki.roots import make_root
+from citadel.pki.builders import make_root
 from citadel.keys import hsm
 from datetime import timedelta
 

@@ -9,13 +9,13 @@ from cryptography.x509 import verification
 
 from citadel.ca.reconciler import Reconciler
 from citadel.errors import CitadelError
+from citadel.pki.builders import Validity
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
-from citadel.pki.leaf import Validity
 from citadel.pki.material import read_material
 from citadel.pki.spiffe import SpiffeId
 from citadel.store.base import Conflict, Reading, Stored
-from citadel.store.origin import Origin
+from citadel.store.inputs import Origin
 from citadel.trust import rules, targets
 from citadel.trust.codec import decode, encode
 from citadel.trust.state import Policy
