@@ -3,7 +3,7 @@ from pathlib import Path
 
 from hypothesis import HealthCheck, settings
 
-# Each tests/fixtures_*.py holds the fixtures of one real component.
+# Each tests/fixtures_*.py holds the fixtures of one component.
 pytest_plugins = [f"tests.{path.stem}" for path in sorted(Path(__file__).parent.glob("fixtures_*.py"))]
 # These need root and many minutes, so they run only when they are named, as by `make test-cluster`.
 collect_ignore = ["cluster"]

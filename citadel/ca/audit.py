@@ -1,51 +1,38 @@
-"""One log line for each decision. No token or key is ever passed in here."""
+"""The audit log: one line for each signature and each refusal. No token or key is ever passed in here."""
+
+import structlog
+from cryptography import x509
 
 from citadel.auth.caller import Grant
-from citadel.ca.issuance import Issued
 from citadel.durations import format_time
 from citadel.errors import Refusal, Unavailable
 from citadel.logs import audit_logger, log_problem
+from citadel.pki.certificates import fingerprint, name_of
+from citadel.trust.extra_roots import extra_root_problems
+from citadel.trust.state import State
 
-log = audit_logger()
-_MAX_TEXT = 1000
+MAX_TEXT = 1000
+_audit = audit_logger()
+log = structlog.get_logger()
 
 
 def check_audit_log() -> None:
+    """Raises `Unavailable` if a line that is added now may never be written."""
     if problem := log_problem():
         raise Unavailable("audit_unavailable", problem, "check what reads the CA's standard error, and its disk")
 
 
-def audit_issued(request_id: str, issued: Issued) -> None:
-    """Raises `Unavailable` if the log cannot take the line. The certificate must then be thrown away."""
-    check_audit_log()
-    fields = _about(issued.grant)
-    if issued.csr.uris not in ((), (fields["identity"],)):
-        fields["csr_named"] = " ".join(issued.csr.uris)[:_MAX_TEXT]
-    log.info(
-        "issued",
-        request_id=request_id,
-        peer=issued.peer,
-        serial=f"{issued.leaf.serial_number:x}",
-        not_after=format_time(issued.leaf.not_valid_after_utc),
-        epoch=issued.epoch.number,
-        signer=issued.epoch.config.authority.key_id,
-        **fields,
-    )
+def audit_signature(event: str, certificate: x509.Certificate, signer: str, **fields: object) -> None:
+    not_after = format_time(certificate.not_valid_after_utc)
+    _audit.info(event, serial=f"{certificate.serial_number:x}", not_after=not_after, signer=signer, **fields)
 
 
-def audit_refused(request_id: str, peer: str, refusal: Refusal, grant: Grant | None) -> None:
-    log.warning(
-        "refused",
-        request_id=request_id,
-        peer=peer,
-        reason=refusal.reason,
-        detail=refusal.detail[:_MAX_TEXT],
-        fix=refusal.fix[:_MAX_TEXT],
-        **(_about(grant) if grant else {}),
-    )
+def audit_refusal(refusal: Refusal, **fields: object) -> None:
+    detail, fix = refusal.detail[:MAX_TEXT], refusal.fix[:MAX_TEXT]
+    _audit.warning("refused", reason=refusal.reason, detail=detail, fix=fix, **fields)
 
 
-def _about(grant: Grant) -> dict[str, str]:
+def about_grant(grant: Grant) -> dict[str, object]:
     return {
         "identity": str(grant.identity),
         "caller": str(grant.caller),
@@ -54,3 +41,24 @@ def _about(grant: Grant) -> dict[str, str]:
         "pod": grant.pod,
         "node": grant.node,
     }
+
+
+def about_certificate(certificate: x509.Certificate) -> dict[str, object]:
+    return {"subject": certificate.subject.rfc4514_string(), "fingerprint": fingerprint(certificate)}
+
+
+def audit_changes(before: State | None, state: State) -> None:
+    """Records what is new in a state that a replica has read, which includes what commands signed elsewhere."""
+    known = before.history if before else state.history[:-1]
+    for event in state.history:
+        if event not in known:
+            _audit.info("trust", step=event.text, state=state.id, generation=state.generation)
+    wanted = state.wanted.authority
+    if before and before.wanted.authority != wanted:
+        audit_signature("wanted", wanted.signer, wanted.key_id, **about_certificate(wanted.signer))
+    known_problems = extra_root_problems(before) if before else []
+    for problem in extra_root_problems(state):
+        if problem not in known_problems:
+            log.warning("extra roots", problem=problem)
+    if before and (dropped := [name_of(root) for root in before.extra_roots if root not in state.extra_roots]):
+        log.warning("extra roots are no longer trusted", roots=dropped)

@@ -1,4 +1,5 @@
-"""One process's view of the shared state: it reads, plans and writes in one loop, and requests see only snapshots."""
+"""Keeps one replica in step with the stored trust state: it reads, plans, has the signer meet the plan's needs, and
+writes, all in one loop. Requests see only its snapshots."""
 
 import asyncio
 import time
@@ -10,20 +11,22 @@ from functools import partial
 
 import structlog
 
-from citadel.ca.signer import Issuer, prepare_issuer
+from citadel.ca.audit import audit_changes
+from citadel.ca.signer import Issuer, check_key_of, meet, meet_if_possible, prove_files
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
-from citadel.pki.certificates import label_of, name_of
 from citadel.store.base import Conflict, Reading, Store, Stored, update
 from citadel.store.inputs import Inputs, Origin
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
-from citadel.trust.denials import has_moved_past, lost_denials, with_lost_denials
-from citadel.trust.extra_roots import extra_root_problems
-from citadel.trust.holds import check_same_mesh, hold_all, with_policy
-from citadel.trust.planner import plan, plan_in_doubt
+from citadel.trust.denials import lost_denials
+from citadel.trust.holds import check_same_mesh, with_policy
+from citadel.trust.needs import until_met
+from citadel.trust.planner import plan
+from citadel.trust.recovery import recovered_state
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
 from citadel.trust.state import Policy, SigningConfig, State
+from citadel.trust.targets import with_moved_key
 
 log = structlog.get_logger()
 
@@ -31,7 +34,7 @@ _PASS_SECONDS = 1.0
 _HORIZON_WAIT_SECONDS = 3.0
 _KEY_WAIT_SECONDS = 10.0
 _ROLLOUT = timedelta(minutes=5)
-_TOKEN_TRIAL_INTERVAL = timedelta(seconds=10)
+_HSM_CHECK_INTERVAL = timedelta(seconds=10)
 
 
 def _uptime() -> timedelta:
@@ -41,6 +44,8 @@ def _uptime() -> timedelta:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """One state, and the issuer that signs for it."""
+
     state: State
     confirmed: datetime
     """When the store was last known to hold this state."""
@@ -55,6 +60,8 @@ class Snapshot:
 
 
 class Reconciler:
+    """`current` and `make_room` serve requests. The rest is the loop."""
+
     def __init__(
         self,
         store: Store,
@@ -66,7 +73,8 @@ class Reconciler:
     ) -> None:
         self._store, self._origin, self._policy = store, origin, policy
         self._max_staleness, self._clock, self._uptime = max_staleness, clock, uptime
-        self.inputs = Inputs(origin.cacerts, origin.passphrase_file, origin.extra_roots, policy.trust_domain)
+        self._prove = partial(prove_files, trust_domain=policy.trust_domain)
+        self.inputs = Inputs(origin, policy.trust_domain, self._prove)
         self.snapshot: Snapshot | None = None
         self.problem = ""
         """Why the last pass failed."""
@@ -205,7 +213,9 @@ class Reconciler:
         """Creates the state, or writes back what the store has lost."""
         known = self.snapshot.state if self.snapshot else None
         if known is None:
-            stored = stored or await self._store.write(await self._origin.first_state(self._policy, now), None)
+            if stored is None:
+                first = await self._origin.first_state(self._policy, meet, self._prove, now)
+                stored = await self._store.write(first, None)
             check_same_mesh(stored.state.policy, self._policy)
             return stored
         if stored and stored.state.id != known.id:
@@ -213,22 +223,17 @@ class Reconciler:
                 f"{self._store} now holds another trust state ({stored.state.id}, not {known.id}): if that is meant, "
                 "restart this replica; if not, delete it, and this replica writes the old one back"
             )
-        if not stored or stored.state.progress < known.progress:
-            recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
-            recovered = with_lost_denials(recovered, stored.state, now) if stored else recovered
-        elif has_moved_past(stored.state, known):
-            for denial in lost_denials(stored.state, known, now):
-                log.warning("a denial went while this replica was away; check that it was lifted", denial=denial.value)
-            return stored
-        elif (recovered := with_lost_denials(stored.state, known, now)) is stored.state:
-            return stored
-        generation = max(known.generation, stored.state.generation if stored else 0) + 1
-        return await self._store.write(replace(recovered, generation=generation), stored.version if stored else None)
+        if recovered := recovered_state(known, stored.state if stored else None, now):
+            return await self._store.write(recovered, stored.version if stored else None)
+        assert stored, "a state that is missing is always recovered"
+        for denial in lost_denials(stored.state, known, now):
+            log.warning("a denial went while this replica was away; check that it was lifted", denial=denial.value)
+        return stored
 
     async def _planned(self, state: State, now: datetime) -> State:
         """Whatever stops the next step, the present signer goes on and the horizon is still raised."""
         problem = ""
-        for step in (_with_proven_keys, partial(_proven_plan, plan_in_doubt if self._clock_check.doubt else plan)):
+        for step in (_with_proven_keys, partial(_proven_plan, clock_in_doubt=bool(self._clock_check.doubt))):
             try:
                 async with asyncio.timeout(_KEY_WAIT_SECONDS):
                     state = await asyncio.to_thread(step, state, now)
@@ -244,74 +249,54 @@ class Reconciler:
 
     async def _use(self, state: State, confirmed: datetime) -> None:
         """Puts the state in force at once, as trying its signer can take seconds and a denial must not wait."""
-        before, now = self.snapshot, self._clock()
-        same_signer = before and _signer_of(before.state) == _signer_of(state)
-        issuer = before.issuer if before and same_signer else None
+        before, config, now = self.snapshot, state.newest.config, self._clock()
+        is_same = before and (before.state.newest.config, before.state.signing_key) == (config, state.signing_key)
+        issuer = before.issuer if before and is_same else None
         self.snapshot = Snapshot(state, confirmed, issuer)
-        _log_news(before.state if before else None, state)
-        if not isinstance(issuer, Issuer) or (issuer.in_hsm and abs(now - self._tried) > _TOKEN_TRIAL_INTERVAL):
-            self._issuer_known.clear()
-            self.snapshot, self._tried = Snapshot(state, confirmed, await self._prepare(state, now)), now
-            self._issuer_known.set()
-
-    async def _prepare(self, state: State, now: datetime) -> Issuer | Refusal:
+        if not before or before.state is not state:
+            audit_changes(before.state if before else None, state)
+        if isinstance(issuer, Issuer) and not (issuer.in_hsm and abs(now - self._tried) > _HSM_CHECK_INTERVAL):
+            return
+        self._issuer_known.clear()
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                return await asyncio.to_thread(prepare_issuer, *_signer_of(state), self._policy.trust_domain, now)
+                if isinstance(issuer, Issuer):
+                    await asyncio.to_thread(check_key_of, config.authority.signer, state.signing_key)
+                else:
+                    issuer = await asyncio.to_thread(Issuer, config, state.signing_key, self._policy.trust_domain, now)
         except Refusal as refusal:
-            return refusal
+            issuer = refusal
         except (CitadelError, TimeoutError) as error:
-            return Unavailable("signer_unavailable", str(error) or "the signing key did not answer in time")
+            issuer = Unavailable("signer_unavailable", str(error) or "the signing key did not answer in time")
+        self.snapshot, self._tried = Snapshot(state, confirmed, issuer), now
+        self._issuer_known.set()
 
 
-def _signer_of(state: State) -> tuple[SigningConfig, str]:
-    config = state.newest.config
-    return config, state.keys[config.authority.key_id]
-
-
-def _proven_plan(planner: Callable[[State, datetime], State], state: State, now: datetime) -> State:
-    """An epoch opens, or a key is dropped, only once the signer that is left has signed here.
+def _proven_plan(state: State, now: datetime, *, clock_in_doubt: bool) -> State:
+    """Plans, but opens an epoch or drops a key only once the signer that is left has signed here.
 
     Its key may be in an HSM that only the operator can reach, or that has been lost since it took over.
     """
-    planned = planner(state, now)
-    config, key = _signer_of(planned)
+    planned = until_met(partial(plan, state, now, clock_in_doubt=clock_in_doubt), meet_if_possible)
+    config = planned.newest.config
     drops_a_key = state.keys.keys() - planned.keys.keys() and now < config.authority.expiry
     if planned.newest.number != state.newest.number or drops_a_key:
         try:
-            prepare_issuer(config, key, planned.policy.trust_domain, now)
+            Issuer(config, planned.signing_key, planned.policy.trust_domain, now)
         except Unavailable as refusal:
-            if config.authority.key_id != state.newest.config.authority.key_id or config.stands_alone:
-                raise
-            raise CitadelError(f"it needs the present signer's key: {refusal.detail}; {ONLY_AN_EMERGENCY}") from None
+            if refusal.reason == "token_unavailable" and planned.signing_key == state.signing_key and planned.rotating:
+                raise CitadelError(f"it needs the signer's key: {refusal.detail}; {ONLY_AN_EMERGENCY}") from None
+            raise
     return planned
 
 
 def _with_proven_keys(state: State, now: datetime) -> State:
     """Takes the new reference of each key that has moved, once it has signed here."""
-    authorities = (*(epoch.config.authority for epoch in state.epochs), state.wanted.authority)
-    for name, authority in {authority.key_id: authority for authority in authorities}.items():
-        if reference := state.moved_keys.get(name):
-            prepare_issuer(SigningConfig(authority), reference, state.policy.trust_domain, now)
-            moved = {other: key for other, key in state.moved_keys.items() if other != name}
-            state = replace(state, keys={**state.keys, name: reference}, moved_keys=moved)
-            state = state.noting(now, f"The key of {label_of(authority.signer)} is used from its new place")
+    for authority in (state.wanted.authority, *(epoch.config.authority for epoch in state.epochs)):
+        if reference := state.moved_keys.get(authority.key_id):
+            Issuer(SigningConfig(authority), reference, state.policy.trust_domain, now)
+            state = with_moved_key(state, authority, now)
     return state
-
-
-def _log_news(before: State | None, state: State) -> None:
-    if before is state:
-        return
-    known = before.history if before else state.history[:-1]
-    for event in state.history:
-        if event not in known:
-            log.info("trust", step=event.text, state=state.id, generation=state.generation)
-    known_problems = extra_root_problems(before) if before else []
-    for problem in extra_root_problems(state):
-        if problem not in known_problems:
-            log.warning("extra roots", problem=problem)
-    if before and (dropped := [name_of(root) for root in before.extra_roots if root not in state.extra_roots]):
-        log.warning("extra roots are no longer trusted", roots=dropped)
 
 
 def _reported(before: str, problem: str, event: str) -> str:

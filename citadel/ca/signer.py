@@ -1,76 +1,199 @@
-"""Everything needed to answer one way, prepared and checked once."""
+"""The signer. Every use of a CA key is in this file, and each one is linted and audited.
 
-from collections.abc import Sequence
+A key may be in an HSM, so any function here may block. Only `Issuer.sign` without an HSM suits the event loop.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from cryptography import x509
 
-from citadel.errors import CannotSign
-from citadel.keys.manager import in_hsm, open_key
-from citadel.pki.builders import LeafSigner, Validity
-from citadel.pki.certificates import certificates_pem
+from citadel.ca.audit import about_certificate, audit_signature, check_audit_log
+from citadel.errors import CannotSign, Refusal
+from citadel.keys.manager import key_manager
+from citadel.pki.builders import Draft, LeafProfile, Validity, draft_copy, draft_root, root_name
+from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.csr import VerifiedCsr
-from citadel.pki.keys import generate_key, key_pem
-from citadel.pki.names import allowed_hosts
-from citadel.pki.paths import InvalidPath, issued_by, verify_leaf
+from citadel.pki.keys import PrivateKey, PublicKey, check_key, generate_key, in_hsm, key_id, key_pem, signature_hash
+from citadel.pki.lint import Intent, Kind, lint, lint_leaf
+from citadel.pki.material import Material
+from citadel.pki.names import host_name
+from citadel.pki.paths import InvalidPath, signer_path, verify_leaf
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.crossing import serving_chain
+from citadel.trust.needs import Copy, Need, Signed
 from citadel.trust.state import SigningConfig, State
 
+_THROW_AWAY_KEY = generate_key()
+_TRIAL_LIFETIME = timedelta(seconds=2)
 
-@dataclass(frozen=True, slots=True)
+
 class Issuer:
-    config: SigningConfig
-    signer: LeafSigner
-    in_hsm: bool
-    reply_tail: tuple[str, ...]
-    """What follows the leaf: an element for each intermediate, as ztunnel reads only the first certificate of each,
-    then all the roots in one, which clients take as their whole trust store."""
+    """Signs workloads' leaves under one signing config.
+
+    Making one signs a trial leaf and verifies it as a client would, so that a broken signer is never put to use.
+    """
+
+    def __init__(self, config: SigningConfig, reference: str, trust_domain: str, now: datetime) -> None:
+        self.config, self.in_hsm = config, in_hsm(reference)
+        # ztunnel reads only the first certificate of an element, and clients take the last as their whole trust store.
+        elements = [*([link] for link in config.chain), config.bundle]
+        self.reply_tail = tuple(certificates_pem(element).decode() for element in elements)
+        self._signer = config.authority.signer
+        self._profile = LeafProfile(self._signer, (*config.chain, *config.own_roots))
+        self._key = _open(reference, self._signer)
+        try:
+            signer_path(self._signer, config.chain, config.bundle, trust_domain, now)
+            # The trial asks for a common name, so that the whole profile is linted.
+            csr = VerifiedCsr(generate_key().public_key(), wants_common_name=True)
+            draft, intent = self._draft(SpiffeId(trust_domain, "citadel", "trial"), csr, now, now + _TRIAL_LIFETIME)
+            verify_leaf(_sign(draft, intent, self._key, "trial"), config.chain, config.bundle, trust_domain, now)
+        except InvalidPath as error:
+            raise CannotSign("signer_invalid", f"a trial certificate does not verify: {error}") from None
+
+    def sign(
+        self, identity: SpiffeId, csr: VerifiedCsr, now: datetime, end: datetime, audit: Mapping[str, object]
+    ) -> x509.Certificate:
+        """Signs one leaf. The trial has passed every rule, so this one gets only the cheap ones."""
+        draft, intent = self._draft(identity, csr, now, end)
+        leaf = _use_key(draft, intent, self._key, lint_leaf)
+        audit_signature("issued", leaf, self.config.authority.key_id, **audit)
+        return leaf
+
+    def _draft(self, identity: SpiffeId, csr: VerifiedCsr, now: datetime, end: datetime) -> tuple[Draft, Intent]:
+        names = [x509.UniformResourceIdentifier(str(identity))]
+        intent = _intent("workload", self._signer, csr.public_key, now, end, names)
+        return self._profile.workload(identity, csr, Validity.between(now, end)), intent
 
 
 @dataclass(frozen=True, slots=True)
 class ServerCertificate:
+    """A TLS certificate and its key, for the CA itself or for istiod."""
+
     leaf: x509.Certificate
     chain_pem: bytes
-    """The leaf first."""
     key_pem: bytes = field(repr=False)
 
 
-def prepare_issuer(config: SigningConfig, key: str, trust_domain: str, now: datetime) -> Issuer:
-    """Signs a trial leaf and verifies it as a client would, so that a broken signer is never put to use."""
-    certificate = config.authority.signer
-    signer = LeafSigner(certificate, open_key(key, certificate), (*config.chain, *config.own_roots))
-    trial = signer.sign_workload(
-        SpiffeId(trust_domain, "citadel", "trial"),
-        VerifiedCsr(generate_key().public_key()),
-        Validity.between(now, now + timedelta(seconds=2)),
-    )
-    try:
-        verify_leaf(trial, config.chain, config.bundle, trust_domain, now)
-    except InvalidPath as error:
-        raise CannotSign("signer_invalid", f"a trial certificate does not verify: {error}") from None
-    elements = [*([link] for link in config.chain), config.bundle]
-    return Issuer(config, signer, in_hsm(key), tuple(certificates_pem(element).decode() for element in elements))
-
-
-def servable_hosts(state: State, hosts: Sequence[str], now: datetime) -> list[str]:
-    """One name that a constraint forbids would spoil the certificate for all the others, so it is left out."""
-    config = state.newest.config
-    chain = (*config.authority.path, *serving_chain(state, now))
-    above = [root for root in config.own_roots if any(issued_by(link, root) for link in chain)]
-    return allowed_hosts(hosts, (*chain, *above)) or list(hosts)
-
-
-def issue_server_certificate(
-    state: State, hosts: Sequence[str], lifetime: timedelta, now: datetime
+def sign_server(
+    state: State, purpose: str, hosts: Sequence[str], lifetime: timedelta, now: datetime
 ) -> ServerCertificate:
-    """For the CA itself and for istiod. These ignore the horizon, as they are reissued whenever `serving_chain` or
-    the signer changes. The key may be in a token: call this off the event loop."""
-    authority = state.newest.config.authority
-    signer = LeafSigner(authority.signer, open_key(state.keys[authority.key_id], authority.signer))
+    """These ignore the horizon, as they are issued again whenever the signer or its chain changes."""
+    authority, key = state.newest.config.authority, generate_key()
     if now >= authority.expiry:
         raise CannotSign("signer_expired", "the signer's path has expired", "see `citadel root status`")
-    key = generate_key()
-    leaf = signer.sign_server(hosts, key.public_key(), Validity.between(now, min(now + lifetime, authority.expiry)))
+    end = min(now + lifetime, authority.expiry)
+    draft = LeafProfile(authority.signer).server(hosts, key.public_key(), Validity.between(now, end))
+    intent = _intent("server", authority.signer, key.public_key(), now, end, [host_name(host) for host in hosts])
+    leaf = _sign(draft, intent, _open(state.keys[authority.key_id], authority.signer), purpose)
     return ServerCertificate(leaf, certificates_pem((leaf, *serving_chain(state, now))), key_pem(key))
+
+
+def meet(need: Need) -> Signed:
+    """Signs the CA certificate that the planner or a command needs."""
+    if isinstance(need, Copy):
+        reference, key = need.issuer_key, _open(need.issuer_key, need.issuer)
+    else:
+        reference, key = key_manager(need.key_store).generate(need.key_store, need.key_type)
+    draft, intent = _draft_ca(need, key.public_key())
+    return Signed(_sign(draft, intent, key, intent.kind), reference)
+
+
+def meet_if_possible(need: Need) -> Signed | Refusal:
+    """Returns the refusal of a key that cannot sign, since the planner may know a way that does without it."""
+    check_audit_log()
+    try:
+        return meet(need)
+    except Refusal as refusal:
+        return refusal
+
+
+def rehearse(need: Need) -> Signed:
+    """Meets a need for a plan that is only shown. No CA key signs, and none is made in an HSM."""
+    if isinstance(need, Copy):
+        check_key_of(need.issuer, need.issuer_key)
+        reference, public_key = need.issuer_key, check_key(need.issuer.public_key())
+    else:
+        key_manager(need.key_store).reach(need.key_store)
+        reference, public_key = "", generate_key(need.key_type).public_key()
+    return Signed(_rehearsed(*_draft_ca(need, public_key)), reference)
+
+
+def prove_files(material: Material, now: datetime, trust_domain: str) -> None:
+    """Has a supplied key in an HSM sign a trial leaf, before the state comes to depend on it."""
+    authority = material.authority
+    if in_hsm(material.key):
+        # The files' dates are judged later, so the trial takes a time at which they are valid.
+        start = max(certificate.not_valid_before_utc for certificate in authority.path)
+        Issuer(SigningConfig(authority), material.key, trust_domain, now if start <= now < authority.expiry else start)
+
+
+def check_key_of(certificate: x509.Certificate, reference: str) -> bool:
+    """Checks without signing that the key is there and is the certificate's. Returns False if an HSM cannot say."""
+    return key_manager(reference).compare(reference, check_key(certificate.public_key()))
+
+
+def _sign(draft: Draft, intent: Intent, key: PrivateKey, purpose: str) -> x509.Certificate:
+    """Lints a rehearsal, signs, lints the result, and audits it."""
+    _rehearsed(draft, intent)
+    certificate = _use_key(draft, intent, key, lint)
+    about = about_certificate(certificate) | {"names": [str(name.value) for name in intent.names]}
+    audit_signature("signed", certificate, key_id(key.public_key()), kind=purpose, **about)
+    return certificate
+
+
+def _rehearsed(draft: Draft, intent: Intent) -> x509.Certificate:
+    rehearsal = draft.sign(_THROW_AWAY_KEY, signature_hash(_THROW_AWAY_KEY))
+    lint(rehearsal, intent)
+    return rehearsal
+
+
+def _use_key(
+    draft: Draft, intent: Intent, key: PrivateKey, check: Callable[[x509.Certificate, Intent], None]
+) -> x509.Certificate:
+    """The one place where a CA key signs."""
+    check_audit_log()
+    certificate = draft.sign(key, signature_hash(key))
+    try:
+        check(certificate, intent)
+    except CannotSign:
+        audit_signature("signed", certificate, key_id(key.public_key()), kind="discarded")
+        raise
+    return certificate
+
+
+def _draft_ca(need: Need, issuer_key: PublicKey) -> tuple[Draft, Intent]:
+    if isinstance(need, Copy):
+        kind: Kind = "root" if need.root == need.issuer else "cross"
+        intent = _intent(kind, need.issuer, check_key(need.root.public_key()), need.start, need.end, (), need.root)
+        return draft_copy(need.root, need.issuer, need.start, need.end), intent
+    name = root_name(issuer_key, need.trust_domain, need.start)
+    intent = Intent(kind="root", issuer=name, public_key=issuer_key, now=need.start, latest_end=need.end)
+    return draft_root(name, issuer_key, need.start, need.end), intent
+
+
+def _intent(
+    kind: Kind,
+    issuer: x509.Certificate,
+    public_key: PublicKey,
+    now: datetime,
+    end: datetime,
+    names: Sequence[x509.GeneralName],
+    original: x509.Certificate | None = None,
+) -> Intent:
+    identifier = extension(issuer, x509.SubjectKeyIdentifier)
+    return Intent(
+        kind=kind,
+        issuer=issuer.subject,
+        issuer_key_id=identifier.digest if identifier else None,
+        public_key=public_key,
+        names=names,
+        original=original,
+        now=now,
+        latest_end=end,
+    )
+
+
+def _open(reference: str, certificate: x509.Certificate) -> PrivateKey:
+    return key_manager(reference).open(reference, check_key(certificate.public_key()))

@@ -44,23 +44,18 @@ def check(
     """Check CA files. Exits with 0 only if they can sign."""
     import asyncio
 
-    from cryptography import x509
-
-    from citadel.ca.signer import prepare_issuer
+    from citadel.ca.signer import check_key_of
     from citadel.cli.root_report import print_certificates, print_plan
     from citadel.cli.terminal import print_json, say
-    from citadel.durations import format_time, utc_now
+    from citadel.diagnose.ca_files import examine
+    from citadel.durations import utc_now
     from citadel.pki.certificates import name_of
-    from citadel.pki.names import constrains
-    from citadel.pki.paths import check_dates
     from citadel.store.base import load
     from citadel.store.inputs import load_material
     from citadel.store.locations import open_files, open_store
-    from citadel.trust import status, targets
-    from citadel.trust.adoption import adopted_state
+    from citadel.trust import status
     from citadel.trust.report import certificate_json
-    from citadel.trust.revocation import crl_cautions, crl_problems
-    from citadel.trust.state import Policy, SigningConfig
+    from citadel.trust.state import Policy
 
     async def main() -> None:
         now = utc_now()
@@ -74,28 +69,10 @@ def check(
             )
             domain = policy.trust_domain
             material = await load_material(open_files(files, api), passphrase_file, domain, now)
-        authority = material.authority
-        if authority.is_root and now >= authority.expiry:
-            raise CitadelError(
-                f"{name_of(authority.root)} expired at {format_time(authority.expiry)}: replace it, or let "
-                "`citadel serve` adopt it, which renews it with its own key"
-            )
-        check_dates(authority.path, now)
-        alone = adopted_state(policy, material, (), {}, now)
-        prepare_issuer(SigningConfig(authority), material.key, domain, now)
-        warnings = [*material.damage, *material.warnings]
-        for ca in authority.path if not policy.server_names else ():
-            if constrains(ca, x509.DNSName) or constrains(ca, x509.IPAddress):
-                warnings.append(f"{name_of(ca)} constrains host names: give --hostname to have the CA's own checked")
-        after = None
-        if before and authority.digest in before.seen and authority != before.wanted.authority:
-            warnings.append("these files have been at --cacerts before, so only `citadel root rotate --to` takes them")
-        if before:
-            after = targets.want(
-                before, targets.supplied_target(before, material), material.key, material.crls, now, "Check"
-            )
-        if material.crls:
-            warnings += [*crl_problems(after or alone, now), *crl_cautions(after or alone)]
+        authority, outlook = material.authority, examine(material, policy, before, now)
+        warnings, after = outlook.warnings, outlook.after
+        if not check_key_of(authority.signer, material.key):
+            warnings.append("the HSM has the key but not its public half, so only a replica can tell if it matches")
         roles: list[tuple[str, Any]] = [("intermediate", each) for each in authority.intermediates]
         roles += [("root", each) for each in authority.roots]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from citadel.cli.options import with_option_groups
-from citadel.cli.root_procedure import Procedure
+from citadel.cli.root_procedure import Change, Procedure
 from citadel.cli.state_options import KeyStoreOption, PassphraseOption, StateOptions, location_option
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
@@ -17,6 +17,7 @@ from citadel.pki.keys import KeyType
 if TYPE_CHECKING:
     from citadel.kube.client import Api
     from citadel.pki.crl import Crls
+    from citadel.trust.needs import Need, Signed
     from citadel.trust.state import State, Target
 
 _EMERGENCY = """\
@@ -60,32 +61,14 @@ class RotateOptions:
         if self.cross_cert and (not self.to or self.emergency):
             raise CitadelError("--cross-cert vouches for supplied files: give it with --to, and without --emergency")
 
-    async def target(self, state: "State", api: "Api | None", *, trial: bool) -> tuple["Target", str, "Crls | None"]:
-        """A trial leaves nothing behind in a token."""
-        from citadel.files import read_file
-        from citadel.keys.manager import check_key_store
-        from citadel.pki.pem import read_certificates
-        from citadel.store.inputs import load_material
-        from citadel.store.locations import open_files
+    def need(self, state: "State", now: datetime) -> "Need":
+        """What must be signed, where no files are given."""
         from citadel.trust import targets
 
-        now = utc_now()
         if self.same_key:
-            return (*targets.renewed_target(state, now), None)
-        if self.to:
-            material = await load_material(
-                open_files(self.to, api), self.passphrase_file, state.policy.trust_domain, now
-            )
-            cross = read_certificates(str(self.cross_cert), read_file(self.cross_cert))[0] if self.cross_cert else None
-            for warning in (*material.damage, *material.warnings) if trial else ():
-                typer.echo(f"warning: {warning}", err=True)
-            return targets.supplied_target(state, material, cross), material.key, material.crls
-        policy = targets.successor_policy(state)
-        key_store = self.key_store or policy.key_store
-        if key_store and trial:
-            check_key_store(key_store)
-        policy = replace(policy, key_type=self.key_type or policy.key_type, key_store="" if trial else key_store)
-        return (*targets.generated_target(policy, now, state.surely_past(now)), None)
+            return targets.renewal(state, now)
+        need = targets.successor(state, now)
+        return replace(need, key_type=self.key_type or need.key_type, key_store=self.key_store or need.key_store)
 
 
 @with_option_groups
@@ -93,28 +76,70 @@ def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) ->
     """Move to a new root or intermediate, with no failed handshake."""
     import asyncio
 
+    from citadel.ca import signer
+    from citadel.files import read_file
+    from citadel.pki.pem import read_certificates
     from citadel.store.base import load
+    from citadel.store.inputs import load_material
+    from citadel.store.locations import open_files
     from citadel.trust import targets
+    from citadel.trust.needs import NewRoot
 
-    def change(state: "State", now: datetime, target: "Target", key: str, crls: "Crls | None") -> "State":
+    def moving_to(target: "Target", key: str, crls: "Crls | None" = None) -> Change:
         if options.emergency:
-            return targets.emergency(state, target, key, crls, now)
-        return targets.want(state, target, key, crls, now, "Rotation asked for")
+            return lambda state, now: targets.emergency(state, target, key, crls, now)
+        return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
+
+    def agreed(state: "State", change: Change) -> bool:
+        after = change(state, utc_now())
+        preface = _departure(state, after.wanted) + (_EMERGENCY if options.emergency else _lost_key(state))
+        return procedure.agreed(state, after, preface)
+
+    async def to_files(state: "State", api: "Api | None") -> Change | None:
+        domain, path = state.policy.trust_domain, options.cross_cert
+        material = await load_material(open_files(options.to, api), options.passphrase_file, domain, utc_now())
+        signer.check_key_of(material.authority.signer, material.key)
+        cross = read_certificates(str(path), read_file(path))[0] if path else None
+        for warning in (*material.damage, *material.warnings):
+            typer.echo(f"warning: {warning}", err=True)
+        change = moving_to(targets.supplied_target(state, material, cross), material.key, material.crls)
+        if not agreed(state, change):
+            return None
+        signer.prove_files(material, utc_now(), domain)
+        return change
+
+    def to_own_root(state: "State") -> Change | None:
+        def moving_to_root(root: "Signed") -> Change:
+            target, key = targets.renewed_target(state, root) if options.same_key else targets.generated_target(root)
+            return moving_to(target, key)
+
+        need = options.need(state, utc_now())
+        # A key that only this process has leaves nothing behind, so the plan can show the very root that is stored.
+        is_harmless = isinstance(need, NewRoot) and not need.key_store and not procedure.dry_run
+        shown = moving_to_root(signer.meet(need) if is_harmless else signer.rehearse(need))
+        if not agreed(state, shown):
+            return None
+        return shown if is_harmless else moving_to_root(signer.meet(need))
 
     async def main() -> None:
         async with where.open() as (store, api):
             state = await load(store)
-            chosen = await options.target(state, api, trial=True)
-            preface = _departure(state, chosen[0]) + (_EMERGENCY if options.emergency else "")
-            if not procedure.agreed(state, change(state, utc_now(), *chosen), preface):
-                return
-            if not (options.to or options.same_key) and (
-                options.key_store or targets.successor_policy(state).key_store
-            ):
-                chosen = await options.target(state, api, trial=False)
-            await procedure.carry_out(store, state, lambda latest, now: change(latest, now, *chosen))
+            if change := await to_files(state, api) if options.to else to_own_root(state):
+                await procedure.carry_out(store, state, change)
 
     asyncio.run(main())
+
+
+def _lost_key(state: "State") -> str:
+    """Only a warning, since the replicas may reach an HSM that this machine cannot."""
+    from citadel.ca.signer import check_key_of
+    from citadel.trust.crossing import ONLY_AN_EMERGENCY
+
+    try:
+        check_key_of(state.newest.config.authority.signer, state.signing_key)
+    except CitadelError as error:
+        return f"The present key is out of reach here: {error}.\nA safe rotation needs it; {ONLY_AN_EMERGENCY}.\n"
+    return ""
 
 
 def _departure(state: "State", target: "Target") -> str:

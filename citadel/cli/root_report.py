@@ -7,10 +7,9 @@ from cryptography import x509
 
 from citadel.cli.terminal import console, plain, print_json, say, table, when
 from citadel.durations import format_time
-from citadel.keys.manager import in_hsm
 from citadel.ledger.holders import Holders
 from citadel.pki.certificates import label_of
-from citadel.pki.keys import describe_key
+from citadel.pki.keys import describe_key, in_hsm
 from citadel.trust import status
 from citadel.trust.report import status_json
 from citadel.trust.state import State
@@ -80,7 +79,7 @@ def print_plan(before: State, after: State, now: datetime) -> None:
     _print_forecast(after, now)
     if after == before:
         say("  This is what is wanted already.")
-    for warning in status.warnings(after, now):
+    for warning in (*status.format_warning(before, after), *status.warnings(after, now)):
         say(f"Warning: {warning}", "bold red")
 
 

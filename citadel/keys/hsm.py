@@ -16,7 +16,7 @@ from citadel.keys.hsm_uri import HsmUri
 from citadel.pki.keys import KeyType, PrivateKey, PublicKey, check_key, signature_hash
 
 # isort: split
-import pkcs11  # after token_session, which says what to install when this is missing
+import pkcs11  # after hsm_session, which says what to install when this is missing
 from pkcs11.util.ec import encode_ecdsa_signature, encode_named_curve_parameters
 from pkcs11.util.rsa import encode_rsa_public_key
 
@@ -30,29 +30,66 @@ _UNUSED_SECONDS = 3600
 _unused: dict[tuple[HsmUri, KeyType], tuple[HsmUri, PublicKey, float]] = {}
 
 
-def hsm_key(reference: str, public_key: PublicKey) -> PrivateKey:
+class HsmKeys:
+    """The `KeyManager` for keys in an HSM."""
+
+    def generate(self, key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+        hsm = HsmUri.parse(key_store).without_key()
+
+        def generate(session: Any) -> tuple[HsmUri, PublicKey, float]:
+            made = _unused.get((hsm, key_type))
+            if made is None or time.monotonic() - made[2] > _UNUSED_SECONDS:
+                key_id = secrets.token_bytes(8)
+                uri = replace(hsm, label=f"citadel-root-{key_id.hex()}", id=key_id)
+                made = _unused[hsm, key_type] = uri, _generate(session, uri, key_type), time.monotonic()
+            return made
+
+        uri, public_key, _ = in_session(hsm, generate, _GENERATE_SECONDS)
+        return str(uri), _key(uri, public_key)
+
+    def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
+        uri = _key_uri(reference)
+        for kind, (unused, _, _) in _unused.copy().items():
+            if unused == uri:
+                _unused.pop(kind, None)
+        return _key(uri, public_key)
+
+    def compare(self, reference: str, public_key: PublicKey) -> bool:
+        uri = _key_uri(reference)
+        matches = in_session(uri, lambda session: _matches(session, uri, public_key), _SIGN_SECONDS)
+        if matches is False:
+            raise _wrong_key(uri)
+        return bool(matches)
+
+    def reach(self, key_store: str) -> None:
+        in_session(HsmUri.parse(key_store), lambda session: None, seconds=1)
+
+
+def _key_uri(reference: str) -> HsmUri:
     uri = HsmUri.parse(reference)
     if uri.label is None and uri.id is None:
         raise CitadelError(f"{uri} names no key: add object= or id=")
-    for kind, (unused, _, _) in _unused.copy().items():
-        if unused == uri:
-            _unused.pop(kind, None)
-    return _key(uri, public_key)
+    return uri
 
 
-def generate_hsm_key(key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
-    token = HsmUri.parse(key_store).without_key()
+def _matches(session: Any, uri: HsmUri, expected: PublicKey) -> bool | None:
+    """Returns None for an EC key that was imported without its public half, which nothing else reveals."""
+    if isinstance(expected, rsa.RSAPublicKey):
+        private = session.get_key(pkcs11.ObjectClass.PRIVATE_KEY, pkcs11.KeyType.RSA, uri.label, uri.id)
+        return int.from_bytes(private[pkcs11.Attribute.MODULUS]) == expected.public_numbers().n
+    private = session.get_key(pkcs11.ObjectClass.PRIVATE_KEY, pkcs11.KeyType.EC, uri.label, uri.id)
+    # The two halves of a pair share an ID, or else a label.
+    name = {"id": private.id} if private.id else {"label": private.label}
+    try:
+        public = session.get_key(pkcs11.ObjectClass.PUBLIC_KEY, pkcs11.KeyType.EC, **name)
+    except (pkcs11.NoSuchKey, pkcs11.MultipleObjectsReturned):
+        return None
+    point = expected.public_bytes(serialization.Encoding.X962, serialization.PublicFormat.UncompressedPoint)
+    return bytes(public[pkcs11.Attribute.EC_POINT]).endswith(point)
 
-    def generate(session: Any) -> tuple[HsmUri, PublicKey, float]:
-        made = _unused.get((token, key_type))
-        if made is None or time.monotonic() - made[2] > _UNUSED_SECONDS:
-            key_id = secrets.token_bytes(8)
-            uri = replace(token, label=f"citadel-root-{key_id.hex()}", id=key_id)
-            made = _unused[token, key_type] = uri, _generate(session, uri, key_type), time.monotonic()
-        return made
 
-    uri, public_key, _ = in_session(token, generate, _GENERATE_SECONDS)
-    return str(uri), _key(uri, public_key)
+def _wrong_key(uri: HsmUri) -> CannotSign:
+    return CannotSign("signer_invalid", f"{uri} is not the key of the signer's certificate", "name the matching key")
 
 
 def _generate(session: Any, uri: HsmUri, key_type: KeyType) -> PublicKey:
@@ -124,8 +161,7 @@ class _HsmKey:
         try:
             self._public_key.verify(signature, data, *scheme)
         except InvalidSignature:
-            detail = f"{self._uri} is not the key of the signer's certificate"
-            raise CannotSign("signer_invalid", detail, "name the matching key") from None
+            raise _wrong_key(self._uri) from None
         return signature
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:

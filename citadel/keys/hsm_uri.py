@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from citadel.errors import CitadelError
-from citadel.pki.material import HSM_SCHEME
+from citadel.pki.keys import HSM_SCHEME
 
 _TOKEN_ATTRIBUTES = ("token", "serial", "manufacturer", "model")
 _EXAMPLE = "pkcs11:token=NAME;object=KEY?module-path=/path/to/module.so&pin-source=/path/to/pin"

@@ -1,45 +1,59 @@
-"""Turns the key references in a state into keys that sign. A reference is PEM, or the URI of a key in a token."""
+"""The key managers. The state names each key by a reference: the key itself as PEM, or its URI in an HSM."""
 
 from functools import lru_cache
+from typing import Protocol
 
-from cryptography import x509
-
-from citadel.keys.hsm_uri import HsmUri
-from citadel.pki.keys import KeyType, PrivateKey, check_key, generate_key, key_pem
-from citadel.pki.material import HSM_SCHEME
+from citadel.errors import CannotSign
+from citadel.pki.keys import KeyType, PrivateKey, PublicKey, generate_key, in_hsm, key_pem
 from citadel.pki.pem import parse_key
 
 
-def in_hsm(reference: str) -> bool:
-    """Such a key may be slow or lost, so it is never used on the event loop."""
-    return reference.startswith(HSM_SCHEME)
+class KeyManager(Protocol):
+    """Makes and opens private CA keys. A call may block, and raises `Unavailable` if the keys cannot be reached."""
+
+    def generate(self, key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+        """Returns a new key's reference, and the key."""
+
+    def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
+        """Returns the key, ready to sign."""
+
+    def compare(self, reference: str, public_key: PublicKey) -> bool:
+        """Checks without signing that the key is this one. Returns False if only a signature could tell."""
+
+    def reach(self, key_store: str) -> None:
+        """Checks that a key could be generated, and leaves nothing behind."""
 
 
-def open_key(reference: str, certificate: x509.Certificate) -> PrivateKey:
+class StateKeys:
+    """Keys that are kept in the trust state."""
+
+    def generate(self, key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+        key = generate_key(key_type)
+        return key_pem(key).decode(), key
+
+    def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
+        key = _parsed(reference)
+        if key.public_key() != public_key:
+            raise CannotSign("signer_invalid", "the stored key is not the key of the signer's certificate")
+        return key
+
+    def compare(self, reference: str, public_key: PublicKey) -> bool:
+        self.open(reference, public_key)
+        return True
+
+    def reach(self, key_store: str) -> None:
+        """The state has been read, so there is nothing more to reach."""
+
+
+def key_manager(reference: str) -> KeyManager:
+    """Returns the manager of a key's reference, or of a --key-store."""
     if in_hsm(reference):
-        from citadel.keys.hsm import hsm_key
+        from citadel.keys.hsm import HsmKeys  # It needs the pkcs11 extra.
 
-        return hsm_key(reference, check_key(certificate.public_key()))
-    return _software_key(reference)
-
-
-def create_key(key_type: KeyType, key_store: str) -> tuple[str, PrivateKey]:
-    """A new key and its reference."""
-    if key_store:
-        from citadel.keys.hsm import generate_hsm_key
-
-        return generate_hsm_key(key_store, key_type)
-    key = generate_key(key_type)
-    return key_pem(key).decode(), key
+        return HsmKeys()
+    return StateKeys()
 
 
-def check_key_store(key_store: str) -> None:
-    """Logs in, and leaves nothing behind."""
-    from citadel.keys.hsm_session import in_session
-
-    in_session(HsmUri.parse(key_store), lambda session: None, seconds=1)
-
-
-@lru_cache(maxsize=4)  # checking an RSA key takes tens of milliseconds
-def _software_key(pem: str) -> PrivateKey:
+@lru_cache(maxsize=4)  # Checking an RSA key takes tens of milliseconds.
+def _parsed(pem: str) -> PrivateKey:
     return parse_key("the state's signing key", pem.encode())

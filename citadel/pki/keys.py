@@ -13,6 +13,7 @@ PrivateKey: TypeAlias = rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey
 PublicKey: TypeAlias = rsa.RSAPublicKey | ec.EllipticCurvePublicKey
 KeyType: TypeAlias = Literal["P-256", "P-384", "RSA-2048", "RSA-3072", "RSA-4096"]
 
+HSM_SCHEME = "pkcs11:"
 RSA_BITS = range(2048, 8192 + 1)
 _HASH_BY_CURVE: dict[str, hashes.SHA256 | hashes.SHA384 | hashes.SHA512] = {
     "secp256r1": hashes.SHA256(),
@@ -23,6 +24,11 @@ _HASH_BY_CURVE: dict[str, hashes.SHA256 | hashes.SHA384 | hashes.SHA512] = {
 
 class UnsupportedKey(CitadelError):
     pass
+
+
+def in_hsm(reference: str) -> bool:
+    """Whether a key is named by its URI in an HSM, and not given as PEM."""
+    return reference.startswith(HSM_SCHEME)
 
 
 def generate_key(key_type: KeyType = "P-256") -> PrivateKey:

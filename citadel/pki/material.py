@@ -10,13 +10,12 @@ from cryptography import x509
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem, is_self_signed, name_of
 from citadel.pki.crl import Crls, crls_pem, revoked
-from citadel.pki.keys import UnsupportedKey, check_key, key_pem
+from citadel.pki.keys import UnsupportedKey, check_key, in_hsm, key_pem
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_ca, signer_path
 from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
 from citadel.pki.verdict import explain_gap, path_faults
 from citadel.text import decode_text
 
-HSM_SCHEME = "pkcs11:"
 ISTIO_GENERATED = "istio-generated"
 CRL_FILE = "ca-crl.pem"
 
@@ -142,7 +141,7 @@ def _key_and_signer(
     layout: _Layout, files: Mapping[str, bytes], candidates: Certificates, passphrase: bytes | None
 ) -> tuple[str, x509.Certificate]:
     text = decode_text(files[layout.key]).strip()
-    if text.startswith(HSM_SCHEME):
+    if in_hsm(text):
         return text, candidates[0]  # whether they match is found when the token first signs
     key = read_key(layout.key, files[layout.key], passphrase)
     for certificate in candidates:

@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 
 from cryptography import x509
 
-from citadel.ca.signer import issue_server_certificate, servable_hosts
+from citadel.ca.signer import sign_server
 from citadel.errors import CitadelError
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.paths import issued_by
 from citadel.pki.pem import parse_certificates, parse_key
 from citadel.publish.objects import Family, blocks_of
-from citadel.trust.crossing import serving_chain
+from citadel.trust.crossing import servable_hosts, serving_chain
 from citadel.trust.state import State
 
 ISTIOD_TLS = Family("Secret", "istiod-tls", ("tls.crt", "tls.key", "ca.crt"))
@@ -37,7 +37,7 @@ def istiod_files(state: State, hosts: list[str], known: Iterable[Mapping[str, st
         same_roots = set(blocks_of(files.get("ca.crt", ""))) == set(blocks_of(roots["ca.crt"]))
         if same_roots and _still_right(files, state, hosts, now):
             return {**files, **roots}
-    issued = issue_server_certificate(state, hosts, _LIFETIME, now)
+    issued = sign_server(state, "istiod-tls", hosts, _LIFETIME, now)
     return {"tls.crt": issued.chain_pem.decode(), "tls.key": issued.key_pem.decode(), **roots}
 
 

@@ -23,6 +23,7 @@ from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
 from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
+from citadel.server.batches import next_step
 from citadel.server.listener import listening
 from citadel.server.metrics import RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
@@ -131,7 +132,7 @@ async def running_ca(
         await enter(background(reconciler.run(), _keep_up(reconciler, own, checks, unready)))
         await own.first()
 
-        issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime)
+        issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime, next_step)
         service = CertificateService(issuance, metrics, record, settings.max_calls)
         address = await enter(listening(settings.listen, service, checks, own))
         if settings.mtls_listen:

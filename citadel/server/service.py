@@ -15,11 +15,11 @@ from google.protobuf.message import DecodeError
 
 from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
 from citadel.auth.caller import Credentials
-from citadel.ca.audit import audit_issued, audit_refused, check_audit_log
+from citadel.ca.audit import about_grant, audit_refusal, check_audit_log
 from citadel.ca.issuance import Issuance, Issued, Request
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import log_written
-from citadel.server.batches import Batches, next_step
+from citadel.server.batches import Batches
 from citadel.server.metrics import RequestMetrics
 
 SERVICE = "istio.v1.auth.IstioCertificateService"
@@ -68,9 +68,8 @@ class CertificateService:
                 await self._batches.turn()
                 asked = _parse(message)
                 credentials = _credentials(asked, context, peer, client_certificates)
-                issued = await self._issuance.issue(request := Request(credentials, asked.csr, asked.validity_duration))
-                await next_step()
-            audit_issued(request_id, issued)
+                request = Request(request_id, credentials, asked.csr, asked.validity_duration)
+                issued = await self._issuance.issue(request)
             # While the log keeps up, no certificate leaves before its audit line is written.
             await log_written()
             check_audit_log()
@@ -91,7 +90,8 @@ class CertificateService:
 
     def _refused(self, request_id: str, peer: str, refusal: Refusal, request: Request | None, started: float) -> None:
         self._metrics.refused(refusal, time.perf_counter() - started)
-        audit_refused(request_id, peer, refusal, request.grant if request else None)
+        about = about_grant(request.grant) if request and request.grant else {}
+        audit_refusal(refusal, request_id=request_id, peer=peer, **about)
 
 
 def _as_refusal(error: Exception, request_id: str) -> Refusal:

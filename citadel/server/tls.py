@@ -7,11 +7,11 @@ from datetime import datetime
 import grpc
 import structlog
 
-from citadel.ca.signer import ServerCertificate, issue_server_certificate, servable_hosts
+from citadel.ca.signer import ServerCertificate, sign_server
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import certificates_pem
-from citadel.trust.crossing import serving_chain
+from citadel.trust.crossing import servable_hosts, serving_chain
 from citadel.trust.state import State
 
 log = structlog.get_logger()
@@ -49,7 +49,7 @@ class OwnCertificate:
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
                 lifetime = state.policy.lifetime
-                self.current = await asyncio.to_thread(issue_server_certificate, state, hosts, lifetime, now)
+                self.current = await asyncio.to_thread(sign_server, state, "ca-tls", hosts, lifetime, now)
         except (CitadelError, TimeoutError) as error:
             if not self._failing:
                 log.error("cannot renew the CA's TLS certificate", problem=str(error) or "the key did not answer")

@@ -7,9 +7,10 @@ from citadel.errors import CitadelError
 from citadel.pki.material import istio_layout
 from citadel.store.base import Files, Store, update
 from citadel.store.locations import Location, RootNames, open_store, published_roots
-from citadel.trust.adoption import check_matches, restored_state
+from citadel.trust.adoption import check_matches
 from citadel.trust.codec import REPLACING, DamagedState
 from citadel.trust.holds import hold_for_export
+from citadel.trust.recovery import restored_state
 from citadel.trust.revocation import crls_in_force
 from citadel.trust.state import State
 

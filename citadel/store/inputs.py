@@ -13,26 +13,27 @@ from typing import Generic, TypeVar
 
 import structlog
 
-from citadel.ca.signer import prepare_issuer
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_file, read_secret
-from citadel.keys.manager import in_hsm
 from citadel.pki.material import Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.pem import BadFile, read_certificates
 from citadel.store.base import Files
 from citadel.tasks import off_loop
 from citadel.text import decode_text
-from citadel.trust.adoption import Published, adopted_state, generated_state
+from citadel.trust.adoption import Published, adopted_state, check_no_mesh, generated_state
 from citadel.trust.extra_roots import with_extra_roots, without_barred
-from citadel.trust.state import Offer, Policy, SigningConfig, State, Target
-from citadel.trust.targets import with_offer
+from citadel.trust.needs import Need, Signed
+from citadel.trust.state import Offer, Policy, State, Target
+from citadel.trust.targets import first_root, with_offer
 
 log = structlog.get_logger()
 _READ_SECONDS = 3
 _Raw = TypeVar("_Raw")
 _Value = TypeVar("_Value")
 _CaFiles = tuple[Mapping[str, bytes], bytes | None]
+Prove = Callable[[Material, datetime], object]
+"""Raises unless the files' key can be used. Only the signer can tell, as the key may be in an HSM."""
 
 
 async def load_material(files: Files, passphrase_file: Path | None, trust_domain: str, now: datetime) -> Material:
@@ -45,20 +46,24 @@ def load_extra_roots(path: Path | None) -> Certificates:
 
 
 class Inputs:
-    def __init__(
-        self, cacerts: Files | None, passphrase_file: Path | None, extra_roots: Path | None, trust_domain: str
-    ) -> None:
+    """Follows the files, and applies what has changed in them to the state."""
+
+    def __init__(self, origin: "Origin", trust_domain: str, prove: Prove) -> None:
+        cacerts, passphrase_file, extra_roots = origin.cacerts, origin.passphrase_file, origin.extra_roots
+
         async def read_roots() -> bytes:
             return await off_loop(extra_roots, partial(read_file, extra_roots)) if extra_roots else b""
 
         self._extra_roots = _Watched("--extra-roots", read_roots, lambda data, _: _parse_extra_roots(extra_roots, data))
         self._cacerts: _Watched[_CaFiles, Material] | None = None
         if cacerts:
-            self._cacerts = _Watched(
-                "--cacerts",
-                lambda: _read_ca_files(cacerts, passphrase_file),
-                lambda raw, now: _parse_ca_files(cacerts, raw, trust_domain, now),
-            )
+
+            def parse(raw: _CaFiles, now: datetime) -> Material:
+                material = _parse_ca_files(cacerts, raw, trust_domain, now)
+                prove(material, now)
+                return material
+
+            self._cacerts = _Watched("--cacerts", partial(_read_ca_files, cacerts, passphrase_file), parse)
         self._watched = [watched for watched in (self._extra_roots, self._cacerts) if watched]
         self._has_extra_roots = extra_roots is not None
         self._first = True
@@ -163,19 +168,11 @@ async def _read_ca_files(files: Files, passphrase_file: Path | None) -> _CaFiles
     return await files.read(), passphrase
 
 
-def _parse_ca_files(location: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:
+def _parse_ca_files(files: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:
     try:
-        material = read_material(raw[0], trust_domain, now, raw[1])
+        return read_material(raw[0], trust_domain, now, raw[1])
     except BadFile as error:
-        raise BadFile(f"{location}: {error}") from None
-    authority = material.authority
-    if in_hsm(material.key):
-        # Only a signature shows that the token holds the signer's key. Dates are judged later.
-        start = max(certificate.not_valid_before_utc for certificate in authority.path)
-        prepare_issuer(
-            SigningConfig(authority), material.key, trust_domain, now if start <= now < authority.expiry else start
-        )
-    return material
+        raise BadFile(f"{files}: {error}") from None
 
 
 def _parse_extra_roots(path: Path | None, data: bytes) -> Certificates:
@@ -190,6 +187,8 @@ def _parse_extra_roots(path: Path | None, data: bytes) -> Certificates:
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a replica's CA files are, and where it looks for signs of a mesh when it finds no state."""
+
     published: Callable[[], Awaitable[Published]]
     left_by_istiod: Sequence[Files] = ()
     cacerts: Files | None = None
@@ -197,18 +196,20 @@ class Origin:
     extra_roots: Path | None = None
     new_root: bool = False
 
-    async def first_state(self, policy: Policy, now: datetime) -> State:
+    async def first_state(self, policy: Policy, meet: Callable[[Need], Signed], prove: Prove, now: datetime) -> State:
         """Every failure to look is an error: "could not tell" must never become "there is no mesh"."""
         published = {} if self.new_root else await self.published()
-        extra_roots = load_extra_roots(self.extra_roots)
+        extra_roots = await off_loop(self.extra_roots, partial(load_extra_roots, self.extra_roots))
         files = self.cacerts
         if not files and not self.new_root:
             files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
         if not files:
-            state = await asyncio.to_thread(generated_state, policy, extra_roots, published, now)
+            check_no_mesh(published)
+            state = generated_state(policy, await asyncio.to_thread(meet, first_root(policy, now)), extra_roots, now)
             log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")
             return state
         material = await load_material(files, self.passphrase_file, policy.trust_domain, now)
+        await asyncio.to_thread(prove, material, now)
         state = adopted_state(policy, material, extra_roots, published, now)
         log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])
         return state

@@ -70,7 +70,7 @@ def _faults_in(state: State, now: datetime) -> Iterator[Fault]:
         yield from stale_copies(authority.path, bundle, now)
     for config in configs:
         for root in bundle:
-            if config.cross and issued_by(config.cross, root):
+            if config.signed_cross and issued_by(config.signed_cross, root):
                 yield from _path_faults(Authority((*config.chain, root), (root,)), state.policy)
     for root in state.extra_roots:
         yield from root_faults(root)

@@ -11,8 +11,8 @@ from citadel.pki.material import Material
 from citadel.pki.paths import Certificates, InvalidPath, check_dates, signer_path
 from citadel.pki.pem import read_certificates
 from citadel.trust.admission import check_first_state, check_material
-from citadel.trust.holds import hold_all
-from citadel.trust.planner import describe, without_unused_keys
+from citadel.trust.needs import Signed
+from citadel.trust.planner import describe
 from citadel.trust.revocation import with_crls
 from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
 from citadel.trust.targets import generated_target
@@ -25,13 +25,16 @@ class ExistingMesh(CitadelError):
     pass
 
 
-def generated_state(policy: Policy, extra_roots: Certificates, published: Published, now: datetime) -> State:
+def check_no_mesh(published: Published) -> None:
     for location in published:
         raise ExistingMesh(
             f"there is no trust state, but {location} shows that a mesh exists, and a new root would split it: use "
             "`citadel root restore`, or give `citadel serve` its CA with --cacerts, or --new-root to start over"
         )
-    return _first_state(policy, *generated_target(policy, now), extra_roots, now)
+
+
+def generated_state(policy: Policy, root: Signed, extra_roots: Certificates, now: datetime) -> State:
+    return _first_state(policy, *generated_target(root), extra_roots, now)
 
 
 def adopted_state(
@@ -47,24 +50,6 @@ def adopted_state(
     )
     state = state.with_epoch(replace(state.newest, held=True))
     return replace(with_crls(state, material.crls, now), seen=(material.digest, authority.digest))
-
-
-def restored_state(backup: State, published: Published, now: datetime) -> State:
-    state = backup
-    theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
-    wanted = SigningConfig(backup.wanted.authority, extra_roots=backup.extra_roots)
-    if wanted.authority.root in theirs and theirs <= set(wanted.bundle):
-        # Any rotation in the backup has since ended. Taking it up again would bring a retired root back into trust.
-        def needed(epoch: Epoch) -> bool:
-            return set(epoch.config.own_roots) <= theirs
-
-        epochs = tuple(filter(needed, backup.epochs))
-        if not needed(backup.newest):
-            epochs = (*epochs, Epoch(backup.newest.number + 1, wanted, opened=now, horizon=now))
-        state = without_unused_keys(replace(backup, epochs=epochs))
-    # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
-    generation = max(backup.generation + 1, int(now.timestamp() * 1000))
-    return replace(hold_all(state, now, "Restored from a backup"), generation=generation)
 
 
 def check_matches(state: State, published: Published, fix: str) -> None:
@@ -84,13 +69,7 @@ def check_matches(state: State, published: Published, fix: str) -> None:
                 raise ExistingMesh(f"{location} also holds {name_of(root)}, which the mesh would stop trusting: {fix}")
 
 
-def _first_state(
-    policy: Policy,
-    target: Target,
-    key: str,
-    extra_roots: Certificates,
-    now: datetime,
-) -> State:
+def _first_state(policy: Policy, target: Target, key: str, extra_roots: Certificates, now: datetime) -> State:
     config = SigningConfig(target.authority, extra_roots=extra_roots)
     state = State(
         id=secrets.token_hex(8),

@@ -1,12 +1,17 @@
-"""The stored form of the trust state. Every format version that was ever released must open here."""
+"""The stored form of the trust state. Every format version that was ever released must open here.
+
+The first release reads only format 1, and drops the fields that it does not know. So a new field whose loss does no
+harm stays in format 1. One that safety depends on moves the state to format 2 while it is set, which stops those
+readers. From format 2 on, a reader refuses what it does not understand.
+"""
 
 import base64
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta
-from functools import lru_cache
-from typing import Any, TypeVar, get_args
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from cryptography import x509
 
@@ -20,7 +25,8 @@ from citadel.pki.pem import BadFile, parse_certificates, parse_crls
 from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
 from citadel.trust.state import Denial, Epoch, Event, Offer, Policy, SigningConfig, State, Target
 
-FORMAT = 1
+FORMAT = 2
+"""The latest format that this release reads."""
 MAX_BYTES = 16 << 20
 _ROOM = (1024 - 256 - 64) * 1024  # a Secret, less a full deny list and the history
 REPLACING = (
@@ -35,10 +41,23 @@ class DamagedState(CitadelError):
     pass
 
 
+class _Optional(NamedTuple):
+    """A field of the state that is stored only when it is set."""
+
+    decode: Callable[[Any], Any]
+    format: int = 1
+    """The earliest format in which it is safe."""
+
+
+def format_of(state: State) -> int:
+    """The earliest format that holds the state safely."""
+    return max([1, *(field.format for name, field in _OPTIONAL.items() if getattr(state, name))])
+
+
 def encode(state: State) -> bytes:
     policy = state.policy
     document = {
-        "format": FORMAT,
+        "format": format_of(state),
         "id": state.id,
         "generation": state.generation,
         "policy": {
@@ -67,14 +86,7 @@ def encode(state: State) -> bytes:
         "publication_problem": state.publication_problem,
         "denials": [asdict(denial) for denial in state.denials],
         "history": [asdict(event) for event in state.history],
-        **_if_set(
-            crls_judged=state.crls_judged,
-            written=state.written,
-            moved_keys=dict(state.moved_keys),
-            retired=state.retired,
-            extra_roots_empty=state.extra_roots_empty,
-            planning_problem=state.planning_problem,
-        ),
+        **_if_set(**{name: getattr(state, name) for name in _OPTIONAL}),
     }
     return json.dumps(document, indent=1, default=datetime.isoformat).encode() + b"\n"
 
@@ -85,7 +97,10 @@ def decode(data: bytes, location: str, fix: str = REPLACING) -> State:
         document = json.loads(data)
         if _typed(int, document["format"]) > FORMAT:
             raise DamagedState(f"{location} is in format {document['format']}, from a later Citadel: upgrade this one")
-        return _checked(_decode_state(document))
+        state = _checked(_decode_state(document))
+        if document["format"] > 1 and _has_more(document, json.loads(encode(state))):
+            raise DamagedState(f"{location} has a field from a later Citadel: upgrade this one")
+        return state
     except (*UNREADABLE, AttributeError, OverflowError, RecursionError, BadFile, InvalidIdentity) as error:
         # Only messages known to quote nothing from the document are passed on: it holds keys.
         cause = f"{error} is missing" if isinstance(error, KeyError) else type(error).__name__
@@ -107,8 +122,14 @@ def check_room(state: State) -> State:
 
 
 def _if_set(**fields: object) -> dict[str, object]:
-    """Optional fields. The first release drops them when it writes, so only those whose loss does no harm may be."""
     return {name: value for name, value in fields.items() if value}
+
+
+def _has_more(stored: Any, understood: Any) -> bool:
+    """Whether a document has a field, at any depth, that would be lost if it were written back."""
+    if isinstance(stored, dict):
+        return any(name not in understood or _has_more(value, understood[name]) for name, value in stored.items())
+    return isinstance(stored, list) and any(map(_has_more, stored, understood))
 
 
 class _Inconsistent(ValueError):
@@ -155,7 +176,6 @@ def _decode_state(document: Any) -> State:
         extra_roots=_certificates(document["extra_roots"]),
         bridges=_certificates(document["bridges"]),
         crls=parse_crls(document["crls"].encode()),
-        crls_judged=_maybe(_time, document.get("crls_judged")),
         barred=_each(_text, document["barred"]),
         split_until=_maybe(_time, document["split_until"]),
         seen=_each(_text, document["seen"]),
@@ -163,11 +183,7 @@ def _decode_state(document: Any) -> State:
         publication_problem=_text(document["publication_problem"]),
         denials=_each(_decode_denial, document["denials"]),
         history=_each(lambda event: Event(_time(event["at"]), _text(event["text"])), document["history"]),
-        written=_maybe(_time, document.get("written")),
-        moved_keys={name: _text(key) for name, key in document.get("moved_keys", {}).items()},
-        retired=_each(_text, document.get("retired", [])),
-        extra_roots_empty=_typed(bool, document.get("extra_roots_empty", False)),
-        planning_problem=_text(document.get("planning_problem", "")),
+        **{name: field.decode(document[name]) for name, field in _OPTIONAL.items() if name in document},
     )
 
 
@@ -189,7 +205,7 @@ def _encode_epoch(epoch: Epoch) -> dict[str, object]:
         "replaced": epoch.replaced,
         "held": epoch.held,
         "published": epoch.published,
-        **_encode_signer(epoch.config.authority, epoch.config.cross),
+        **_encode_signer(epoch.config.authority, epoch.config.signed_cross),
         "guests": _pem(epoch.config.guests),
         "extra_roots": _pem(epoch.config.extra_roots),
     }
@@ -254,3 +270,13 @@ def _each(convert: Callable[[Any], _Out], values: Any) -> tuple[_Out, ...]:
 
 def _maybe(convert: Callable[[_In], _Out], value: _In | None) -> _Out | None:
     return None if value is None else convert(value)
+
+
+_OPTIONAL = {
+    "crls_judged": _Optional(_time),
+    "written": _Optional(_time),
+    "moved_keys": _Optional(lambda keys: {name: _text(key) for name, key in keys.items()}),
+    "retired": _Optional(partial(_each, _text)),
+    "extra_roots_empty": _Optional(partial(_typed, bool)),
+    "planning_problem": _Optional(_text),
+}

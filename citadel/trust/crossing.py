@@ -8,15 +8,15 @@ from cryptography import x509
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError, Refusal
-from citadel.keys.manager import open_key
 from citadel.pki.authority import Authority
-from citadel.pki.builders import cross_sign
 from citadel.pki.certificates import extension, name_of, same_authority
 from citadel.pki.der import signature_fault
+from citadel.pki.names import allowed_hosts
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_dates, issued_by, signer_path
 from citadel.trust.admission import check_crossed, check_crossing
+from citadel.trust.needs import Copy, Supplies, supplied
 from citadel.trust.rules import acceptance_lapses
-from citadel.trust.state import Epoch, SigningConfig, State
+from citadel.trust.state import Epoch, PlannedCross, SigningConfig, State
 
 MAX_BRIDGES = 4
 ONLY_AN_EMERGENCY = "if it is lost for good, only `citadel root rotate --emergency` is left, with --to or --key-store"
@@ -26,17 +26,19 @@ class NoCrossing(Exception):
     """Why a rotation has to take the slow path."""
 
 
-def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now: datetime) -> x509.Certificate:
-    """One certificate that shows `authority` to every live epoch.
+def find_cross(
+    state: State, authority: Authority, others: Sequence[Epoch], now: datetime, supplies: Supplies | None
+) -> x509.Certificate | PlannedCross:
+    """Returns a certificate that shows `authority` to every live epoch. A forecast has no `supplies`.
 
-    Only one: given two issuers of the same name, OpenSSL and BoringSSL follow the first and never come back.
+    There is only one because, given two issuers of one name, OpenSSL and BoringSSL follow the first and never return.
     """
     policy = state.policy
     strangers = [epoch for epoch in others if acceptance_lapses(SigningConfig(authority), [epoch], policy, now)]
     obstacle = "Citadel does not have the key of a root that every workload trusts, and no --cross-cert was given"
     if state.wanted.cross and authority == state.wanted.authority:
         try:
-            return _supplied(state, state.wanted.cross, strangers, now)
+            return _operators_cross(state, state.wanted.cross, strangers, now)
         except NoCrossing as why:
             obstacle = str(why)
 
@@ -50,13 +52,12 @@ def find_cross(state: State, authority: Authority, others: Sequence[Epoch], now:
     for issuer in (epoch.config.authority for epoch in others):
         if issuer.is_root and all(_trusts(epoch, issuer.root) for epoch in strangers):
             try:
-                return _sign(state, authority, issuer, now, now + max(3 * policy.lifetime, 2 * policy.reach))
+                need = _cross_need(state, authority, issuer, now, now + max(3 * policy.lifetime, 2 * policy.reach))
+                return PlannedCross(issuer.root, need.end) if supplies is None else supplied(need, supplies).certificate
             except InvalidPath as error:
                 obstacle = f"a cross-certificate would not verify ({error})"
             except Refusal as refusal:
                 obstacle = f"the key of {name_of(issuer.root)} cannot cross-sign ({refusal.detail})"
-                if issuer.key_id == current.authority.key_id:
-                    obstacle += f", and the slow path needs it too; {ONLY_AN_EMERGENCY}"
     raise NoCrossing(obstacle)
 
 
@@ -84,16 +85,17 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
         raise CitadelError(f"--cross-cert would not verify: {error}; or rotate without it, by the slow path") from None
 
 
-def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
+def with_bridge(state: State, leaving: Authority, now: datetime, supplies: Supplies) -> State:
     """The last use of a root's key. A running pilot-agent checks the CA against the root that it started with."""
     authority = state.newest.config.authority
     try:
         signer_path(authority.signer, authority.intermediates, [leaving.root], state.policy.trust_domain, now)
     except InvalidPath:
         try:
-            bridge = _sign(state, authority, leaving, now, min(authority.root.not_valid_after_utc, leaving.expiry))
+            need = _cross_need(state, authority, leaving, now, min(authority.root.not_valid_after_utc, leaving.expiry))
         except InvalidPath:
             return state
+        bridge = supplied(need, supplies).certificate
         older = [other for other in state.bridges if not same_authority(other, bridge)]
         return replace(state, bridges=(bridge, *older)[:MAX_BRIDGES])
     return state
@@ -102,7 +104,7 @@ def with_bridge(state: State, leaving: Authority, now: datetime) -> State:
 def serving_chain(state: State, now: datetime) -> Certificates:
     """The chain for the CA's own TLS certificate: that of a leaf, then back through earlier roots."""
     config = state.newest.config
-    chain, top = list(config.chain), config.cross or config.authority.root
+    chain, top = list(config.chain), config.signed_cross or config.authority.root
     for bridge in state.bridges:
         repeats = any(bridge.issuer == link.subject for link in (*chain, config.authority.root))
         if bridge.subject == top.issuer and now < bridge.not_valid_after_utc and not repeats:
@@ -110,7 +112,17 @@ def serving_chain(state: State, now: datetime) -> Certificates:
     return tuple(chain)
 
 
-def _supplied(state: State, cross: x509.Certificate, strangers: Sequence[Epoch], now: datetime) -> x509.Certificate:
+def servable_hosts(state: State, hosts: Sequence[str], now: datetime) -> list[str]:
+    """Leaves out the hosts that a name constraint forbids, since one of those would spoil the whole certificate."""
+    config = state.newest.config
+    chain = (*config.authority.path, *serving_chain(state, now))
+    above = [root for root in config.own_roots if any(issued_by(link, root) for link in chain)]
+    return allowed_hosts(hosts, (*chain, *above)) or list(hosts)
+
+
+def _operators_cross(
+    state: State, cross: x509.Certificate, strangers: Sequence[Epoch], now: datetime
+) -> x509.Certificate:
     """It cannot be renewed, so it must last until the old leaves are gone, wherever that date is known."""
     config, policy = SigningConfig(state.wanted.authority, cross), state.policy
     for epoch in strangers:
@@ -126,7 +138,7 @@ def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
     return any(same_authority(root, trusted) for trusted in epoch.config.own_roots)
 
 
-def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> x509.Certificate:
+def _cross_need(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> Copy:
     """Checks first, so that a root key never signs what would not verify. The new root stands in for its copy."""
     check_dates((*authority.path, issuer.root), now)
     check_crossing((*authority.path, issuer.root), state.policy)
@@ -134,8 +146,4 @@ def _sign(state: State, authority: Authority, issuer: Authority, now: datetime, 
         named = extension(below, x509.AuthorityKeyIdentifier)
         if named and named.authority_cert_serial_number is not None:
             raise InvalidPath(f"{name_of(below)} names its root by serial number")
-    key = open_key(state.keys[issuer.key_id], issuer.root)
-    cross = cross_sign(authority.root, issuer.root, key, state.surely_past(now), end)
-    if not issued_by(cross, issuer.root):
-        raise InvalidPath(f"the stored key is not that of {name_of(issuer.root)}")
-    return cross
+    return Copy(authority.root, issuer.root, state.keys[issuer.key_id], state.surely_past(now), end)

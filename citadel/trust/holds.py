@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
-from citadel.keys.manager import in_hsm
+from citadel.pki.keys import in_hsm
 from citadel.trust.state import Epoch, Policy, State
 
 

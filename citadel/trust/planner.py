@@ -9,14 +9,16 @@ from citadel.pki.certificates import label_of
 from citadel.pki.keys import key_id
 from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
+from citadel.trust.needs import Need, Supplies, Unmet, supplied
 from citadel.trust.revocation import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
 from citadel.trust.state import Epoch, SigningConfig, State
 from citadel.trust.targets import (
     generated_target,
+    renewal,
     renewal_time,
     renewed_target,
-    successor_policy,
+    successor,
     unfit_to_sign,
     with_target,
 )
@@ -24,34 +26,42 @@ from citadel.trust.targets import (
 _MAX_RETIRED = 64
 
 
-def plan(state: State, now: datetime) -> State:
-    return _retire(advance(_renew_when_due(_replaced_by(state, now), now), now), now)
+def plan(state: State, now: datetime, supplies: Supplies, *, clock_in_doubt: bool = False) -> State | Need:
+    """Returns the state after every step that is due, or else the first thing that must be signed for them."""
+    try:
+        if clock_in_doubt:
+            return _plan_in_doubt(state, now, supplies)
+        state = _renew_when_due(_replaced_by(state, now), now, supplies)
+        return _retire(advance(state, now, supplies), now, supplies)
+    except Unmet as unmet:
+        return unmet.need
 
 
-def plan_in_doubt(state: State, now: datetime) -> State:
-    """Only the steps that do no harm if `now` turns out to be far ahead. None of them counts on a leaf having ended."""
+def _plan_in_doubt(state: State, now: datetime, supplies: Supplies) -> State:
+    """Takes only the steps that do no harm if `now` turns out to be far ahead. None counts on a leaf having ended."""
     if now < state.newest.config.authority.expiry:
         unsure = [epoch for epoch in state.older_live(state.surely_past(now)) if not epoch.held]
         if any(epoch.config.authority.expiry <= now for epoch in state.epochs):
             return state
         # Holding them for this one step makes the planner keep all that their leaves would need.
-        state = advance(_holding(state, unsure, held=True), now)
+        state = advance(_holding(state, unsure, held=True), now, supplies)
         return _holding(state, unsure, held=False)
     if state.rotating or not state.wanted.authority.is_root:
         return state
     # The renewed root is valid at either time, so it can take the place of its old copy.
-    state = with_target(state, *renewed_target(state, now), now, "The root has expired")
-    return state.with_epoch(
-        replace(state.newest, config=replace(state.newest.config, authority=state.wanted.authority))
+    state = with_target(
+        state, *renewed_target(state, supplied(renewal(state, now), supplies)), now, "The root has expired"
     )
+    renewed = replace(state.newest.config, authority=state.wanted.authority)
+    return state.with_epoch(replace(state.newest, config=renewed))
 
 
-def advance(state: State, now: datetime) -> State:
+def advance(state: State, now: datetime, supplies: Supplies | None) -> State:
     """Opens the epoch nearest to what is wanted that keeps rule 2, unless the newest already is that one."""
     policy, newest = state.policy, state.newest
     outgoing = replace(newest, replaced=now, held=newest.held or policy.hold, published=policy.publishing)
     others = [epoch for epoch in (*state.epochs[:-1], outgoing) if now < epoch.live_until(policy.margin)]
-    for config, note in _configs(state, others, now):
+    for config, note in _configs(state, others, now, supplies):
         if config == newest.config:
             return state
         if not may_join(config, others, policy, now):
@@ -96,19 +106,21 @@ def _replaced_by(state: State, now: datetime) -> State:
     return state
 
 
-def _renew_when_due(state: State, now: datetime) -> State:
+def _renew_when_due(state: State, now: datetime, supplies: Supplies) -> State:
     due = renewal_time(state.wanted, state.policy)
     if due is None or now < due:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
     if state.wanted.generated and now < state.wanted.authority.expiry:
-        target, key = generated_target(successor_policy(state), now, state.surely_past(now))
+        target, key = generated_target(supplied(successor(state, now), supplies))
     else:
-        target, key = renewed_target(state, now)
+        target, key = renewed_target(state, supplied(renewal(state, now), supplies))
     return with_target(state, target, key, now, "The root is near its end")
 
 
-def _configs(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[tuple[SigningConfig, str]]:
+def _configs(
+    state: State, others: Sequence[Epoch], now: datetime, supplies: Supplies | None
+) -> Iterator[tuple[SigningConfig, str]]:
     """Nearest first: the wanted signer, then each signer still in use, with a note on why it is no nearer."""
     wanted = state.wanted
     signers = [epoch.config.authority for epoch in reversed(others)]
@@ -132,7 +144,7 @@ def _configs(state: State, others: Sequence[Epoch], now: datetime) -> Iterator[t
         yield config, note
         if acceptance_lapses(config, others, state.policy, now):
             try:
-                yield replace(config, cross=find_cross(state, authority, others, now)), note
+                yield replace(config, cross=find_cross(state, authority, others, now, supplies)), note
             except NoCrossing as why:
                 note = note or f". This is the slow path: {why}"
 
@@ -154,7 +166,7 @@ def _only_renews_cross(state: State, config: SigningConfig) -> bool:
     )
 
 
-def _retire(state: State, now: datetime) -> State:
+def _retire(state: State, now: datetime, supplies: Supplies) -> State:
     """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
     before, live = state, state.live(now)
     needed = {state.wanted.authority.key_id, *(epoch.config.authority.key_id for epoch in live)}
@@ -162,11 +174,10 @@ def _retire(state: State, now: datetime) -> State:
     for name, last in {epoch.config.authority.key_id: epoch for epoch in ended}.items():
         authority = last.config.authority
         # A root that never stood alone was aborted, and no client can have started with only that one.
-        if authority.is_root and any(
-            each.config.stands_alone for each in ended if each.config.authority.key_id == name
-        ):
+        stood_alone = any(each.config.stands_alone for each in ended if each.config.authority.key_id == name)
+        if authority.is_root and stood_alone:
             try:
-                state = with_bridge(state, authority, now)
+                state = with_bridge(state, authority, now, supplies)
             except Refusal:
                 # Its HSM may be back soon. If not, a bridge is a convenience that nothing else may wait for.
                 if now < last.live_until(state.policy.margin) + state.policy.margin:

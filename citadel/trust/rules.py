@@ -10,9 +10,10 @@ from datetime import datetime, timedelta
 
 from citadel.durations import format_time
 from citadel.errors import CannotSign, Unavailable
+from citadel.pki.authority import Authority
 from citadel.pki.certificates import earliest_expiry, name_of
 from citadel.pki.paths import Certificates, InvalidPath, signer_path
-from citadel.trust.state import Epoch, Policy, SigningConfig, State
+from citadel.trust.state import Epoch, PlannedCross, Policy, SigningConfig, State
 
 _SHORTEST_CUT_LEAF = timedelta(minutes=5)
 
@@ -20,9 +21,13 @@ _SHORTEST_CUT_LEAF = timedelta(minutes=5)
 def accepted_until(config: SigningConfig, bundle: Certificates, policy: Policy, now: datetime) -> datetime:
     """Until when a holder of `bundle` verifies the leaves of `config`; `now` if it does not."""
     try:
-        return earliest_expiry(signer_path(config.authority.signer, config.chain, bundle, policy.trust_domain, now))
+        path = signer_path(config.authority.signer, config.chain, bundle, policy.trust_domain, now)
     except InvalidPath:
+        if isinstance(cross := config.cross, PlannedCross):
+            through_signer = accepted_until(SigningConfig(Authority.of_root(cross.signer)), bundle, policy, now)
+            return max(now, min(through_signer, cross.not_valid_after_utc, config.authority.expiry))
         return now
+    return earliest_expiry(path)
 
 
 def accepts(bundle: Certificates, epoch: Epoch, policy: Policy, now: datetime) -> bool:

@@ -58,19 +58,35 @@ class Target:
 
 
 @dataclass(frozen=True, slots=True)
+class PlannedCross:
+    """Stands in a forecast for a cross-certificate that nobody has signed. It is never stored."""
+
+    signer: x509.Certificate
+    not_valid_after_utc: datetime
+
+    @property
+    def issuer(self) -> x509.Name:
+        return self.signer.subject
+
+
+@dataclass(frozen=True, slots=True)
 class SigningConfig:
     """One way of answering a signing request: who signs, the chain sent with each leaf, and the roots to trust."""
 
     authority: Authority
-    cross: x509.Certificate | None = None
+    cross: x509.Certificate | PlannedCross | None = None
     guests: Certificates = ()
     """Roots trusted only for the length of a rotation."""
     extra_roots: Certificates = ()
     """Others' roots. No rule counts on them, so they change without a new epoch."""
 
     @property
+    def signed_cross(self) -> x509.Certificate | None:
+        return None if isinstance(self.cross, PlannedCross) else self.cross
+
+    @property
     def chain(self) -> Certificates:
-        return (*self.authority.intermediates, *([self.cross] if self.cross else []))
+        return (*self.authority.intermediates, *([self.signed_cross] if self.signed_cross else []))
 
     @property
     def own_roots(self) -> Certificates:
@@ -172,6 +188,11 @@ class State:
     @property
     def newest(self) -> Epoch:
         return self.epochs[-1]
+
+    @property
+    def signing_key(self) -> str:
+        """The reference of the key that signs leaves."""
+        return self.keys[self.newest.config.authority.key_id]
 
     @property
     def rotating(self) -> bool:

@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 from cryptography import x509
 
 from citadel.durations import format_time
-from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of
 from citadel.trust.admission import certificate_problems
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
+from citadel.trust.codec import format_of
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
@@ -82,10 +82,7 @@ def forecast(state: State, now: datetime) -> list[Step]:
     steps: list[Step] = []
     conditional = False
     for _ in range(_MAX_STEPS):
-        try:
-            moved = advance(state, now)
-        except CitadelError as error:
-            return [*steps, Step(now, f"The rest cannot be worked out from here: {error}", conditional)]
+        moved = advance(state, now, None)
         if moved.newest.number != state.newest.number:
             steps.append(Step(now, moved.history[-1].text, conditional))
         state = moved
@@ -113,8 +110,8 @@ def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
         found |= dict.fromkeys(config.bundle, "root")
     for epoch in state.epochs:
         found |= {certificate: "retiring" for certificate in epoch.config.authority.path if certificate not in found}
-    if state.newest.config.cross:
-        found[state.newest.config.cross] = "cross"
+    if cross := state.newest.config.signed_cross:
+        found[cross] = "cross"
     found |= dict.fromkeys(state.bridges, "bridge")
     return [(role, certificate) for certificate, role in found.items()]
 
@@ -165,6 +162,13 @@ def warnings(state: State, now: datetime) -> list[str]:
     if state.publication_problem:
         found.append(f"publishing: {state.publication_problem}")
     return found
+
+
+def format_warning(before: State, after: State) -> list[str]:
+    """Warns of a change that replicas of an earlier release could not read."""
+    if format_of(after) <= format_of(before):
+        return []
+    return [f"this moves the state to format {format_of(after)}, so replicas of an earlier release will stop signing"]
 
 
 def _in_the_way(state: State, now: datetime) -> list[Epoch]:

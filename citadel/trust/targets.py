@@ -9,18 +9,17 @@ from cryptography import x509
 from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
 from citadel.keys.hsm_uri import HsmUri
-from citadel.keys.manager import create_key, in_hsm, open_key
 from citadel.pki.authority import Authority
-from citadel.pki.builders import make_root, renew_root
 from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, gaps, revoked
-from citadel.pki.keys import key_id
+from citadel.pki.keys import in_hsm, key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
 from citadel.trust.admission import check_change, check_material
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross
 from citadel.trust.extra_roots import without_barred
+from citadel.trust.needs import Copy, NewRoot, Signed
 from citadel.trust.revocation import check_still_in_force, crls_in_force, with_crls
 from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
 
@@ -28,12 +27,21 @@ MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
 
 
-def generated_target(policy: Policy, now: datetime, start: datetime | None = None) -> tuple[Target, str]:
-    """A new root that is valid from `start`, and the reference to its key."""
-    start = start or now
-    reference, key = create_key(policy.key_type, policy.key_store)
-    root = make_root(key, policy.trust_domain, start, now - start + policy.root_lifetime)
-    return Target(Authority.of_root(root), generated=True), reference
+def first_root(policy: Policy, now: datetime) -> NewRoot:
+    return NewRoot(policy.trust_domain, policy.key_type, policy.key_store, now, now + policy.root_lifetime)
+
+
+def successor(state: State, now: datetime) -> NewRoot:
+    """The root that follows the wanted signer. A key in an HSM is never succeeded by one in the state."""
+    need, key = first_root(state.policy, now), state.keys[state.wanted.authority.key_id]
+    if in_hsm(key) and not need.key_store:
+        need = replace(need, key_store=str(HsmUri.parse(key).without_key()))
+    return replace(need, start=state.surely_past(now))
+
+
+def generated_target(root: Signed) -> tuple[Target, str]:
+    """Returns the target for a new root, and the reference of its key."""
+    return Target(Authority.of_root(root.certificate), generated=True), root.key
 
 
 def renewal_time(target: Target, policy: Policy) -> datetime | None:
@@ -45,26 +53,21 @@ def renewal_time(target: Target, policy: Policy) -> datetime | None:
     return authority.expiry - _RENEW_AT * life
 
 
-def successor_policy(state: State) -> Policy:
-    """A key that is in a token is never succeeded by one in the state."""
-    key = state.keys[state.wanted.authority.key_id]
-    if state.policy.key_store or not in_hsm(key):
-        return state.policy
-    return replace(state.policy, key_store=str(HsmUri.parse(key).without_key()))
-
-
-def renewed_target(state: State, now: datetime) -> tuple[Target, str]:
+def renewal(state: State, now: datetime) -> Copy:
+    """The wanted root again, with its own key and new dates."""
     authority = state.wanted.authority
     if not authority.is_root:
         raise CitadelError(
             f"{name_of(authority.signer)} is an intermediate, which only its issuer can renew: use --to with new files"
         )
-    reference = state.keys[authority.key_id]
-    start = state.surely_past(now)
-    lifetime = now - start + state.policy.root_lifetime
-    root = renew_root(authority.root, open_key(reference, authority.root), start, lifetime)
-    roots = tuple(dict.fromkeys(root if same_authority(other, root) else other for other in authority.roots))
-    return replace(state.wanted, authority=Authority((root,), roots)), reference
+    key, end = state.keys[authority.key_id], now + state.policy.root_lifetime
+    return Copy(authority.root, authority.root, key, state.surely_past(now), end)
+
+
+def renewed_target(state: State, renewed: Signed) -> tuple[Target, str]:
+    root = renewed.certificate
+    roots = tuple(dict.fromkeys(root if same_authority(old, root) else old for old in state.wanted.authority.roots))
+    return replace(state.wanted, authority=Authority((root,), roots)), renewed.key
 
 
 def supplied_target(state: State, material: Material, cross: x509.Certificate | None = None) -> Target:
@@ -120,6 +123,13 @@ def _with_key(state: State, name: str, reference: str) -> State:
     if state.keys.get(name, reference) != reference:
         return replace(state, moved_keys={**moved, name: reference})
     return replace(state, keys={**state.keys, name: reference}, moved_keys=moved)
+
+
+def with_moved_key(state: State, authority: Authority, now: datetime) -> State:
+    """Takes the new reference of a key, once a replica has signed with it."""
+    moved = dict(state.moved_keys)
+    state = replace(state, keys={**state.keys, authority.key_id: moved.pop(authority.key_id)}, moved_keys=moved)
+    return state.noting(now, f"The key of {label_of(authority.signer)} is used from its new place")
 
 
 def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | None:

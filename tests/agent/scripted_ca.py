@@ -11,11 +11,12 @@ from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateRespo
 from citadel.addresses import Address
 from citadel.agent.identity import Identity
 from citadel.durations import utc_now
-from citadel.pki.builders import LeafSigner, Validity, make_root
+from citadel.pki.builders import Validity
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.spiffe import SpiffeId
+from tests.testbed.builders import LeafSigner, make_root
 from tests.testbed.process import free_port
 
 DAY = timedelta(days=1)

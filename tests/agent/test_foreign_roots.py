@@ -2,10 +2,10 @@
 
 from cryptography import x509
 
-from citadel.pki.builders import LeafSigner
 from tests.agent.clients import renew
 from tests.agent.scripted_ca import Root
 from tests.testbed.authorities import make_ca
+from tests.testbed.builders import LeafSigner
 
 
 def root_named(subject):

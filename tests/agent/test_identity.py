@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from citadel.agent.identity import Identity, handover
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
-from citadel.pki.builders import Validity, cross_sign
+from citadel.pki.builders import Validity
 from citadel.pki.keys import generate_key
 from tests.agent.scripted_ca import DAY, WEB, Root, pem
+from tests.testbed.builders import cross_sign
 
 OLD, NEW, KEY, NOW = Root(), Root(), generate_key(), utc_now()
 LEAF = NEW.leaf(KEY.public_key(), now=NOW)

@@ -16,13 +16,14 @@ from citadel.auth.settings import AuthSettings
 from citadel.durations import utc_now
 from citadel.errors import Unauthenticated
 from citadel.pki.authority import Authority
-from citadel.pki.builders import LeafSigner, Validity, cross_sign, make_root
+from citadel.pki.builders import Validity
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import targets
 from citadel.trust.state import SigningConfig
+from tests.testbed.builders import LeafSigner, cross_sign, make_root, new_target
 from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
 NOW, DAY = utc_now(), timedelta(days=1)
@@ -156,7 +157,7 @@ def test_no_subject_can_add_a_field(subject):
 
 async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
     state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
-    state = targets.emergency(state, *targets.generated_target(state.policy, NOW), None, NOW)
+    state = targets.emergency(state, *new_target(state, NOW), None, NOW)
     headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
     async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:
         verdicts = [await gate.verdict(headers=forwarded(header), peer="10.1.2.3") for header in headers]

@@ -9,9 +9,9 @@ from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import denials as deny_list
 from citadel.trust import targets
-from citadel.trust.adoption import generated_state
 from citadel.trust.codec import decode, encode
 from citadel.trust.state import Denial, Policy
+from tests.testbed.builders import new_state, new_target
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)
@@ -41,7 +41,7 @@ def refused(*denials, now=NOW):
 
 @pytest.fixture
 def state():
-    return generated_state(Policy(), (), {}, NOW)
+    return new_state(Policy(), NOW)
 
 
 @pytest.mark.parametrize(
@@ -107,4 +107,4 @@ def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
 
 def test_denials_outlast_an_emergency_rotation(state):
     state = deny_list.with_denial(state, denial("node", "n1"), NOW)
-    assert targets.emergency(state, *targets.generated_target(state.policy, NOW), None, NOW).denials == state.denials
+    assert targets.emergency(state, *new_target(state, NOW), None, NOW).denials == state.denials

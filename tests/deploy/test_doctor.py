@@ -14,9 +14,9 @@ from citadel.kube.client import connect
 from citadel.pki.certificates import certificates_pem
 from citadel.publish.istiod import istiod_files, istiod_hosts
 from citadel.publish.objects import root_config_maps
-from citadel.trust.adoption import generated_state
 from citadel.trust.state import Policy
 from tests.testbed.authorities import make_ca, pem
+from tests.testbed.builders import new_state
 from tests.testbed.mesh import Mesh, add_pod, istio_pod
 from tests.testbed.process import citadel
 
@@ -25,7 +25,7 @@ class Patient(Mesh):
     def __init__(self, cluster, folder):
         super().__init__(cluster, folder)
         self.shop, self.now = self.add_namespace(), utc_now()
-        self.trust = generated_state(Policy(publishing=True), (), {}, self.now)
+        self.trust = new_state(Policy(publishing=True), self.now)
         self.auth = AuthSettings(istio_namespace=self.system, trusted_node_accounts=(f"{self.system}/ztunnel",))
         self.istiod_env = {"ENABLE_CA_SERVER": "false", "REVISION": "canary", "CLUSTER_ID": "Kubernetes"}
         self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}

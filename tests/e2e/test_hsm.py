@@ -13,6 +13,15 @@ from tests.testbed.ca import Ca, leaf_of, refusal_of
 from tests.testbed.process import citadel, wait_for
 from tests.testbed.softhsm import SoftHsm
 
+NO_SIGNATURES = """
+from citadel.errors import CitadelError
+from citadel.keys import hsm
+
+def refuse(*_):
+    raise CitadelError("the HSM signed")
+
+hsm._HsmKey._sign = refuse
+"""
 QUICK = "--default-ttl", "4s", "--rotation-margin", "1s"
 
 
@@ -138,14 +147,15 @@ def test_a_root_that_could_not_be_stored_leaves_no_second_key_in_the_token(hsm):
     script = """
 import sys
 from citadel.durations import utc_now
-from citadel.keys.manager import open_key
+from citadel.ca.signer import meet
+from citadel.keys.hsm import HsmKeys
 from citadel.trust.state import Policy
-from citadel.trust.targets import generated_target
+from citadel.trust.targets import first_root
 
-policy = Policy(key_store=sys.argv[1])
-(_, lost), (target, stored) = generated_target(policy, utc_now()), generated_target(policy, utc_now())
-open_key(stored, target.authority.root)
-assert lost == stored != generated_target(policy, utc_now())[1]
+need = first_root(Policy(key_store=sys.argv[1]), utc_now())
+lost, stored = meet(need), meet(need)
+HsmKeys().open(stored.key, stored.certificate.public_key())
+assert lost.key == stored.key != meet(need).key
 """
     subprocess.run([sys.executable, "-c", script, hsm.uri()], env={**os.environ, **hsm.env}, check=True, timeout=60)
     assert len(hsm.private_keys()) == 2
@@ -165,3 +175,26 @@ def test_check_names_what_is_wrong_with_a_key_in_a_token(tmp_path, hsm):
         result = citadel("check", with_uri(signer, tmp_path / "files", uri), env=hsm.env, check=False)
         assert message in result.stdout + result.stderr
         assert (result.returncode == 0) == (uri == good)
+
+
+def test_reports_sign_nothing_and_status_needs_no_hsm(tmp_path, hsm):
+    signer = make_ca("Signer", make_ca("Root"))
+    files = with_uri(signer, tmp_path / "files", hsm.import_key("signer", signer.key))
+    with Ca(tmp_path, "--key-store", hsm.uri(), env=hsm.env) as ca:
+        ca.process.stop()
+        (tmp_path / "sitecustomize.py").write_text(NO_SIGNATURES)
+        env = hsm.env | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+        for flags in ([], ["--same-key"], ["--to", files]):
+            assert "Epoch 2" in ca.run("root", "rotate", "--dry-run", *flags, env=env).stdout
+        assert "with a cross-certificate" in ca.run("check", files, env=env).stdout
+        assert "the HSM signed" in ca.run("root", "rotate", "--same-key", "--yes", env=env, check=False).stderr
+        assert len(hsm.private_keys()) == 2
+
+        assert '"kind": "trial"' in ca.run("root", "rotate", "--to", files, "--yes", env=hsm.env).stderr
+        with hsm.unplugged():
+            report = json.loads(ca.run("root", "status", "--output", "json", env=hsm.env).stdout)
+            assert ["cross-certificate" in step["text"] for step in report["to_come"]] == [True, False]
+            assert "matches no tokens" in citadel("check", files, env=hsm.env, check=False).stderr
+            plain = make_ca("Other").save(tmp_path / "plain")
+            plan = ca.run("root", "rotate", "--to", plain, "--dry-run", env=hsm.env).stdout
+            assert "only `citadel root rotate --emergency` is left" in plan

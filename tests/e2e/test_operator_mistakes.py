@@ -12,6 +12,7 @@ from citadel.store.folder import FolderStore
 from citadel.trust import targets
 from citadel.trust.state import Denial
 from tests.testbed.authorities import make_ca, pem
+from tests.testbed.builders import new_target
 from tests.testbed.ca import Ca, sign
 from tests.testbed.gate import served, spiffe
 from tests.testbed.process import wait_for
@@ -24,7 +25,7 @@ def change(ca, how):
 
 
 def emergency(state, now):
-    return targets.emergency(state, *targets.generated_target(state.policy, now), None, now)
+    return targets.emergency(state, *new_target(state, now), None, now)
 
 
 def denial(state, now):

@@ -7,9 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
-from citadel.ca.signer import issue_server_certificate, prepare_issuer, servable_hosts
+from citadel.ca.signer import Issuer, sign_server
 from citadel.errors import CitadelError
-from citadel.pki.builders import Validity
 from citadel.pki.crl import crls_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key, key_pem
@@ -17,6 +16,7 @@ from citadel.pki.material import read_material
 from citadel.pki.paths import check_dates
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.adoption import adopted_state
+from citadel.trust.crossing import servable_hosts
 from citadel.trust.revocation import crl_problems, crls_in_force
 from citadel.trust.state import Policy
 from tests.pki.traits import TRAITS, hierarchy_with
@@ -53,12 +53,12 @@ def served(files, partial_chain):
     material = read_material(files, POLICY.trust_domain, now)
     check_dates(material.authority.path, now)
     state = adopted_state(POLICY, material, (), {}, now)
-    issuer = prepare_issuer(state.newest.config, material.key, POLICY.trust_domain, now)
+    issuer = Issuer(state.newest.config, material.key, POLICY.trust_domain, now)
     identity, csr = SpiffeId(POLICY.trust_domain, "shop", "web"), VerifiedCsr(key.public_key(), wants_common_name=True)
-    leaf = issuer.signer.sign_workload(identity, csr, Validity.between(now, now + timedelta(hours=1)))
+    leaf = issuer.sign(identity, csr, now, now + timedelta(hours=1), {})
     *links, roots = (element.encode() for element in issuer.reply_tail)
     workload = Peer(pem(leaf) + b"".join(links), key_pem(key), roots, crls_pem(crls_in_force(state)), partial_chain)
-    own = issue_server_certificate(state, servable_hosts(state, HOSTS, now), timedelta(hours=1), now)
+    own = sign_server(state, "ca-tls", servable_hosts(state, HOSTS, now), timedelta(hours=1), now)
     return [workload, replace(workload, chain=own.chain_pem, key=own.key_pem)], "; ".join(crl_problems(state, now))
 
 

@@ -16,12 +16,13 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pkilint.bin import lint_pkix_cert
 
 from citadel.errors import CannotSign
-from citadel.pki.builders import LeafSigner, Validity, cross_sign, make_root, renew_root
+from citadel.pki.builders import Validity
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.lint import RULES, Intent, lint, lint_leaf
 from citadel.pki.spiffe import SpiffeId
 from tests.testbed.authorities import YEAR, pem, rsa_key
+from tests.testbed.builders import LeafSigner, cross_sign, make_root, renew_root
 
 NOW = datetime(2030, 1, 1, 12, 0, 0, 900_000, UTC)
 SECOND, DAY = timedelta(seconds=1), timedelta(days=1)
@@ -133,7 +134,7 @@ CONSTRAINTS = x509.NameConstraints([x509.DNSName("example.com")], None)
 NARROW = rebuilt(ROOT, x509.BasicConstraints(True, 1), CONSTRAINTS, x509.ExtendedKeyUsage(TLS), usage("key_cert_sign"))
 PRINTABLE = root_named(named("Root", _ASN1Type.PrintableString))
 ADOPTED = {
-    "Citadel's own": ROOT,
+    "Citadel's own": make_root(KEY, "other.example", NOW, YEAR),
     "only keyCertSign, as istiod's": rebuilt(ROOT, usage("key_cert_sign")),
     "no key identifier": rebuilt(ROOT, without=[x509.SubjectKeyIdentifier]),
     "a key identifier that is no hash": rebuilt(ROOT, x509.SubjectKeyIdentifier(b"\1"), critical=False),
@@ -319,7 +320,4 @@ def test_pkilint_accepts_what_the_builders_make(name, tmp_path, capsys):
     codes = {finding["code"] for result in results for finding in result["finding_descriptions"]}
     # pkilint takes every spiffe:// name for a malformed URI.
     known = {"pkix.invalid_uri_syntax"} if wanted.kind == "workload" else set()
-    if name == "workload with a common name":
-        # The alternative name is always critical, though RFC 5280 4.2.1.6 advises against that beside a subject.
-        known.add("pkix.san_extension_is_critical_non_empty_subject")
     assert codes == known

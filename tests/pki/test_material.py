@@ -22,7 +22,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from hypothesis import given
 from hypothesis import strategies as st
 
-from citadel.ca.signer import prepare_issuer
+from citadel.ca.signer import Issuer
 from citadel.pki.material import read_material
 from citadel.pki.pem import BadFile
 from citadel.trust.state import SigningConfig
@@ -47,7 +47,7 @@ def problem(files, passphrase=None):
 
 
 def issuer_of(material):
-    return prepare_issuer(SigningConfig(material.authority), material.key, "cluster.local", datetime.now(UTC))
+    return Issuer(SigningConfig(material.authority), material.key, "cluster.local", datetime.now(UTC))
 
 
 def rewrapped(text, width):

@@ -2,14 +2,17 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from citadel.trust import status
+from citadel.trust import codec, status
 from citadel.trust.codec import FORMAT, DamagedState, decode, encode
 from tests.trust.world import DAY
 
@@ -17,9 +20,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMAT_1 = (FIXTURES / "state-1.json").read_bytes()
 
 
-def test_every_format_has_a_fixture():
+def test_every_format_that_can_be_written_has_a_fixture():
     formats = {json.loads(path.read_bytes())["format"] for path in FIXTURES.glob("state-*.json")}
-    assert formats == set(range(1, FORMAT + 1))
+    assert formats == set(range(1, max(field.format for field in codec._OPTIONAL.values()) + 1))
 
 
 def test_format_1_opens_whole():
@@ -68,3 +71,22 @@ def test_any_changed_field_gives_a_message_or_a_state_that_can_be_stored(data):
     with suppress(DamagedState):
         state = decode(json.dumps(document).encode(), "here")
         assert decode(encode(state), "again") == state
+
+
+def test_a_field_that_safety_depends_on_moves_the_state_to_format_2_while_it_is_set(monkeypatch):
+    plain = decode(FORMAT_1, "fixture")
+    marked = replace(plain, retired=("a key",))
+    assert (json.loads(encode(marked))["format"], status.format_warning(plain, marked)) == (1, [])
+    monkeypatch.setitem(codec._OPTIONAL, "retired", codec._OPTIONAL["retired"]._replace(format=2))
+    assert [json.loads(encode(state))["format"] for state in (plain, marked)] == [1, 2]
+    assert decode(encode(marked), "here") == marked
+    assert "replicas of an earlier release will stop" in status.format_warning(plain, marked)[0]
+
+
+@pytest.mark.parametrize("where", [[], ["policy"], ["wanted"], ["epochs", 1], ["denials", 0]], ids=str)
+def test_an_unknown_field_is_dropped_from_format_1_and_refused_from_format_2_on(where):
+    document = json.loads(FORMAT_1)
+    reduce(getitem, where, document)["revoked"] = ["01"]
+    assert decode(json.dumps(document).encode(), "here") == decode(FORMAT_1, "fixture")
+    with pytest.raises(DamagedState, match="from a later Citadel: upgrade"):
+        decode(json.dumps(document | {"format": 2}).encode(), "here")

@@ -13,9 +13,9 @@ GENERATE = """
 import sys
 from types import SimpleNamespace
 from pkcs11 import Attribute
+from tests.testbed.builders import make_root
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
-from citadel.pki.builders import make_root
 from citadel.keys import hsm
 from datetime import timedelta
 
@@ -36,7 +36,7 @@ def altered(session):
 generate = hsm._generate
 hsm._generate = lambda session, *args: generate(altered(session), *args)
 try:
-    root = make_root(hsm.generate_hsm_key(uri, key_type)[1], "cluster.local", utc_now(), timedelta(1))
+    root = make_root(hsm.HsmKeys().generate(uri, key_type)[1], "cluster.local", utc_now(), timedelta(1))
 except CitadelError as error:
     print(error)
 else:

@@ -8,8 +8,7 @@ from structlog.testing import capture_logs
 
 from citadel.ca import signer as signing
 from citadel.errors import Unavailable
-from citadel.keys.manager import open_key
-from citadel.trust import crossing, status
+from citadel.trust import status
 from citadel.trust.denials import denial_key, with_denial, without_denial
 from citadel.trust.state import MAX_HISTORY, Denial
 from tests.testbed.authorities import pem
@@ -37,15 +36,14 @@ def warnings(world):
 @pytest.fixture
 def lost_keys(monkeypatch):
     """The certificates whose keys are in an HSM that does not answer."""
-    lost = set()
+    lost, open_key = set(), signing._open
 
     def open_unless_lost(reference, certificate):
         if certificate in lost:
             raise Unavailable("token_unavailable", "the HSM is gone")
         return open_key(reference, certificate)
 
-    for module in (crossing, signing):
-        monkeypatch.setattr(module, "open_key", open_unless_lost)
+    monkeypatch.setattr(signing, "_open", open_unless_lost)
     return lost
 
 
@@ -169,7 +167,7 @@ def test_a_key_keeps_its_old_place_until_a_replica_has_signed_from_the_new_one(w
         world.wait(2 * DAY)
         assert (world.state.keys, world.issue().end) == (keys, world.now + DAY)
         assert "its old one stays in use" in warnings(world)
-        patch.setattr(signing, "open_key", lambda reference, certificate: signer.key)
+        patch.setattr(signing, "_open", lambda reference, certificate: signer.key)
         world.sync()
     assert (list(world.state.keys.values()), "new place" in warnings(world)) == ([UNREACHABLE.decode()], False)
 
@@ -178,7 +176,6 @@ def test_with_the_signing_root_lost_a_rotation_says_that_only_an_emergency_is_le
     world.start()
     lost_keys.add(world.shape()[0])
     world.rotate()
-    assert "only `citadel root rotate --emergency` is left" in status.forecast(world.state, world.now)[0].text
     world.sync()
     (blocker,) = status.blockers(world.state, world.now)
     assert "only `citadel root rotate --emergency` is left" in blocker.text

@@ -7,7 +7,7 @@ import pytest
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.server.tls import OwnCertificate
-from citadel.trust.adoption import restored_state
+from citadel.trust.recovery import restored_state
 from citadel.trust.status import warnings
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
@@ -257,6 +257,6 @@ def test_a_failing_key_stops_the_plan_but_not_the_horizon(world, monkeypatch):
 
     world.start()
     world.rotate()
-    monkeypatch.setattr("citadel.trust.crossing.open_key", broken)
+    monkeypatch.setattr("citadel.ca.signer._open", broken)
     world.wait(HOUR)
     assert (len(world.state.epochs), world.issue().end) == (1, world.now + DAY)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from cryptography import x509
 
-from citadel.ca.signer import issue_server_certificate
+from citadel.ca.signer import sign_server
 from citadel.errors import CannotSign, CitadelError
 from citadel.pki.certificates import extension
 from citadel.trust import holds, status, targets
@@ -273,11 +273,11 @@ def test_the_cas_own_chain_verifies_under_each_of_the_last_four_roots(world):
     for _ in range(MAX_BRIDGES + 1):
         roots.append(world.rotate())
         world.sync()
-        own = issue_server_certificate(world.state, ["localhost"], DAY, world.now)
+        own = sign_server(world.state, "ca-tls", ["localhost"], DAY, world.now)
         assert all(openssl_accepts(own.chain_pem, pem(root), world.now) for root in roots[-2:])
         world.wait(STEP)
     world.wait(YEAR)
-    own = issue_server_certificate(world.state, ["localhost"], DAY, world.now)
+    own = sign_server(world.state, "ca-tls", ["localhost"], DAY, world.now)
     assert [openssl_accepts(own.chain_pem, pem(root), world.now) for root in roots] == [False] + [True] * 5
     assert world.issue().chain == ()
 
@@ -322,7 +322,7 @@ def test_an_adopted_root_is_renewed_with_its_own_key_subject_and_identifier(worl
 def test_an_intermediate_is_never_renewed_by_citadel(world):
     adopt(world, world.intermediate("A"))
     with pytest.raises(CitadelError, match="only its issuer can renew"):
-        targets.renewed_target(world.state, world.now)
+        targets.renewal(world.state, world.now)
 
 
 @pytest.mark.parametrize("origin", ["generated", "adopted", "expired before adoption"])

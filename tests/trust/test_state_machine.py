@@ -8,6 +8,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from citadel.ca.signer import meet
 from citadel.errors import CitadelError, Refusal
 from citadel.trust import holds, planner, rules, status, targets
 from citadel.trust.clock import ClockCheck
@@ -21,6 +22,10 @@ SPANS = st.sampled_from(
 FAULTS = st.sampled_from(["cut off", None, "read only", "replies lost"])
 CLOCK_ERRORS = st.sampled_from([365 * DAY, -2 * DAY, 2 * DAY, HOUR, -HOUR, 9 * 365 * DAY, 11 * 365 * DAY])
 LIFETIMES = st.sampled_from([HOUR, DAY, DAY, 5 * DAY])
+
+
+def renewed(state, now):
+    return targets.renewed_target(state, meet(targets.renewal(state, now)))
 
 
 class BrokenHandshake(AssertionError):
@@ -108,9 +113,7 @@ class Mesh(RuleBasedStateMachine):
             if kind == "generated":
                 world.rotate()
             elif kind == "same key":
-                world.change(
-                    lambda state, now: targets.want(state, *targets.renewed_target(state, now), None, now, "test")
-                )
+                world.change(lambda state, now: targets.want(state, *renewed(state, now), None, now, "test"))
             else:
                 root = ours if ours and kind == "same root" else self._outside_root()
                 cross = (

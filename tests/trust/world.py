@@ -9,7 +9,6 @@ from cryptography.x509 import verification
 
 from citadel.ca.reconciler import Reconciler
 from citadel.errors import CitadelError
-from citadel.pki.builders import Validity
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material
@@ -20,6 +19,7 @@ from citadel.trust import rules, targets
 from citadel.trust.codec import decode, encode
 from citadel.trust.state import Policy
 from tests.testbed.authorities import make_ca
+from tests.testbed.builders import new_target
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
@@ -38,7 +38,7 @@ class Holder:
     @classmethod
     def of(cls, issuer, now, end):
         *links, roots = (x509.load_pem_x509_certificates(element.encode()) for element in issuer.reply_tail)
-        leaf = issuer.signer.sign_workload(WEB, _CSR, Validity.between(now, end))
+        leaf = issuer.sign(WEB, _CSR, now, end, {})
         return cls(leaf, tuple(link[0] for link in links), tuple(roots))
 
     @property
@@ -179,10 +179,7 @@ class World:
         self.state = replace(changed, generation=changed.generation + 1)
 
     def rotate(self, to=None, *, cross=None, emergency=False, **files):
-        target, key, crls = (
-            *targets.generated_target(self.policy, self.wall(), self.state.surely_past(self.wall())),
-            None,
-        )
+        target, key, crls = *new_target(self.state, self.wall()), None
         if to:
             material = read_material(to.files() | files, self.policy.trust_domain, self.now)
             target, key, crls = targets.supplied_target(self.state, material, cross), material.key, material.crls

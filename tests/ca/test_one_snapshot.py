@@ -16,10 +16,9 @@ from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials
 from citadel.auth.join import mint_join_token
 from citadel.auth.settings import AuthSettings
-from citadel.ca import issuance
 from citadel.ca.issuance import Issuance, Request
+from citadel.ca.signer import Issuer
 from citadel.errors import CitadelError, Refusal
-from citadel.pki.builders import LeafSigner
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.spiffe import SpiffeId
@@ -41,20 +40,19 @@ class Run:
         self.replica = self.world.start()
         self.signing_states = {}
         settings = AuthSettings(client_certificates=True)
-        self.issuance = Issuance(self.replica, AuthenticatorChain(settings), DAY, 90 * DAY, self.world.wall)
+        self.issuance = Issuance(self.replica, AuthenticatorChain(settings), DAY, 90 * DAY, self.pause, self.world.wall)
         self.held = []
         for owner, name in ((Link, "read"), (Link, "write"), (AuthenticatorChain, "admit")):
             patch.setattr(owner, name, self.with_pauses(getattr(owner, name)))
-        patch.setattr(issuance, "next_step", self.pause)
         patch.setattr(asyncio, "to_thread", self.with_pauses(self.inline))
-        sign = LeafSigner.sign_workload
+        sign = Issuer.sign
 
         def witnessed(*args):
             leaf = sign(*args)
             self.signing_states[leaf] = self.replica.snapshot.state
             return leaf
 
-        patch.setattr(LeafSigner, "sign_workload", witnessed)
+        patch.setattr(Issuer, "sign", witnessed)
 
     async def pause(self):
         for _ in range(self.random.choice([0, 1, 1, 3, 12])):
@@ -84,7 +82,7 @@ class Run:
             await self.pause()
             seconds = int(self.random.choice([HOUR, self.random.randint(2, 90) * DAY]).total_seconds())
             try:
-                leaf = (await self.issuance.issue(Request(credentials, CSR, seconds))).leaf
+                leaf = (await self.issuance.issue(Request("id", credentials, CSR, seconds))).leaf
             except Refusal as refusal:
                 self.outcomes[refusal.reason] += 1
                 continue
@@ -152,7 +150,7 @@ def test_the_search_finds_a_wrong_certificate_if_a_newer_state_may_sign(monkeypa
     sign = Issuance._sign
 
     def by_the_latest(self, state, *rest):
-        return sign(self, replace(self._replica.snapshot.state), *rest)
+        return sign(self, replace(self._reconciler.snapshot.state), *rest)
 
     monkeypatch.setattr(Issuance, "_sign", by_the_latest)
     with pytest.raises(WrongCertificate):

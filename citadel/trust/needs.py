@@ -1,0 +1,71 @@
+"""What the planner needs signed. It holds no key, so it returns a need, and is run again with the result."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TypeAlias
+
+from cryptography import x509
+
+from citadel.errors import Refusal
+from citadel.pki.keys import KeyType
+from citadel.trust.state import State
+
+
+@dataclass(frozen=True, slots=True)
+class NewRoot:
+    """A new key, and a root certificate for it."""
+
+    trust_domain: str
+    key_type: KeyType
+    key_store: str
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """The name and key of `root`, signed by `issuer`: a renewal if the two are one, and else a cross-certificate."""
+
+    root: x509.Certificate
+    issuer: x509.Certificate
+    issuer_key: str = field(repr=False)
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Signed:
+    """A need that was met."""
+
+    certificate: x509.Certificate
+    key: str = field(repr=False)
+    """The reference of the key that signed it."""
+
+
+Need: TypeAlias = NewRoot | Copy
+Supplies: TypeAlias = Mapping[Need, Signed | Refusal]
+"""The needs that have been tried so far. A refusal says why a key could not sign."""
+
+
+class Unmet(Exception):
+    """Carries a need from where the planner meets it up to where the planner returns it."""
+
+    def __init__(self, need: Need) -> None:
+        self.need = need
+
+
+def supplied(need: Need, supplies: Supplies) -> Signed:
+    if need not in supplies:
+        raise Unmet(need)
+    if isinstance(result := supplies[need], Refusal):
+        raise result
+    return result
+
+
+def until_met(planner: Callable[[Supplies], State | Need], meet: Callable[[Need], Signed | Refusal]) -> State:
+    """Runs the planner again and again, meeting each need that it returns, until it returns a state."""
+    supplies: dict[Need, Signed | Refusal] = {}
+    while not isinstance(result := planner(supplies), State):
+        supplies[result] = meet(result)
+    return result

@@ -1,0 +1,39 @@
+"""Getting a state back: from a backup, or from a replica's copy when the stored one is lost or has diverged."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from citadel.pki.pem import read_certificates
+from citadel.trust.adoption import Published
+from citadel.trust.denials import has_moved_past, with_lost_denials
+from citadel.trust.holds import hold_all
+from citadel.trust.planner import without_unused_keys
+from citadel.trust.state import Epoch, SigningConfig, State
+
+
+def recovered_state(known: State, stored: State | None, now: datetime) -> State | None:
+    """Returns what a replica that knows `known` must write back, or None if the store has lost nothing."""
+    if stored is None or stored.progress < known.progress:
+        recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
+        recovered = with_lost_denials(recovered, stored, now) if stored else recovered
+    elif has_moved_past(stored, known) or (recovered := with_lost_denials(stored, known, now)) is stored:
+        return None
+    return replace(recovered, generation=max(known.generation, stored.generation if stored else 0) + 1)
+
+
+def restored_state(backup: State, published: Published, now: datetime) -> State:
+    state = backup
+    theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
+    wanted = SigningConfig(backup.wanted.authority, extra_roots=backup.extra_roots)
+    if wanted.authority.root in theirs and theirs <= set(wanted.bundle):
+        # Any rotation in the backup has since ended. Taking it up again would bring a retired root back into trust.
+        def needed(epoch: Epoch) -> bool:
+            return set(epoch.config.own_roots) <= theirs
+
+        epochs = tuple(filter(needed, backup.epochs))
+        if not needed(backup.newest):
+            epochs = (*epochs, Epoch(backup.newest.number + 1, wanted, opened=now, horizon=now))
+        state = without_unused_keys(replace(backup, epochs=epochs))
+    # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
+    generation = max(backup.generation + 1, int(now.timestamp() * 1000))
+    return replace(hold_all(state, now, "Restored from a backup"), generation=generation)
