@@ -11,8 +11,8 @@ import typer
 from citadel.cli.options import ClusterOptions, parsed_by
 from citadel.errors import CitadelError
 from citadel.keys.hsm_uri import HsmUri
-from citadel.ledger.database import Database, NoLedger, connector
-from citadel.ledger.location import locate, parse_choice
+from citadel.ledger.database import Database, NoLedger
+from citadel.ledger.location import connector, locate, parse_choice
 from citadel.pki.keys import KeyType
 from citadel.store.base import Store, load
 from citadel.store.locations import Location, open_store, parse_location

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from citadel.errors import CitadelError
-from citadel.ledger.location import Location
 
 VERSION = 1
 _SCHEMA = (
@@ -22,6 +20,18 @@ _SCHEMA = (
     "CREATE TABLE citadel_schema (version INTEGER NOT NULL)",
     f"INSERT INTO citadel_schema VALUES ({VERSION})",
 )
+
+
+@dataclass(frozen=True, slots=True)
+class PostgresUrl:
+    """A PostgreSQL URL, which is shown without its user, password and parameters."""
+
+    server: str
+    """The host, port and database."""
+    url: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"postgresql://{self.server}"
 
 
 class LedgerError(CitadelError):
@@ -55,18 +65,8 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-def connector(location: Location, *, writing: bool) -> Callable[[], Database]:
-    """Returns a function that connects. A missing driver or a malformed URL fails here, as no retry can mend it."""
-    if isinstance(location, Path):
-        from citadel.ledger.sqlite import Sqlite
-
-        return partial(_checked, partial(Sqlite, location, writing), writing)
-    from citadel.ledger.postgres import Postgres, connection_settings
-
-    return partial(_checked, partial(Postgres, str(location), connection_settings(location), writing), writing)
-
-
-def _checked(connect: Callable[[], Database], writing: bool) -> Database:
+def checked(connect: Callable[[], Database], writing: bool) -> Database:
+    """Connects and checks the schema, which a writer creates if there is none."""
     database = connect()
     try:
         if not database.has_schema():

@@ -2,27 +2,17 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from citadel.errors import CitadelError
+from citadel.ledger.database import Database, PostgresUrl, checked
 
 FILE_NAME = "ledger.sqlite"
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%-]*)(?::[0-9]+)?"
 _POSTGRES = re.compile(rf"postgres(?:ql)?://(?:[^@/?]*@)?(?P<server>{_HOST}(?:,{_HOST})*(?:/[^@?]*)?)(?:\?[^@]*)?")
-
-
-@dataclass(frozen=True, slots=True)
-class PostgresUrl:
-    """A PostgreSQL URL, which is shown without its user, password and parameters."""
-
-    server: str
-    """The host, port and database."""
-    url: str = field(repr=False)
-
-    def __str__(self) -> str:
-        return f"postgresql://{self.server}"
 
 
 Location: TypeAlias = Path | PostgresUrl
@@ -49,3 +39,14 @@ def locate(choice: Choice | None, state: object) -> Location | None:
     if choice is None:
         return state / FILE_NAME if isinstance(state, Path) else None
     return None if choice == "off" else choice
+
+
+def connector(location: Location, *, writing: bool) -> Callable[[], Database]:
+    """Returns a function that connects. A missing driver or a malformed URL fails here, as no retry can mend it."""
+    if isinstance(location, Path):
+        from citadel.ledger.sqlite import Sqlite
+
+        return partial(checked, partial(Sqlite, location, writing), writing)
+    from citadel.ledger.postgres import Postgres, connection_settings
+
+    return partial(checked, partial(Postgres, str(location), connection_settings(location), writing), writing)

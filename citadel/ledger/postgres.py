@@ -8,9 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from citadel.errors import CitadelError
-from citadel.ledger.database import LedgerError
+from citadel.ledger.database import LedgerError, PostgresUrl
 from citadel.ledger.entry import Entry
-from citadel.ledger.location import PostgresUrl
 
 try:
     import psycopg

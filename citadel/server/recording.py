@@ -12,9 +12,8 @@ from prometheus_client import CollectorRegistry
 
 from citadel.auth.caller import Grant
 from citadel.ca.issuance import Issued
-from citadel.ledger.database import connector
 from citadel.ledger.entry import Entry, stored_text, stored_time
-from citadel.ledger.location import Choice, locate
+from citadel.ledger.location import Choice, connector, locate
 from citadel.ledger.writer import Writer
 from citadel.pki.certificates import fingerprint, label_of
 from citadel.store.locations import Location

@@ -7,9 +7,8 @@ from datetime import timedelta
 import grpc
 
 from citadel.durations import utc_now
-from citadel.ledger.database import connector
 from citadel.ledger.entry import Entry, stored_time
-from citadel.ledger.location import parse_choice
+from citadel.ledger.location import connector, parse_choice
 from tests.testbed.ca import leaf_of, sign
 from tests.testbed.repeating import Repeating
 
