@@ -34,7 +34,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     authority = state.newest.config.authority
     headline, colour = _PHASES[status.phase(state, now)]
     say(headline, "yellow" if warnings else colour)
-    custody = ", key in a PKCS#11 token" if in_hsm(state.keys[authority.key_id]) else ""
+    custody = ", key in an HSM" if in_hsm(state.keys[authority.key_id]) else ""
     say(f"Signer: {label_of(authority.signer)}{custody}")
     say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
     for warning in warnings:

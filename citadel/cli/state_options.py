@@ -78,7 +78,7 @@ KeyStoreOption = Annotated[
         envvar="CITADEL_KEY_STORE",
         parser=parsed_by(_hsm),
         metavar="URI",
-        help="Generate root keys in this PKCS#11 token, not in the state.",
+        help="Generate root keys in the HSM at this PKCS#11 URI, not in the state.",
     ),
 ]
 
