@@ -1,10 +1,12 @@
 """`citadel check`."""
 
+import asyncio
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
 
+from citadel.ca.signer import check_key_of
 from citadel.cli.options import (
     ClusterOptions,
     Output,
@@ -14,10 +16,20 @@ from citadel.cli.options import (
     plain_option,
     with_option_groups,
 )
+from citadel.cli.root_report import print_certificates, print_plan
 from citadel.cli.server_options import HostnameOption, checked_hostnames
 from citadel.cli.state_options import LOCATION_HELP, PassphraseOption, location_option
+from citadel.cli.terminal import print_json, say
+from citadel.diagnose.ca_files import examine
+from citadel.durations import utc_now
 from citadel.errors import CitadelError
-from citadel.store.locations import parse_location
+from citadel.pki.certificates import name_of
+from citadel.store.base import load
+from citadel.store.inputs import load_material
+from citadel.store.locations import open_files, open_store, parse_location
+from citadel.trust import status
+from citadel.trust.report import certificate_json
+from citadel.trust.state import Policy
 
 
 @with_option_groups
@@ -42,20 +54,6 @@ def check(
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Check CA files. Exits with 0 only if they can sign."""
-    import asyncio
-
-    from citadel.ca.signer import check_key_of
-    from citadel.cli.root_report import print_certificates, print_plan
-    from citadel.cli.terminal import print_json, say
-    from citadel.diagnose.ca_files import examine
-    from citadel.durations import utc_now
-    from citadel.pki.certificates import name_of
-    from citadel.store.base import load
-    from citadel.store.inputs import load_material
-    from citadel.store.locations import open_files, open_store
-    from citadel.trust import status
-    from citadel.trust.report import certificate_json
-    from citadel.trust.state import Policy
 
     async def main() -> None:
         now = utc_now()

@@ -1,5 +1,6 @@
 """`citadel root rotate`, `abort` and `release`."""
 
+import asyncio
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -7,19 +8,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from citadel.ca import signer
 from citadel.cli.options import with_option_groups
 from citadel.cli.root_procedure import Change, Procedure
 from citadel.cli.state_options import KeyStoreOption, PassphraseOption, StateOptions, location_option
-from citadel.durations import utc_now
+from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.files import read_file
+from citadel.pki.certificates import name_of
+from citadel.pki.crl import Crls
 from citadel.pki.keys import KeyType
+from citadel.pki.pem import read_certificates
+from citadel.store.base import load
+from citadel.store.inputs import load_material
+from citadel.store.locations import open_files
+from citadel.trust import clock, holds, targets
+from citadel.trust.crossing import ONLY_AN_EMERGENCY
+from citadel.trust.needs import Need, NewRoot, Signed
+from citadel.trust.planner import describe
+from citadel.trust.state import State, Target
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
-    from citadel.pki.crl import Crls
-    from citadel.trust.needs import Need, Signed
-    from citadel.trust.state import State, Target
-
 _EMERGENCY = """\
 This is an emergency rotation. It breaks connections, and cannot be aborted.
 - Every other key is deleted and barred, and every join token stops working.
@@ -33,6 +43,8 @@ This is an emergency rotation. It breaks connections, and cannot be aborted.
 
 @dataclass(frozen=True)
 class RotateOptions:
+    """The flags that say which signer to move to, and how."""
+
     to: Annotated[Any, location_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = (
         None
     )
@@ -61,10 +73,8 @@ class RotateOptions:
         if self.cross_cert and (not self.to or self.emergency):
             raise CitadelError("--cross-cert vouches for supplied files: give it with --to, and without --emergency")
 
-    def need(self, state: "State", now: datetime) -> "Need":
-        """What must be signed, where no files are given."""
-        from citadel.trust import targets
-
+    def need(self, state: State, now: datetime) -> Need:
+        """Returns what must be signed when no files are given."""
         if self.same_key:
             return targets.renewal(state, now)
         need = targets.successor(state, now)
@@ -74,28 +84,18 @@ class RotateOptions:
 @with_option_groups
 def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) -> None:
     """Move to a new root or intermediate, with no failed handshake."""
-    import asyncio
 
-    from citadel.ca import signer
-    from citadel.files import read_file
-    from citadel.pki.pem import read_certificates
-    from citadel.store.base import load
-    from citadel.store.inputs import load_material
-    from citadel.store.locations import open_files
-    from citadel.trust import targets
-    from citadel.trust.needs import NewRoot
-
-    def moving_to(target: "Target", key: str, crls: "Crls | None" = None) -> Change:
+    def moving_to(target: Target, key: str, crls: Crls | None = None) -> Change:
         if options.emergency:
             return lambda state, now: targets.emergency(state, target, key, crls, now)
         return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
 
-    def agreed(state: "State", change: Change) -> bool:
+    def agreed(state: State, change: Change) -> bool:
         after = change(state, utc_now())
         preface = _departure(state, after.wanted) + (_EMERGENCY if options.emergency else _lost_key(state))
         return procedure.agreed(state, after, preface)
 
-    async def to_files(state: "State", api: "Api | None") -> Change | None:
+    async def to_files(state: State, api: "Api | None") -> Change | None:
         domain, path = state.policy.trust_domain, options.cross_cert
         material = await load_material(open_files(options.to, api), options.passphrase_file, domain, utc_now())
         signer.check_key_of(material.authority.signer, material.key)
@@ -108,8 +108,8 @@ def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) ->
         signer.prove_files(material, utc_now(), domain)
         return change
 
-    def to_own_root(state: "State") -> Change | None:
-        def moving_to_root(root: "Signed") -> Change:
+    def to_own_root(state: State) -> Change | None:
+        def moving_to_root(root: Signed) -> Change:
             target, key = targets.renewed_target(state, root) if options.same_key else targets.generated_target(root)
             return moving_to(target, key)
 
@@ -130,21 +130,16 @@ def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) ->
     asyncio.run(main())
 
 
-def _lost_key(state: "State") -> str:
-    """Only a warning, since the replicas may reach an HSM that this machine cannot."""
-    from citadel.ca.signer import check_key_of
-    from citadel.trust.crossing import ONLY_AN_EMERGENCY
-
+def _lost_key(state: State) -> str:
+    """Returns a warning if the present key is out of reach. It is no error, as replicas may reach its HSM."""
     try:
-        check_key_of(state.newest.config.authority.signer, state.signing_key)
+        signer.check_key_of(state.newest.config.authority.signer, state.signing_key)
     except CitadelError as error:
         return f"The present key is out of reach here: {error}.\nA safe rotation needs it; {ONLY_AN_EMERGENCY}.\n"
     return ""
 
 
-def _departure(state: "State", target: "Target") -> str:
-    from citadel.pki.certificates import name_of
-
+def _departure(state: State, target: Target) -> str:
     if state.wanted.generated or not target.generated:
         return ""
     return (
@@ -157,18 +152,14 @@ def _departure(state: "State", target: "Target") -> str:
 @with_option_groups
 def abort(where: StateOptions, procedure: Procedure) -> None:
     """Go back to the previous signer, as safely as it was left."""
-    from citadel.trust import targets
-
     procedure.run(where, targets.abort, lambda state: "")
 
 
 @with_option_groups
 def release(where: StateOptions, procedure: Procedure) -> None:
     """Declare that no other CA still answers as in the oldest held epoch."""
-    from citadel.trust import holds
-    from citadel.trust.planner import describe
 
-    def preface(state: "State") -> str:
+    def preface(state: State) -> str:
         epoch = holds.oldest_held(state, utc_now())
         assert epoch, "releasing has been tried already"
         return (
@@ -184,10 +175,8 @@ def release(where: StateOptions, procedure: Procedure) -> None:
 @with_option_groups
 def confirm_clock(where: StateOptions, procedure: Procedure) -> None:
     """Declare that this machine's clock is right, so that replicas which doubt theirs go on."""
-    from citadel.durations import format_time
-    from citadel.trust import clock
 
-    def preface(state: "State") -> str:
+    def preface(state: State) -> str:
         return (
             f"This machine's clock says {format_time(utc_now())}. Go on only if that is right.\n"
             "Replicas whose clocks agree will then drop every key and root whose leaves have ended by that time.\n"
