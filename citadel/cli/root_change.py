@@ -1,17 +1,20 @@
-"""`citadel root rotate`, `abort` and `release`."""
+"""`citadel root rotate`, `abort`, `release` and `confirm-clock`. Each says what will happen, asks, and then writes."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.progress import BarColumn, Progress, TextColumn
 
 from citadel.ca import signer
-from citadel.cli.options import with_option_groups
-from citadel.cli.root_procedure import Change, Procedure
+from citadel.cli.options import YesOption, with_option_groups
+from citadel.cli.root_report import print_plan
 from citadel.cli.state_options import KeyStoreOption, PassphraseOption, StateOptions, location_option
+from citadel.cli.terminal import confirm, console, plain, say, when
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
@@ -19,10 +22,10 @@ from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
 from citadel.pki.keys import KeyType
 from citadel.pki.pem import read_certificates
-from citadel.store.base import load
+from citadel.store.base import Store, load, update
 from citadel.store.inputs import load_material
 from citadel.store.locations import open_files
-from citadel.trust import clock, holds, targets
+from citadel.trust import clock, holds, status, targets
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.needs import Need, NewRoot, Signed
 from citadel.trust.planner import describe
@@ -30,6 +33,87 @@ from citadel.trust.state import State, Target
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
+
+Change = Callable[[State, datetime], State]
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """The flags that every change of trust takes, and the steps that they control."""
+
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", envvar="CITADEL_DRY_RUN", help="Print the steps and dates; change nothing.")
+    ] = False
+    wait: Annotated[
+        bool, typer.Option("--wait", envvar="CITADEL_WAIT", help="Show progress until the last step is taken.")
+    ] = False
+    yes: YesOption = False
+
+    def run(self, where: StateOptions, change: Change, preface: Callable[[State], str]) -> None:
+        async def main() -> None:
+            async with where.open() as (store, _):
+                state = await load(store)
+                if self.agreed(state, change(state, utc_now()), preface(state)):
+                    await self.carry_out(store, state, change)
+
+        asyncio.run(main())
+
+    def agreed(self, before: State, after: State, preface: str) -> bool:
+        for line in preface.splitlines():
+            say(line, "bold")
+        print_plan(before, after, utc_now())
+        if self.dry_run:
+            say("This was a dry run: nothing was changed.")
+            return False
+        confirm("Go on?", self.yes)
+        return True
+
+    async def carry_out(self, store: Store, shown: State, change: Change) -> None:
+        def intentions(state: State) -> object:
+            return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held][:1]
+
+        def as_agreed(state: State) -> State:
+            if intentions(state) != intentions(shown):
+                raise CitadelError("someone else changed the trust state meanwhile: look again, then try again")
+            return change(state, utc_now())
+
+        state = await update(store, as_agreed)
+        if self.wait:
+            await _follow(store, state)
+        else:
+            say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
+
+
+async def _follow(store: Store, state: State) -> None:
+    began, wanted, reported = utc_now(), state.wanted.authority, None
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True) as progress:
+        bar = progress.add_task("")
+        while state.rotating:
+            now = utc_now()
+            blocker = max(status.blockers(state, now), key=lambda each: (each.until is None, each.until or now))
+            if blocker.obstacle == "signer":
+                raise CitadelError(blocker.text)
+            waiting = f"Waiting: {blocker.text}" + (f" ({blocker.command})" if blocker.command else "")
+            if waiting != reported and (blocker.obstacle != "replica" or state.planning_problem):
+                say(waiting + (f", until {format_time(blocker.until)}" if blocker.until else ""))
+                reported, began = waiting, now
+            description = plain(f"next step {when(blocker.until, now)}" if blocker.until else waiting).plain
+            total = (blocker.until - began).total_seconds() if blocker.until else None
+            progress.update(bar, description=description, total=total, completed=(now - began).total_seconds())
+            await asyncio.sleep(1)
+            try:
+                known, state = state.history, await load(store)
+            except CitadelError as error:
+                progress.update(bar, description=plain(error).plain)
+                continue
+            for event in (event for event in state.history if event not in known):
+                say(f"{format_time(event.at)}  {event.text}")
+            if state.wanted.authority != wanted:
+                raise CitadelError("another signer is wanted now: see `citadel root status`")
+    say("Done: the wanted signer signs, and only its roots are trusted.", "green")
+
+
 _EMERGENCY = """\
 This is an emergency rotation. It breaks connections, and cannot be aborted.
 - Every other key is deleted and barred, and every join token stops working.
