@@ -60,7 +60,7 @@ class Snapshot:
 
 
 class Reconciler:
-    """`current` and `make_room` serve requests. The rest is the loop."""
+    """One replica's loop. Requests use only `current` and `make_room`."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Reconciler:
         self._issuer_known = asyncio.Event()
 
     def current(self, now: datetime) -> Snapshot:
-        """The snapshot, if it may be acted on."""
+        """Returns the snapshot, or raises `Unavailable` if it may not be acted on."""
         snapshot = self.snapshot
         if self._clock_problem:
             raise Unavailable("clock_skew", self._clock_problem)
@@ -142,7 +142,7 @@ class Reconciler:
                     await self._wake.wait()
 
     async def sync(self) -> None:
-        """One pass. A failure leaves the last snapshot in use, and its cause in `problem`."""
+        """Makes one pass. A failure leaves the last snapshot in use, and its cause in `problem`."""
         self._wake.clear()
         done, self._next_pass_done = self._next_pass_done, asyncio.Event()
         room, self._room_needed = self._room_needed, timedelta(0)
@@ -186,7 +186,7 @@ class Reconciler:
         self.inputs.stored()
 
     def _checked_time(self, state: State, reading: Reading) -> datetime:
-        """The time, unless the clock is in such doubt that nothing may be done."""
+        """Returns the time, unless the clock is in such doubt that nothing may be done."""
         now, before = self._clock(), self._clock_check.doubt
         self._clock_check = self._clock_check.after(state, now, self._uptime(), vouched_for=reading.clock is not None)
         doubt = self._clock_check.doubt
@@ -200,8 +200,11 @@ class Reconciler:
         return now
 
     def _overruled(self, state: State, now: datetime) -> bool:
-        """The replica that started last sets the policy. If this one is still here well after a rollout would have
-        ended it, the other was a stray."""
+        """Whether to store this replica's settings again.
+
+        The replica that started last sets them. If this one is still here well after a rollout would have ended it, the
+        other was a stray.
+        """
         if state.policy == self._policy and not self.inputs.disagree_with(state):
             self._overruled_since = None
         elif self._overruled_since is None:
@@ -231,7 +234,7 @@ class Reconciler:
         return stored
 
     async def _planned(self, state: State, now: datetime) -> State:
-        """Whatever stops the next step, the present signer goes on and the horizon is still raised."""
+        """Takes the steps that are due. If one fails, the present signer goes on and the cause is stored."""
         problem = ""
         for step in (_with_proven_keys, partial(_proven_plan, clock_in_doubt=bool(self._clock_check.doubt))):
             try:

@@ -1,4 +1,4 @@
-"""Private keys that stay in a PKCS#11 token, in the form that `cryptography` signs certificates with."""
+"""Private keys that stay in an HSM, in the form that `cryptography` signs certificates with."""
 
 import secrets
 import time
@@ -25,7 +25,7 @@ _SIGN_SECONDS = 3
 _GENERATE_SECONDS = 120
 _UNUSED_SECONDS = 3600
 
-# A replica that cannot store a new root tries again every second, and must not fill the token with keys. So until a
+# A replica that cannot store a new root tries again every second, and must not fill the HSM with keys. So until a
 # key has been opened by its reference, which shows that it was stored, it is offered again in place of a new one.
 _unused: dict[tuple[HsmUri, KeyType], tuple[HsmUri, PublicKey, float]] = {}
 
@@ -108,7 +108,7 @@ def _generate(session: Any, uri: HsmUri, key_type: KeyType) -> PublicKey:
     try:
         return _public_key(pair[0], key_type)
     except Exception:
-        # Nothing refers to this pair, so each further attempt would leave one more in the token.
+        # Nothing refers to this pair, so each further attempt would leave one more in the HSM.
         for half in pair:
             with suppress(pkcs11.PKCS11Error):
                 half.destroy()
@@ -134,7 +134,7 @@ def _key(uri: HsmUri, public_key: PublicKey) -> PrivateKey:
 
 
 class _HsmKey:
-    """What both kinds share. Only signing is possible."""
+    """What EC and RSA keys in an HSM share. They can only sign."""
 
     def __init__(self, uri: HsmUri, public_key: Any) -> None:
         self._uri = uri
@@ -157,7 +157,7 @@ class _HsmKey:
         return in_session(self._uri, sign, _SIGN_SECONDS)
 
     def _verified(self, signature: bytes, data: bytes, *scheme: object) -> bytes:
-        """A name in a token can come to mean another key, and a faulty RSA signature can give the key away."""
+        """Verifies a signature, as a name can come to mean another key, and a faulty RSA one gives the key away."""
         try:
             self._public_key.verify(signature, data, *scheme)
         except InvalidSignature:
@@ -165,7 +165,7 @@ class _HsmKey:
         return signature
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise CitadelError(f"{self._uri} only signs: the key never leaves its token")
+        raise CitadelError(f"{self._uri} only signs: the key never leaves its HSM")
 
     private_numbers = private_bytes = exchange = decrypt = _refuse
 
@@ -183,7 +183,7 @@ class _EcKey(_HsmKey, ec.EllipticCurvePrivateKey):
         return curve
 
     def sign(self, data: Any, signature_algorithm: ec.EllipticCurveSignatureAlgorithm) -> bytes:
-        # Raw ECDSA is the one mechanism that every token has.
+        # Raw ECDSA is the one mechanism that every HSM has.
         digest = hashes.Hash(signature_hash(self))
         digest.update(data)
         raw = self._sign(digest.finalize(), pkcs11.KeyType.EC, pkcs11.Mechanism.ECDSA)

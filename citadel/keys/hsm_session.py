@@ -1,4 +1,4 @@
-"""Sessions with PKCS#11 tokens.
+"""Sessions with HSMs, through PKCS#11.
 
 A call into a module cannot be interrupted, and may never return. So each module has one thread, which nothing waits
 for without a limit: not a request, the replica's loop, a command, or the end of the process.
@@ -22,9 +22,7 @@ try:
     import pkcs11
     from pkcs11.exceptions import NoSuchKey, PinIncorrect, PinInvalid, PinLenRange, PKCS11Error
 except ImportError:
-    raise CitadelError(
-        "keys in a token need the pkcs11 extra: install Citadel with `pip install '.[pkcs11]'`"
-    ) from None
+    raise CitadelError("keys in an HSM need the pkcs11 extra: install Citadel with `pip install '.[pkcs11]'`") from None
 
 _LOGIN_SECONDS = 6
 _Result = TypeVar("_Result")
@@ -43,10 +41,10 @@ def in_session(uri: HsmUri, work: Callable[[Any], _Result], seconds: float) -> _
     except TimeoutError:
         cause = "it is not answering"
     except NoSuchKey:
-        cause = "the token has no such private key"
+        cause = "the HSM has no such private key"
     except (PKCS11Error, CitadelError, OSError) as error:
         cause = str(error) or type(error).__name__
-    raise Unavailable("token_unavailable", f"cannot use {uri} ({cause})", "check the token, its module and its PIN")
+    raise Unavailable("token_unavailable", f"cannot use {uri} ({cause})", "check the HSM, its module and its PIN")
 
 
 class _Module:
@@ -60,12 +58,12 @@ class _Module:
         """When the call in progress should have ended."""
         threading.Thread(target=self._run, name="pkcs11", daemon=True).start()
 
-    def call(self, token: HsmUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
+    def call(self, hsm: HsmUri, work: Callable[[Any], _Result], seconds: float) -> _Result:
         if (due := self._due) and time.monotonic() > due:
             raise TimeoutError
-        seconds += 0 if token in self._sessions else _LOGIN_SECONDS
+        seconds += 0 if hsm in self._sessions else _LOGIN_SECONDS
         result: Future[_Result] = Future()
-        self._jobs.put((result, token, work, seconds))
+        self._jobs.put((result, hsm, work, seconds))
         try:
             return result.result(seconds)
         finally:
@@ -73,24 +71,24 @@ class _Module:
 
     def _run(self) -> None:
         while True:
-            result, token, work, seconds = self._jobs.get()
+            result, hsm, work, seconds = self._jobs.get()
             if result.set_running_or_notify_cancel():
                 self._due = time.monotonic() + seconds
                 try:
-                    result.set_result(self._do(token, work))
+                    result.set_result(self._do(hsm, work))
                 except Exception as error:
                     result.set_exception(error)
                 self._due = None
 
-    def _do(self, token: HsmUri, work: Callable[[Any], _Result]) -> _Result:
-        if token in self._sessions:
+    def _do(self, hsm: HsmUri, work: Callable[[Any], _Result]) -> _Result:
+        if hsm in self._sessions:
             try:
-                return work(self._sessions[token])
+                return work(self._sessions[hsm])
             except PKCS11Error:
                 self._reset()
         try:
-            self._sessions[token] = self._log_in(token)
-            return work(self._sessions[token])
+            self._sessions[hsm] = self._log_in(hsm)
+            return work(self._sessions[hsm])
         except PKCS11Error:
             self._reset()
             raise
@@ -104,14 +102,14 @@ class _Module:
         attempt = uri, pin, pin_file.stat().st_mtime_ns
         spaces = ", perhaps by the spaces around it" if pin != pin.strip() else ""
         wrong = CitadelError(f"the PIN in {pin_file} is wrong{spaces}, and is not tried again until that file changes")
-        if attempt in self._wrong_pins:  # tokens lock after a few
+        if attempt in self._wrong_pins:  # An HSM locks itself after a few wrong PINs.
             raise wrong
         self._library = pkcs11.lib(self._path)
         tokens = [token for token in self._library.get_tokens() if set(uri.token) <= _attributes(token).items()]
         if len(tokens) != 1:
             raise PKCS11Error(f"the URI matches {len(tokens) or 'no'} tokens")
         (token,) = tokens
-        # A login is shared by all of a process's sessions with one token, and a second one is an error.
+        # A login is shared by all of a process's sessions with one HSM, and a second one is an error.
         for session in self._sessions.values():
             if session.token == token:
                 return session
@@ -123,7 +121,7 @@ class _Module:
             raise wrong from None
 
     def _reset(self) -> None:
-        """A module finds a token that has come back only when it is initialised again."""
+        """Closes the module, which finds an HSM that has come back only when it is initialised again."""
         self._sessions.clear()
         if self._library is None or not self._library.initialized:
             return

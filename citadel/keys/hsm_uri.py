@@ -1,4 +1,4 @@
-"""PKCS#11 URIs (RFC 7512), which name a token or a key in one."""
+"""PKCS#11 URIs (RFC 7512), which name an HSM or a key in one. The standard calls the HSM a token."""
 
 from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, unquote_to_bytes
@@ -12,6 +12,8 @@ _EXAMPLE = "pkcs11:token=NAME;object=KEY?module-path=/path/to/module.so&pin-sour
 
 @dataclass(frozen=True, slots=True)
 class HsmUri:
+    """Where an HSM is, how to log in to it, and perhaps which key is meant."""
+
     token: tuple[tuple[str, str], ...]
     module_path: str
     pin_file: str
@@ -20,7 +22,7 @@ class HsmUri:
 
     @classmethod
     def parse(cls, text: str) -> "HsmUri":
-        """Errors quote no value, since a PIN may have been put anywhere by mistake."""
+        """Reads a URI. Its errors quote no value, since a PIN may have been put anywhere by mistake."""
         if not text.startswith(HSM_SCHEME):
             raise CitadelError(f"that is not a PKCS#11 URI: write it like {_EXAMPLE}")
         path_text, _, query_text = "".join(text.removeprefix(HSM_SCHEME).splitlines()).partition("?")

@@ -23,7 +23,7 @@ _HASH_BY_CURVE: dict[str, hashes.SHA256 | hashes.SHA384 | hashes.SHA512] = {
 
 
 class UnsupportedKey(CitadelError):
-    pass
+    """A key is of a kind or size that a mesh cannot use."""
 
 
 def in_hsm(reference: str) -> bool:
@@ -64,7 +64,7 @@ def key_id(key: PublicKeyTypes) -> str:
 
 
 def key_pem(key: PrivateKey) -> bytes:
-    """Unencrypted PKCS#8."""
+    """Returns the key as unencrypted PKCS#8."""
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )

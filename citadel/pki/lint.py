@@ -48,6 +48,8 @@ class Intent:
 
 
 class Rule(NamedTuple):
+    """One named check, the text that demands it, and the kinds of certificate that it applies to."""
+
     name: str
     source: str
     kinds: tuple[Kind, ...]

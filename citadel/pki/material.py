@@ -43,7 +43,7 @@ FILE_NAMES = (*_ISTIO.names, *_TLS.names, CRL_FILE, ISTIO_GENERATED)
 class Material:
     authority: Authority
     key: str = field(repr=False)
-    """PEM, or the URI of a key in a PKCS#11 token."""
+    """PEM, or the URI of a key in an HSM."""
     crls: Crls | None = None
     """None if there was no CRL file; empty if the file was."""
     damage: tuple[str, ...] = ()
@@ -142,7 +142,7 @@ def _key_and_signer(
 ) -> tuple[str, x509.Certificate]:
     text = decode_text(files[layout.key]).strip()
     if in_hsm(text):
-        return text, candidates[0]  # whether they match is found when the token first signs
+        return text, candidates[0]  # Only the HSM can tell whether they match.
     key = read_key(layout.key, files[layout.key], passphrase)
     for certificate in candidates:
         if certificate.public_key() == key.public_key():

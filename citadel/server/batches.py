@@ -18,17 +18,19 @@ _TICKS_IN_A_LULL = 2
 
 
 class Batches:
+    """Holds calls as they arrive, and starts up to `BATCH` of them together."""
+
     def __init__(self) -> None:
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._arrivals = 0
         self._dispatcher: asyncio.Task[None] | None = None
 
     def count_arrival(self) -> None:
-        """For every call, even one that is refused at once."""
+        """Counts a call, even one that is refused at once."""
         self._arrivals += 1
 
     async def turn(self) -> None:
-        """First come, first served. A call that comes alone waits for one tick."""
+        """Waits for this call's batch, in order of arrival. A call that comes alone waits for one tick."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
         if self._dispatcher is None or self._dispatcher.done():

@@ -33,6 +33,8 @@ _NOT_READY = {
 
 
 class RequestMetrics(Collector):
+    """Counts signing requests by their outcome."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.in_progress = 0
         self._calls = self._issued = self._unauthenticated = 0
@@ -96,6 +98,8 @@ def _signing_error(refusal: Refusal) -> str | None:
 
 
 class TrustMetrics(Collector):
+    """Works out the gauges of the trust state from the snapshot, at each scrape."""
+
     def __init__(self, reconciler: Reconciler, own: OwnCertificate, unready: Callable[[], str | None]) -> None:
         self._reconciler, self._own, self._unready = reconciler, own, unready
 

@@ -42,6 +42,8 @@ _SHORTEST = timedelta(seconds=2)
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """Everything that `citadel serve` was told, checked once."""
+
     state: Location
     listen: Address
     monitoring: Address
@@ -88,6 +90,8 @@ _UPKEEP_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class RunningCa:
+    """The addresses and the reconciler of a CA that is listening."""
+
     address: Address
     monitoring: Address
     reconciler: Reconciler

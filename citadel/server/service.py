@@ -39,6 +39,8 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class CertificateService:
+    """Takes signing calls from gRPC, and gives each to `Issuance` within the limits."""
+
     def __init__(
         self, issuance: Issuance, metrics: RequestMetrics, record: Callable[[Issued], None], max_calls: int
     ) -> None:
@@ -104,7 +106,7 @@ def _as_refusal(error: Exception, request_id: str) -> Refusal:
 
 
 def _time_allowed(context: _Context) -> float:
-    """A little less than the caller waits, so that it hears a status which it retries."""
+    """Returns a little less time than the caller waits, so that it hears a status which it retries."""
     remaining = context.time_remaining()
     if remaining is None:
         return MAX_CALL_SECONDS
@@ -137,5 +139,5 @@ def _credentials(
 
 
 def _peer_address(peer: str) -> str:
-    """From "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80"."""
+    """Returns the IP address in "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80"."""
     return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")

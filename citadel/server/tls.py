@@ -22,6 +22,8 @@ _KEY_WAIT_SECONDS = 5
 
 
 class OwnCertificate:
+    """Keeps the certificate that the listeners show, and the roots for client certificates."""
+
     def __init__(self, hostnames: Sequence[str]) -> None:
         self._hosts = tuple(dict.fromkeys((*hostnames, *_ALWAYS)))
         self._made_from: object = None

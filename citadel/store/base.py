@@ -1,4 +1,4 @@
-"""Where the trust state and CA files are kept. Every write is conditional, so no writer needs to lead."""
+"""The protocols for a trust state and for CA files. Every write is conditional, so no writer needs to lead."""
 
 import asyncio
 import random
@@ -21,12 +21,16 @@ class Conflict(CitadelError):
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    """A state, and the version that a write must name to replace it."""
+
     state: State
     version: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """What one read of the store found."""
+
     stored: Stored | None
     clock: datetime | None = None
     """The time according to the store, if it has a clock of its own."""
@@ -38,23 +42,23 @@ class Reading:
 
 
 class Store(Protocol):
-    """`str` of one is the place, as users write it."""
+    """Keeps one trust state. `str` of it is its location, as users write it."""
 
     async def read(self) -> Reading:
-        """Raises `DamagedState` for one that is there but cannot be used."""
+        """Reads the state, and raises `DamagedState` for one that is there but cannot be used."""
 
     async def write(self, state: State, version: str | None) -> Stored:
         """Replaces `version`, or creates the state if that is None. Raises `Conflict` if that is not what is there."""
 
 
 class Files(Protocol):
-    """A set of CA files. `str` of one is the place, as users write it."""
+    """A set of CA files. `str` of it is its location, as users write it."""
 
     async def read(self) -> Mapping[str, bytes]:
-        """Empty if the place does not exist."""
+        """Returns the files by name, or none if the location does not exist."""
 
     async def create(self, files: Mapping[str, bytes]) -> None:
-        """Never overwrites."""
+        """Writes the files, and refuses to overwrite any."""
 
 
 async def load(store: Store) -> State:

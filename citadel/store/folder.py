@@ -24,6 +24,8 @@ _LOCK_SECONDS = 5
 
 
 class FolderStore:
+    """A trust state in a folder, which the processes of one machine share under a lock."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file = folder / STATE_FILE
@@ -39,7 +41,7 @@ class FolderStore:
         return await asyncio.to_thread(self._write, state, version)
 
     async def published_roots(self) -> dict[str, bytes]:
-        """Clients are given this file, so it shows that there is a mesh even if the state is gone."""
+        """Returns the root file that clients are given, which shows that there is a mesh even if the state is gone."""
         path = self.folder / ROOTS_FILE
         return {str(path): read_file(path)} if exists(path) else {}
 
@@ -79,6 +81,8 @@ class FolderStore:
 
 
 class FolderFiles:
+    """CA files in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -86,7 +86,7 @@ class Inputs:
         return without_barred(state, roots.value) != state.extra_roots
 
     def apply(self, state: State, now: datetime, *, insist: bool) -> State:
-        """Only what this replica has seen change is written, so two with different mounts do not take turns."""
+        """Applies what this replica has seen change, and no more, so that two with different mounts take no turns."""
         roots, cacerts = self._extra_roots, self._cacerts
         # Refused roots are tried again, as what stood in their way may have gone: a missing CRL, or a namesake.
         if roots.value is not None and (roots.is_news or roots.problem or insist):
@@ -197,7 +197,7 @@ class Origin:
     new_root: bool = False
 
     async def first_state(self, policy: Policy, meet: Callable[[Need], Signed], prove: Prove, now: datetime) -> State:
-        """Every failure to look is an error: "could not tell" must never become "there is no mesh"."""
+        """Adopts CA files or generates a root. A failure to look is an error, and never means "there is no mesh"."""
         published = {} if self.new_root else await self.published()
         extra_roots = await off_loop(self.extra_roots, partial(load_extra_roots, self.extra_roots))
         files = self.cacerts

@@ -1,4 +1,4 @@
-"""STATE and FILES: a folder, or secret://NAMESPACE/NAME."""
+"""Parses and opens STATE and FILES, each of which is a folder or secret://NAMESPACE/NAME."""
 
 import re
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _SECRET = re.compile(r"secret://([a-z0-9](?:[a-z0-9-]{0,62}))/([a-z0-9][a-z0-9.-
 
 @dataclass(frozen=True, slots=True)
 class SecretName:
+    """The location of a Secret."""
+
     namespace: str
     name: str
 
@@ -65,7 +67,7 @@ def open_files(location: Location, api: "Api | None") -> "Files":
 
 
 def left_by_istiod(state: Location, api: "Api | None") -> "list[Files]":
-    """In the order of istiod's own preference."""
+    """Returns the Secrets in which istiod keeps its CA, in the order of istiod's own preference."""
     if isinstance(state, Path):
         return []
     return [open_files(SecretName(state.namespace, name), api) for name in ("cacerts", "istio-ca-secret")]

@@ -32,6 +32,8 @@ class _Secret:
 
 
 class SecretStore(_Secret):
+    """A trust state in a Secret."""
+
     async def read(self) -> Reading:
         reply = await self._api.get_if_present(self._path)
         if reply is None:
@@ -58,6 +60,8 @@ class SecretStore(_Secret):
 
 
 class SecretFiles(_Secret):
+    """CA files in a Secret."""
+
     async def read(self) -> Mapping[str, bytes]:
         reply = await self._api.get_if_present(self._path)
         if reply is None:
@@ -78,7 +82,10 @@ class SecretFiles(_Secret):
 
 
 async def published_roots(api: Api, istio_namespace: str, config_map: str, trust_bundle: str) -> dict[str, bytes]:
-    """istiod's own namespace speaks for the mesh. Others are asked only without it: nobody deletes a stale copy."""
+    """Returns the roots that pods are given.
+
+    istiod's own namespace speaks for the mesh. Others count only without it, since nobody deletes a stale copy.
+    """
     found = {}
     if bundle := await api.get_if_present(f"/apis/certificates.k8s.io/v1/clustertrustbundles/{trust_bundle}"):
         found[f"ClusterTrustBundle {trust_bundle}"] = bundle.body["spec"]["trustBundle"].encode()

@@ -16,7 +16,7 @@ from citadel.trust.state import Policy, SigningConfig, State
 
 
 def check_material(material: Material, policy: Policy) -> None:
-    """CA files, taken by themselves."""
+    """Refuses CA files that have a fault of their own."""
     authority = material.authority
     faults = (*_own_faults(authority, policy), *_shared_faults([authority], authority.roots, policy))
     for fault in _fatal(faults, policy):
@@ -38,13 +38,13 @@ def check_first_state(state: State, now: datetime) -> None:
 
 
 def check_crossing(path: Certificates, policy: Policy) -> None:
-    """For a cross-certificate that is yet to be made. In `path`, the new root stands in for it."""
+    """Refuses a cross-certificate that is yet to be made. In `path`, the new root stands in for it."""
     for fault in _fatal(path_faults(path, policy.trust_domain, policy.server_names), policy):
         raise InvalidPath(fault.text)
 
 
 def check_crossed(path: Certificates, roots: Certificates, policy: Policy) -> None:
-    """For a path through a supplied cross-certificate, up to one of `roots`."""
+    """Refuses a faulty path through a supplied cross-certificate, up to one of `roots`."""
     crossed = Authority(path, roots)
     for fault in _fatal((*_path_faults(crossed, policy), *_rivals(crossed, roots, policy)), policy):
         raise InvalidPath(fault.text)

@@ -1,4 +1,4 @@
-"""Making a state where there is none. No path here gives an existing mesh a new root unasked."""
+"""Makes the first state, from a generated root or from CA files. An existing mesh never gets a new root unasked."""
 
 import secrets
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ Published = Mapping[str, bytes]
 
 
 class ExistingMesh(CitadelError):
-    pass
+    """A first state or a restored one would split the mesh that is running."""
 
 
 def check_no_mesh(published: Published) -> None:
@@ -53,7 +53,7 @@ def adopted_state(
 
 
 def check_matches(state: State, published: Published, fix: str) -> None:
-    """Clients must already trust the signer, and must not lose a root that something else may be signing under."""
+    """Refuses a state whose signer clients do not trust, or that lacks a root which they have been given."""
     config = state.newest.config
     for location, data in published.items():
         theirs = read_certificates(location, data)

@@ -24,6 +24,8 @@ _BELIEVE_A_GAP_AFTER = timedelta(hours=1)
 
 @dataclass(frozen=True, slots=True)
 class Doubt:
+    """A reason not to believe the wall clock, and how long it has stood."""
+
     cause: str
     since: timedelta
     """The uptime at which the clock began to show this time."""
@@ -38,12 +40,14 @@ class Doubt:
 
 @dataclass(frozen=True, slots=True)
 class ClockCheck:
+    """One replica's verdict on its wall clock."""
+
     boot: datetime | None = None
     """The wall clock less the uptime, when the clock was last believed."""
     doubt: Doubt | None = None
 
     def after(self, state: State, now: datetime, uptime: timedelta, *, vouched_for: bool) -> "ClockCheck":
-        """The verdict on one more reading of the clocks. `vouched_for` means that the store's own clock agrees."""
+        """Returns the verdict after one more reading. `vouched_for` means that the store's own clock agrees."""
         boot, doubt = now - uptime, self.doubt
         if self.boot and _agree(boot, self.boot):
             return ClockCheck(self.boot)
@@ -80,7 +84,10 @@ def confirm_clock(state: State, now: datetime) -> State:
 
 
 def stamped(before: State, after: State, now: datetime) -> State:
-    """Records the time with each change, and now and then without one. Replicas whose clocks differ take no turns."""
+    """Records the time with each change, and every few minutes without one.
+
+    The time is not lowered for a small difference, or replicas whose clocks differ would take turns at writing it.
+    """
     behind_by = now - after.last_written
     if after.written is None or behind_by > MAX_CLOCK_SKEW or behind_by < -LONGEST_SILENCE:
         return replace(after, written=now)

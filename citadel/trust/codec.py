@@ -38,7 +38,7 @@ _Out = TypeVar("_Out")
 
 
 class DamagedState(CitadelError):
-    pass
+    """A stored state cannot be used, and must not be overwritten."""
 
 
 class _Optional(NamedTuple):
@@ -109,7 +109,7 @@ def decode(data: bytes, location: str, fix: str = REPLACING) -> State:
 
 
 def check_room(state: State) -> State:
-    """A state too large for its Secret could not raise its horizon. Each step to come stores the roots again."""
+    """Refuses a state that would outgrow its Secret in the steps to come, since it could not then raise its horizon."""
     roots = (
         *state.wanted.authority.path,
         *state.wanted.authority.roots,

@@ -86,7 +86,10 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
 
 
 def with_bridge(state: State, leaving: Authority, now: datetime, supplies: Supplies) -> State:
-    """The last use of a root's key. A running pilot-agent checks the CA against the root that it started with."""
+    """Adds a long-lived cross-certificate from a root whose key is about to be dropped.
+
+    It is for the CA's own TLS chain, as a running pilot-agent checks the CA against the root that it started with.
+    """
     authority = state.newest.config.authority
     try:
         signer_path(authority.signer, authority.intermediates, [leaving.root], state.policy.trust_domain, now)
@@ -102,7 +105,7 @@ def with_bridge(state: State, leaving: Authority, now: datetime, supplies: Suppl
 
 
 def serving_chain(state: State, now: datetime) -> Certificates:
-    """The chain for the CA's own TLS certificate: that of a leaf, then back through earlier roots."""
+    """Returns the chain for the CA's own TLS certificate: that of a leaf, then bridges to earlier roots."""
     config = state.newest.config
     chain, top = list(config.chain), config.signed_cross or config.authority.root
     for bridge in state.bridges:
@@ -123,7 +126,7 @@ def servable_hosts(state: State, hosts: Sequence[str], now: datetime) -> list[st
 def _operators_cross(
     state: State, cross: x509.Certificate, strangers: Sequence[Epoch], now: datetime
 ) -> x509.Certificate:
-    """It cannot be renewed, so it must last until the old leaves are gone, wherever that date is known."""
+    """Returns the supplied cross-certificate if it lasts as long as the old leaves, since Citadel cannot renew it."""
     config, policy = SigningConfig(state.wanted.authority, cross), state.policy
     for epoch in strangers:
         lapse = acceptance_lapses(config, [epoch], policy, now)
@@ -139,7 +142,7 @@ def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
 
 
 def _cross_need(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> Copy:
-    """Checks first, so that a root key never signs what would not verify. The new root stands in for its copy."""
+    """Returns the need for a cross-certificate, once it is sure to verify. The new root stands in for its copy."""
     check_dates((*authority.path, issuer.root), now)
     check_crossing((*authority.path, issuer.root), state.policy)
     for below in authority.intermediates[-1:]:

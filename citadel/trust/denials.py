@@ -17,7 +17,7 @@ DenialKey: TypeAlias = tuple[str, str]
 
 
 def denial_key(kind: str, value: str) -> DenialKey:
-    """An identity is named without its trust domain, or an alias would be a way round."""
+    """Returns what a denial is looked up by. It has no trust domain, or an alias would be a way round."""
     return kind, value.split("/", 3)[-1] if kind == "identity" else value
 
 
@@ -30,7 +30,7 @@ def find_denial(state: State, key: DenialKey, now: datetime) -> Denial | None:
 
 
 def with_denial(state: State, denial: Denial, now: datetime) -> State:
-    """Adds a denial in place of any other of the same target. Entries that have expired go too."""
+    """Adds a denial in place of any other with the same key. Entries that have expired go too."""
     changed = replace(state, denials=(*_others(state, _key(denial), now), denial))
     if list_bytes(changed) > MAX_LIST_BYTES:
         raise CitadelError(
@@ -89,7 +89,7 @@ def _key(denial: Denial) -> DenialKey:
 
 
 def _lifted(denial: Denial) -> str:
-    """Stored histories are searched for this text, so it must not change."""
+    """Returns the note of a lifted denial. Stored histories are searched for this text, so it must not change."""
     return f"The {denial.kind} {denial.value} is no longer denied"
 
 

@@ -29,7 +29,7 @@ def without_barred(state: State, roots: Certificates) -> Certificates:
 
 
 def extra_root_problems(state: State) -> list[str]:
-    """A root that this CA has left is only reported: another cluster may rightly still sign under it."""
+    """Returns the warnings about extra roots. One that this CA has left stays, as others may still sign under it."""
     left = {*state.retired, *(key_id(epoch.config.authority.root.public_key()) for epoch in state.epochs)}
     left -= {key_id(root.public_key()) for root in state.wanted.authority.roots}
     problems = [

@@ -1,4 +1,4 @@
-"""What keeps an epoch live beyond its horizon: other CAs that may answer the same way, and published objects."""
+"""Holds and publication, which keep an epoch live beyond its horizon, and the settings that replicas store."""
 
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -13,7 +13,7 @@ def oldest_held(state: State, now: datetime) -> Epoch | None:
 
 
 def release(state: State, now: datetime) -> State:
-    """The others have left the oldest held epoch. Their last leaves get one more lifetime."""
+    """Ends the oldest hold, once other CAs have left that epoch. Their last leaves get one more lifetime."""
     epoch = oldest_held(state, now)
     if epoch is None:
         raise CitadelError("no epoch is held, so there is nothing to release")
@@ -23,21 +23,21 @@ def release(state: State, now: datetime) -> State:
 
 
 def hold_all(state: State, now: datetime, cause: str) -> State:
-    """For a state that was lost: nobody knows what was issued since this copy."""
+    """Holds every epoch of a recovered state, since nobody knows what was issued after this copy was made."""
     return replace(state, epochs=tuple(replace(epoch, held=True) for epoch in state.epochs)).noting(now, cause)
 
 
 def hold_for_export(state: State, now: datetime) -> State:
-    """Whoever is given the key will answer as the newest epoch does."""
+    """Holds the newest epoch, since whoever is given its key can sign leaves that the horizon does not bound."""
     if state.rotating:
         raise CitadelError("a rotation is under way, which istiod could not carry on: let it finish, or abort it")
     if in_hsm(state.keys[state.wanted.authority.key_id]):
-        raise CitadelError("the key never leaves its PKCS#11 token: first rotate to CA files, with --to")
+        raise CitadelError("the key never leaves its HSM: first rotate to CA files, with --to")
     return state.with_epoch(replace(state.newest, held=True)).noting(now, "The signing key was exported")
 
 
 def mark_published(state: State, epoch_number: int, now: datetime) -> State:
-    """Every published object now shows this epoch. The margin of each earlier one runs from now."""
+    """Records that every published object shows this epoch. The margin of each earlier one runs from now."""
     epochs = tuple(
         replace(epoch, published=False, replaced=now) if epoch.published and epoch.number < epoch_number else epoch
         for epoch in state.epochs
@@ -46,7 +46,7 @@ def mark_published(state: State, epoch_number: int, now: datetime) -> State:
 
 
 def check_same_mesh(stored: Policy, own: Policy) -> None:
-    """A change of trust domain is planned only if one side lists the other as an alias."""
+    """Refuses a replica of another trust domain, unless one side lists the other as an alias."""
     if stored.trust_domain not in (own.trust_domain, *own.aliases) and own.trust_domain not in stored.aliases:
         raise CitadelError(
             f"this trust state serves {stored.trust_domain}, and TRUST_DOMAIN is {own.trust_domain}: correct it, or to "

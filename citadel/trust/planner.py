@@ -99,7 +99,7 @@ def _holding(state: State, epochs: Sequence[Epoch], *, held: bool) -> State:
 
 
 def _replaced_by(state: State, now: datetime) -> State:
-    """An epoch that was replaced while the clock was ahead must not hold up a rotation until that date."""
+    """Corrects the date of an epoch that was replaced while the clock was ahead, or rotations would wait for it."""
     for epoch in state.epochs:
         if epoch.replaced and epoch.replaced > now + MAX_CLOCK_SKEW:
             state = state.with_epoch(replace(epoch, replaced=now))
@@ -121,7 +121,7 @@ def _renew_when_due(state: State, now: datetime, supplies: Supplies) -> State:
 def _configs(
     state: State, others: Sequence[Epoch], now: datetime, supplies: Supplies | None
 ) -> Iterator[tuple[SigningConfig, str]]:
-    """Nearest first: the wanted signer, then each signer still in use, with a note on why it is no nearer."""
+    """Yields the possible signing configs, nearest to the target first, each with a note on why it is no nearer."""
     wanted = state.wanted
     signers = [epoch.config.authority for epoch in reversed(others)]
     announced = wanted.authority.roots
@@ -150,12 +150,12 @@ def _configs(
 
 
 def _in_order_of(current: SigningConfig, config: SigningConfig) -> SigningConfig:
-    """The same roots in another order are no reason for a new epoch."""
+    """Keeps the current order of roots, since the same roots in another order are no reason for a new epoch."""
     return replace(config, guests=current.guests) if set(config.guests) == set(current.guests) else config
 
 
 def _only_renews_cross(state: State, config: SigningConfig) -> bool:
-    """If the old copy outlives every leaf that it was sent with, the two are interchangeable."""
+    """Whether a fresh cross-certificate can replace the old one within the epoch, as the old outlives its leaves."""
     current = state.newest.config
     return bool(
         current.cross

@@ -22,6 +22,7 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
 
 
 def restored_state(backup: State, published: Published, now: datetime) -> State:
+    """Returns the state to store for a backup, with its epochs held."""
     state = backup
     theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
     wanted = SigningConfig(backup.wanted.authority, extra_roots=backup.extra_roots)

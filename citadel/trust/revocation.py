@@ -16,12 +16,12 @@ _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 def crls_in_force(state: State) -> Crls:
-    """What to publish. A set that leaves out any CA in use is withheld: it would make Envoy refuse good peers."""
+    """Returns the CRLs to publish. A set that leaves out a CA in use is withheld, as Envoy would refuse good peers."""
     return () if _reasons_to_withhold(state) else tuple(crl for crl in state.crls if not form_fault(crl))
 
 
 def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
-    """None keeps what there is, and an empty set withdraws it. A CA in use keeps its CRL until it gets another."""
+    """Stores supplied CRLs. None keeps what there is, an empty set withdraws it, and a CA in use keeps its last CRL."""
     if supplied is None:
         return state
     if not supplied:
@@ -45,7 +45,7 @@ def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
 
 
 def check_still_in_force(before: State, after: State) -> None:
-    """Withholding CRLs that are published would let revoked peers in again, so only an empty file may do that."""
+    """Refuses a change that would withhold published CRLs, since that would let revoked peers in again."""
     if not after.crls or not crls_in_force(before):
         return
     known = _all_reasons(before)
@@ -75,7 +75,7 @@ def crl_problems(state: State, now: datetime) -> list[str]:
 
 
 def crl_cautions(state: State) -> list[str]:
-    """What may be harmless, which Citadel cannot tell."""
+    """Returns warnings about published CRLs that may be harmless, where Citadel cannot tell."""
     published = crls_in_force(state)
     cautions = [fault for crl in published if (fault := webpki_fault(crl))]
     if published and (others := _other_roots(state)):
@@ -116,7 +116,7 @@ def _own_cas(state: State) -> list[x509.Certificate]:
 
 
 def _other_roots(state: State) -> list[x509.Certificate]:
-    """Those that workloads trust and Citadel does not sign under."""
+    """Returns the roots that workloads trust and Citadel does not sign under."""
     own = _own_cas(state)
     trusted = (*state.wanted.authority.roots, *state.newest.config.authority.roots, *state.extra_roots)
     return [root for root in dict.fromkeys(trusted) if root not in own]

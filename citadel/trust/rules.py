@@ -19,7 +19,7 @@ _SHORTEST_CUT_LEAF = timedelta(minutes=5)
 
 
 def accepted_until(config: SigningConfig, bundle: Certificates, policy: Policy, now: datetime) -> datetime:
-    """Until when a holder of `bundle` verifies the leaves of `config`; `now` if it does not."""
+    """Returns until when a holder of `bundle` verifies the leaves of `config`, which is `now` if it does not."""
     try:
         path = signer_path(config.authority.signer, config.chain, bundle, policy.trust_domain, now)
     except InvalidPath:
@@ -36,7 +36,7 @@ def accepts(bundle: Certificates, epoch: Epoch, policy: Policy, now: datetime) -
 
 
 def acceptance_lapses(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now: datetime) -> datetime | None:
-    """When holders of a live epoch's bundle will first refuse leaves of `config` that are otherwise good."""
+    """Returns when holders of another epoch's bundle will first refuse good leaves of `config`, if ever."""
     lapses = [
         until
         for epoch in others
@@ -47,7 +47,10 @@ def acceptance_lapses(config: SigningConfig, others: Iterable[Epoch], policy: Po
 
 
 def may_join(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now: datetime) -> bool:
-    """Rule 2, for a new epoch. A later lapse is no bar: a cross-certificate is renewed, and the horizon stops short."""
+    """Whether a new epoch keeps rule 2.
+
+    A later lapse is no bar, because the cross-certificate is renewed and the horizon stops short of the lapse.
+    """
     others = list(others)
     lapse = acceptance_lapses(config, others, policy, now)
     return (lapse is None or lapse >= now + policy.reach) and all(
@@ -56,7 +59,7 @@ def may_join(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now
 
 
 def allowed_lifetime(state: State, requested: timedelta) -> timedelta:
-    """One long leaf would hold up every step of a rotation."""
+    """Cuts a lifetime to the default during a rotation, since one long leaf would hold up every step."""
     return min(requested, state.policy.lifetime) if state.rotating else requested
 
 
@@ -73,7 +76,7 @@ def raise_horizon(state: State, lifetime: timedelta, now: datetime) -> State:
 
 
 def leaf_end(state: State, requested: timedelta, now: datetime) -> datetime:
-    """Rule 1: when a leaf issued now from this stored state must end."""
+    """Returns when a leaf that is issued now from this stored state must end, by rule 1."""
     authority, horizon = state.newest.config.authority, state.newest.horizon
     expiry = authority.expiry
     if expiry - now < timedelta(seconds=1):

@@ -1,4 +1,4 @@
-"""The trust state: what the operator wants, and every way of answering whose leaves may still be in use."""
+"""The trust state: the target that the operator wants, and every epoch whose leaves may still be in use."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -23,14 +23,14 @@ class Policy:
     aliases: tuple[str, ...] = ()
     """Other names of the trust domain."""
     lifetime: timedelta = timedelta(hours=24)
-    """Of a leaf, by default."""
+    """The default lifetime of a leaf."""
     margin: timedelta = timedelta(minutes=10)
     hold: bool = False
     publishing: bool = False
     root_lifetime: timedelta = timedelta(days=3650)
     key_type: KeyType = "P-256"
     key_store: str = ""
-    """The PKCS#11 token in which to generate roots. Empty keeps their keys in the state."""
+    """The HSM in which to generate roots. Empty keeps their keys in the state."""
     node_proxies: bool = False
     """Whether ztunnel is served, so that its verifier's verdict counts."""
     server_names: tuple[str, ...] = ()
@@ -49,6 +49,8 @@ class Policy:
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The signer and roots that the operator wants. The planner moves the mesh to them."""
+
     authority: Authority
     generated: bool = False
     cross: x509.Certificate | None = None
@@ -71,7 +73,7 @@ class PlannedCross:
 
 @dataclass(frozen=True, slots=True)
 class SigningConfig:
-    """One way of answering a signing request: who signs, the chain sent with each leaf, and the roots to trust."""
+    """What a reply is made from: who signs, the chain that is sent with each leaf, and the roots to trust."""
 
     authority: Authority
     cross: x509.Certificate | PlannedCross | None = None
@@ -103,6 +105,8 @@ class SigningConfig:
 
 @dataclass(frozen=True, slots=True)
 class Epoch:
+    """A period in which one signing config was in use."""
+
     number: int
     config: SigningConfig
     opened: datetime
@@ -110,12 +114,12 @@ class Epoch:
     """None of its workload leaves outlives this."""
     replaced: datetime | None = None
     held: bool = False
-    """Another CA may be answering the same way, so its leaves are not bounded by the horizon."""
+    """Another CA may be signing with the same config, so its leaves are not bounded by the horizon."""
     published: bool = False
     """It has been replaced, but objects in the cluster may still show it."""
 
     def live_until(self, margin: timedelta) -> datetime:
-        """For a replaced epoch. Whatever holds it, nothing outlives the signer's own path."""
+        """Returns when the last leaf of this epoch is surely gone. Even a held one ends with its signer's path."""
         expiry = self.config.authority.expiry
         if self.held or self.published or self.replaced is None:
             return expiry
@@ -124,6 +128,8 @@ class Epoch:
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """One line of the history."""
+
     at: datetime
     text: str
 
@@ -133,12 +139,14 @@ class Offer:
     """What a replica last found at --cacerts."""
 
     digest: str = ""
-    """Of the authority; empty if the files could not be read."""
+    """The digest of the authority. It is empty if the files could not be read."""
     problem: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Denial:
+    """An identity, namespace or node that gets no new certificate."""
+
     kind: Literal["identity", "namespace", "node"]
     value: str
     reason: str
@@ -148,6 +156,8 @@ class Denial:
 
 @dataclass(frozen=True, slots=True)
 class State:
+    """Everything that the replicas of one CA share."""
+
     id: str
     generation: int
     policy: Policy
@@ -155,7 +165,7 @@ class State:
     epochs: tuple[Epoch, ...]
     """Oldest first, and never empty."""
     keys: Mapping[str, str] = field(repr=False)
-    """By key ID: PEM, or a PKCS#11 URI."""
+    """The reference of each signing key, by its ID: PEM, or a PKCS#11 URI."""
     join_key: bytes = field(repr=False)
     previous: Target | None = None
     extra_roots: Certificates = ()
@@ -201,16 +211,16 @@ class State:
 
     @property
     def progress(self) -> tuple[int, int, datetime, int]:
-        """Rises with every write, and ranks two copies that have diverged by how much depends on each."""
+        """A rank that rises with every write. Of two diverged copies, the one on which more depends ranks higher."""
         return len(self.barred), self.newest.number, self.newest.horizon, self.generation
 
     @property
     def last_written(self) -> datetime:
-        """The first release does not store `written`, so its latest note stands in."""
+        """When the state was last written. The first release does not store that, so its latest note stands in."""
         return self.written or (self.history[-1].at if self.history else self.newest.opened)
 
     def surely_past(self, now: datetime) -> datetime:
-        """A moment that has passed even if the clock has jumped ahead. New CA certificates start from it."""
+        """Returns a moment that has passed even if the clock has jumped ahead. New CA certificates start from it."""
         return min(now, self.last_written)
 
     def older_live(self, now: datetime) -> tuple[Epoch, ...]:

@@ -31,6 +31,8 @@ _MAX_STEPS = 100
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
+    """One thing that the next step of a rotation waits for."""
+
     obstacle: Obstacle
     text: str
     until: datetime | None = None
@@ -39,6 +41,8 @@ class Blocker:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One step of a forecast."""
+
     at: datetime
     text: str
     conditional: bool = False
@@ -78,7 +82,7 @@ def blockers(state: State, now: datetime) -> list[Blocker]:
 
 
 def forecast(state: State, now: datetime) -> list[Step]:
-    """The steps to come, found by running the planner ahead on a copy, with leaves being issued all the while."""
+    """Returns the steps to come, by running the planner ahead on a copy. Nothing is signed."""
     steps: list[Step] = []
     conditional = False
     for _ in range(_MAX_STEPS):
@@ -117,6 +121,7 @@ def certificates(state: State) -> list[tuple[Role, x509.Certificate]]:
 
 
 def warnings(state: State, now: datetime) -> list[str]:
+    """Returns everything about the state that an operator should look into."""
     found = [
         *certificate_problems(state, now),
         *crl_problems(state, now),
@@ -184,7 +189,7 @@ def _in_the_way(state: State, now: datetime) -> list[Epoch]:
 
 def _blocker(state: State, epoch: Epoch) -> Blocker:
     if epoch.held:
-        text = f"epoch {epoch.number} is held: istiod or another cluster may still be answering that way"
+        text = f"epoch {epoch.number} is held: istiod or another cluster may still be signing that way"
         return Blocker("hold", text, command="citadel root release")
     if epoch.published:
         cause = state.publication_problem or "the publishing replica has not finished"

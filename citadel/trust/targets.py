@@ -32,7 +32,7 @@ def first_root(policy: Policy, now: datetime) -> NewRoot:
 
 
 def successor(state: State, now: datetime) -> NewRoot:
-    """The root that follows the wanted signer. A key in an HSM is never succeeded by one in the state."""
+    """Returns the need for a root to follow the wanted signer. A key in an HSM is succeeded by another there."""
     need, key = first_root(state.policy, now), state.keys[state.wanted.authority.key_id]
     if in_hsm(key) and not need.key_store:
         need = replace(need, key_store=str(HsmUri.parse(key).without_key()))
@@ -54,7 +54,7 @@ def renewal_time(target: Target, policy: Policy) -> datetime | None:
 
 
 def renewal(state: State, now: datetime) -> Copy:
-    """The wanted root again, with its own key and new dates."""
+    """Returns the need for the wanted root again, with its own key and new dates."""
     authority = state.wanted.authority
     if not authority.is_root:
         raise CitadelError(
@@ -108,7 +108,7 @@ def want(state: State, target: Target, key: str, crls: Crls | None, now: datetim
 
 
 def with_target(state: State, target: Target, key: str, now: datetime, cause: str) -> State:
-    # A wish that never came to sign loses its key, so `abort` goes back to the one before it.
+    # A target that never came to sign loses its key, so `abort` goes back to the one before it.
     has_signed = any(epoch.config.authority == state.wanted.authority for epoch in state.epochs)
     previous = state.wanted if has_signed and target.authority != state.wanted.authority else state.previous
     state = replace(state, wanted=target, previous=previous)
@@ -118,7 +118,7 @@ def with_target(state: State, target: Target, key: str, now: datetime, cause: st
 
 
 def _with_key(state: State, name: str, reference: str) -> State:
-    """A key that the state has may have moved, as into an HSM. The old reference may be its only working copy."""
+    """Stores a key's reference. A new one for a known key waits to be proven, as the old may be its only copy."""
     moved = {other: new for other, new in state.moved_keys.items() if other != name}
     if state.keys.get(name, reference) != reference:
         return replace(state, moved_keys={**moved, name: reference})
@@ -133,7 +133,7 @@ def with_moved_key(state: State, authority: Authority, now: datetime) -> State:
 
 
 def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | None:
-    """Asked when a signer is first wanted, and again when its turn comes."""
+    """Returns why a signer may not sign, if so. It is asked when one is first wanted, and again in its turn."""
     try:
         check_dates(authority.path, now)
         check_constraints(authority.path, state.policy.trust_domain)
@@ -171,7 +171,7 @@ def abort(state: State, now: datetime) -> State:
 
 
 def emergency(state: State, target: Target, key: str, crls: Crls | None, now: datetime) -> State:
-    """The one change that breaks rule 2."""
+    """Makes the target sign at once, and drops and bars every other key. This alone breaks rule 2."""
     state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys))))
     if target.authority.key_id in state.keys:
         raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
@@ -201,9 +201,10 @@ _MAX_SEEN = 128
 
 
 def with_offer(state: State, material: Material, now: datetime, *, witnessed: bool) -> State:
-    """Contents count once, so a replica with an older mount undoes nothing. Raises if they are refused.
+    """Applies the CA files that a replica found mounted, or raises if they are refused.
 
-    The exception is CRLs that a replica has `witnessed` change: they may well go back to an earlier, empty file.
+    Contents count once, so that a replica with an older mount undoes nothing. The exception is CRLs that a replica has
+    `witnessed` change, since they may well go back to an earlier, empty file.
     """
     check_no_root_lost(state, material)
     digests = (material.digest, material.authority.digest)
