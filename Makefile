@@ -3,13 +3,19 @@ BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6
 
-.PHONY: run test lint setup bench soak fuzz proto docs pins
+.PHONY: run test test-cluster lint setup bench soak fuzz proto docs pins
 
 run: .venv/run.done
 	$(BIN)/citadel dev
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The first line names what this machine lacks, before anything is downloaded.
+test-cluster:
+	@$(PYTHON) tests/cluster/machine.py
+	@$(MAKE) --no-print-directory --jobs=3 setup .cluster/done
+	$(BIN)/pytest --verbose --timeout=1500 tests/cluster
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
@@ -58,3 +64,6 @@ ifdef CONDA
 else
 	@echo "No micromamba or conda: tests that need Kubernetes, Helm or PostgreSQL will skip."
 endif
+
+.cluster/done: tests/cluster/fetch.sh
+	$< $(CONDA) .cluster
