@@ -24,6 +24,7 @@ from citadel.trust.holds import check_same_mesh, with_policy
 from citadel.trust.needs import until_met
 from citadel.trust.planner import plan
 from citadel.trust.recovery import recovered_state
+from citadel.trust.revocation import with_crls_rejudged
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
 from citadel.trust.state import Policy, SigningConfig, State
 from citadel.trust.targets import with_moved_key
@@ -170,7 +171,8 @@ class Reconciler:
         await self.inputs.read(self._clock())
         now = self._checked_time(stored.state, reading)
         insist = not self._introduced or self._overruled(stored.state, now)
-        state = with_policy(stored.state, self._policy, now) if insist else stored.state
+        state = with_crls_rejudged(stored.state, now)
+        state = with_policy(state, self._policy, now) if insist else state
         state = await self._planned(self.inputs.apply(state, now, insist=insist), now)
         # A horizon never comes down, so under a doubtful clock only a request may raise it.
         if room:

@@ -181,7 +181,8 @@ def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) ->
 
     async def to_files(state: State, api: "Api | None") -> Change | None:
         domain, path = state.policy.trust_domain, options.cross_cert
-        material = await load_material(open_files(options.to, api), options.passphrase_file, domain, utc_now())
+        files = open_files(options.to, api)
+        material = await load_material(files, options.passphrase_file, domain, utc_now(), emergency=options.emergency)
         signer.check_key_of(material.authority.signer, material.key)
         cross = read_certificates(str(path), read_file(path))[0] if path else None
         for warning in (*material.damage, *material.warnings):

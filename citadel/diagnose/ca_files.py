@@ -11,6 +11,7 @@ from citadel.pki.certificates import name_of
 from citadel.pki.material import Material
 from citadel.pki.names import constrains
 from citadel.pki.paths import check_dates
+from citadel.trust.admission import certificate_problems, trusted_roots
 from citadel.trust.adoption import adopted_state
 from citadel.trust.revocation import crl_cautions, crl_problems
 from citadel.trust.state import Policy, State
@@ -35,8 +36,8 @@ def examine(material: Material, policy: Policy, before: State | None, now: datet
             "`citadel serve` adopt it, which renews it with its own key"
         )
     check_dates(authority.path, now)
-    alone = adopted_state(policy, material, (), {}, now)
-    warnings = [*material.damage, *material.warnings]
+    alone = adopted_state(policy, material, (), {}, now, trusted_roots(before) if before else ())
+    warnings = [*material.damage, *material.warnings, *certificate_problems(alone, now)]
     for ca in authority.path if not policy.server_names else ():
         if constrains(ca, x509.DNSName) or constrains(ca, x509.IPAddress):
             warnings.append(f"{name_of(ca)} constrains host names: give --hostname to have the CA's own checked")
@@ -47,4 +48,4 @@ def examine(material: Material, policy: Policy, before: State | None, now: datet
         after = want(before, supplied_target(before, material), material.key, material.crls, now, "Check")
     if material.crls:
         warnings += [*crl_problems(after or alone, now), *crl_cautions(after or alone)]
-    return Outlook(warnings, after)
+    return Outlook(list(dict.fromkeys(warnings)), after)

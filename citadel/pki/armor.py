@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from citadel.text import decode_text
 
 # Editors turn runs of hyphens into dashes, and wrapping may break a marker's words over two lines.
-_DASHES = r"[-\u2010-\u2015\u2212]"
+# A dash that was saved in a legacy code page is read as U+FFFD.
+_DASHES = r"[-\u2010-\u2015\u2212\ufffd]"
 _MARKER = re.compile(rf"{_DASHES}{{1,8}} ?(BEGIN|END)\s+([A-Z0-9#]+(?:\s+[A-Z0-9#]+){{0,4}}) ?{_DASHES}{{1,5}}")
 _CIPHER_HEADERS = re.compile(r"Proc-Type:\s*4,ENCRYPTED\W+DEK-Info:\s*([A-Za-z0-9-]+,[0-9A-Fa-f]+)")
 _JSON_ESCAPE = re.compile(r"\\+(?:u([0-9A-Fa-f]{4})|([nrt])|(/))")
 # What carries no base64: spaces of every kind, quoting marks, line continuations and invisible characters.
 _FILLER = re.compile(r"""[\s>"'`,\\\x1a\u00ad\u200b-\u200f\u2060\ufeff\ufffd]""")
 _COMMENT = re.compile(r"[\s\ufeff>]*(#|;|//)")
+_ENDS_IN_COMMENT_MARK = re.compile(r"(#|;|//)\s*\Z")
 _DER_SEQUENCE = b"\x30"
 
 
@@ -66,11 +68,12 @@ def _unescape(match: re.Match[str]) -> str:
 def _marked_blocks(text: str) -> list[Block]:
     blocks: list[Block] = []
     begin: re.Match[str] | None = None
-    commented, position = False, 0
+    lead, position = "", 0
     for marker in _MARKER.finditer(text):
         number = len(blocks) + 1
         if begin and marker[1] == "END" and _label(marker) == _label(begin):
-            block = _decode(number, _label(begin), text[begin.end() : marker.start()])
+            body = text[begin.end() : marker.start()]
+            block, commented = _decode(number, _label(begin), body), _is_commented_out(lead, body)
             # OpenSSL and Go skip such a block, so whoever marked it takes it to be gone.
             fix = "delete the block, or the comment mark if it should be used"
             blocks.append(replace(block, der=b"", damage="it is commented out", fix=fix) if commented else block)
@@ -79,11 +82,15 @@ def _marked_blocks(text: str) -> list[Block]:
         elif marker[1] == "END":
             blocks.append(Block(number, _label(marker), damage="its BEGIN line is missing"))
         begin = marker if marker[1] == "BEGIN" else None
-        line = re.split(r"[\r\n]", text[position : marker.start()])[-1]
-        commented, position = bool(_COMMENT.match(line)), marker.end()
+        lead, position = re.split(r"[\r\n]", text[position : marker.start()])[-1], marker.end()
     if begin:
         blocks.append(Block(len(blocks) + 1, _label(begin), damage="its END line is missing"))
     return blocks
+
+
+def _is_commented_out(lead: str, body: str) -> bool:
+    """`lead` is the text before BEGIN on its line. In a file that lost its line breaks, that may be a mere heading."""
+    return bool(_COMMENT.match(lead) and (re.search(r"[\r\n]", body) or _ENDS_IN_COMMENT_MARK.search(lead)))
 
 
 def _label(marker: re.Match[str]) -> str:

@@ -172,6 +172,17 @@ def _policies(ca: x509.Certificate) -> str | None:
     return None
 
 
+def _counts(ca: x509.Certificate) -> str | None:
+    for item in ca.extensions:
+        for count in ("path_length", "skip_certs", "require_explicit_policy", "inhibit_policy_mapping"):
+            if (getattr(item.value, count, None) or 0) >= 1 << 63:
+                return (
+                    f"has a number in extension {item.oid.dotted_string} that is too large for Go: "
+                    "have it reissued with a small one"
+                )
+    return None
+
+
 def _other_extensions(ca: x509.Certificate) -> str | None:
     for item in ca.extensions:
         if kind := _NOT_EVALUATED.get(item.oid.dotted_string):
@@ -224,6 +235,7 @@ RULES: tuple[Rule, ...] = (
     _alternative_names,
     _name_constraints,
     _policies,
+    _counts,
     _other_extensions,
 )
 WEBPKI_RULES: tuple[Rule, ...] = (_constraints_in_webpki, _form_in_webpki)

@@ -1,6 +1,6 @@
 """Checks the CRLs that an operator supplies, and whom they cover, as a proxy would."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from itertools import pairwise
@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.durations import format_time
-from citadel.pki.certificates import UNREADABLE, describes, extension, is_self_signed, name_of
+from citadel.pki.certificates import UNREADABLE, describes, extension, folded, is_self_signed, name_of
 from citadel.pki.der import signature_fault
 
 Crls: TypeAlias = tuple[x509.CertificateRevocationList, ...]
@@ -22,8 +22,12 @@ _PARTIAL = {
 
 
 def is_from(crl: x509.CertificateRevocationList, issuer: x509.Certificate) -> bool:
+    return crl.issuer == issuer.subject and _has_key_of(crl, issuer)
+
+
+def _has_key_of(crl: x509.CertificateRevocationList, issuer: x509.Certificate) -> bool:
     try:
-        return crl.issuer == issuer.subject and crl.is_signature_valid(issuer.public_key())  # type: ignore[arg-type]
+        return crl.is_signature_valid(issuer.public_key())  # type: ignore[arg-type]
     except UNREADABLE:
         return False
 
@@ -38,13 +42,30 @@ def form_fault(crl: x509.CertificateRevocationList) -> str | None:
     return fault and f"{crl_name(crl)} {fault}"
 
 
-def webpki_fault(crl: x509.CertificateRevocationList) -> str | None:
-    if crl.next_update_utc and len(crl.extensions):
-        return None
-    return (
-        f"{crl_name(crl)} has no extensions or no next update, so ztunnel cannot load it and checks no CRL at all: "
-        "ask for a version 2 CRL with a CRL number and a next update"
-    )
+def webpki_faults(crls: Crls, authorities: Iterable[x509.Certificate]) -> Iterator[str]:
+    """Yields what only ztunnel would hold against these CRLs."""
+    for crl in crls:
+        if not crl.next_update_utc or not len(crl.extensions):
+            yield (
+                f"{crl_name(crl)} has no extensions or no next update, so ztunnel cannot load it and checks no CRL at "
+                "all: ask for a version 2 CRL with a CRL number and a next update"
+            )
+    for ca in authorities:
+        if any(is_from(crl, ca) for crl in crls) and any(crl.issuer == ca.subject for crl in _namesakes(crls, ca)):
+            yield (
+                f"two CAs named {name_of(ca)} have CRLs, and ztunnel tries only the first of a name: leave out the CRL "
+                "of one that is not in use, or ask for a CA with a subject of its own"
+            )
+
+
+def openssl_faults(authorities: Iterable[x509.Certificate]) -> Iterator[str]:
+    """Yields a fault for each intermediate that OpenSSL refuses as soon as it checks CRLs, whatever is in them."""
+    for ca in authorities:
+        if not is_self_signed(ca) and any(point.reasons for point in extension(ca, x509.CRLDistributionPoints) or ()):
+            yield (
+                f"{name_of(ca)} has a CRL distribution point for only some reasons, so OpenSSL takes no CRL to cover "
+                "it: have it reissued without those reasons"
+            )
 
 
 def date_fault(crl: x509.CertificateRevocationList, now: datetime) -> str | None:
@@ -97,12 +118,27 @@ def _gap(crls: Crls, ca: x509.Certificate) -> str | None:
     for crl in crls:
         if is_from(crl, ca):
             if not (fault := form_fault(crl) or _identifier_fault(crl, ca)):
-                return None
+                return _namesake_fault(crls, ca)
             faults.append(fault)
         elif crl.issuer == ca.subject:
             another = f"{crl_name(crl)} is signed with another key: ask for one from the CA that is in use"
             faults.append(form_fault(crl) or another)
     return faults[0] if faults else f"add a CRL signed by {name_of(ca)}"
+
+
+def _namesakes(crls: Crls, ca: x509.Certificate) -> Iterator[x509.CertificateRevocationList]:
+    """Yields the usable CRLs that have a CA's name and another key."""
+    named = (crl for crl in crls if folded(crl.issuer) == folded(ca.subject))
+    return (crl for crl in named if not _has_key_of(crl, ca) and not form_fault(crl))
+
+
+def _namesake_fault(crls: Crls, ca: x509.Certificate) -> str | None:
+    if all(_identifier_fault(crl, ca) for crl in _namesakes(crls, ca)):
+        return None
+    return (
+        f"two CAs named {name_of(ca)} have CRLs that no key identifier tells apart, so Envoy may check a peer against "
+        "the wrong one: ask for CRLs with an authority key identifier, or leave out that of a CA that is not in use"
+    )
 
 
 def _identifier_fault(crl: x509.CertificateRevocationList, ca: x509.Certificate) -> str | None:

@@ -59,7 +59,12 @@ class Material:
 
 
 def read_material(
-    files: Mapping[str, bytes], trust_domain: str, now: datetime, passphrase: bytes | None = None
+    files: Mapping[str, bytes],
+    trust_domain: str,
+    now: datetime,
+    passphrase: bytes | None = None,
+    *,
+    emergency: bool = False,
 ) -> Material:
     """Finds the signer and its path. Dates are not checked, since an expired root can still be renewed with its key."""
     layout = _layout_of(files)
@@ -88,18 +93,27 @@ def read_material(
         problem = f"{involved}: {error}"
         if isinstance(error, NoPath):
             problem = f"{sources[error.highest]}: {explain_gap(error.highest, list(sources), layout.roots)}"
+            if roots.damage:  # What is missing may be in the damaged part, so the only advice is to mend that.
+                problem = problem.rpartition(": ")[0]
         raise BadFile("; ".join([problem, *roots.damage])) from None
     for certificate in path:
         try:
             check_key(certificate.public_key())
         except UnsupportedKey as error:
             raise BadFile(f"{sources[certificate]}: in {name_of(certificate)}, {error}") from None
-    crls = read_crls(CRL_FILE, files[CRL_FILE]) if CRL_FILE in files else None
+    crls, unread = None, []
+    try:
+        crls = read_crls(CRL_FILE, files[CRL_FILE]) if CRL_FILE in files else None
+    except BadFile as error:
+        if not emergency:
+            raise
+        unread.append(f"{error}. The emergency goes ahead without that file")
     for certificate in revoked(crls or (), path):
         raise BadFile(
             f"{CRL_FILE} revokes {name_of(certificate)}, which these files sign under: use another intermediate"
         )
     warnings = (
+        *unread,
         *_warnings(path, chain, anchors),
         *(fault.text for fault in path_faults(path, trust_domain) if fault.only_webpki),
     )

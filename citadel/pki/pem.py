@@ -1,6 +1,7 @@
 """Reads the files that operators save: PEM, DER, PKCS#7 or PKCS#12. Errors name the file and the block.
 
-What a program wrote, such as a reply or the trust state, is read with the strict `parse_` functions.
+What a program wrote, such as a reply or the trust state, is read with the strict `parse_` functions. The
+agent's files and the published root ConfigMaps count as saved by operators, who may replace them or make them by hand.
 """
 
 import base64

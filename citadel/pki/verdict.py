@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from cryptography import x509
 
+from citadel.durations import format_time
 from citadel.pki import ca_rules, der
 from citadel.pki.certificates import (
+    earliest_expiry,
     extension,
     fingerprint,
     folded,
@@ -95,6 +97,32 @@ def stale_copies(path: Certificates, bundle: Certificates, now: datetime) -> Ite
                 root,
                 f"has a second copy among the roots ({fingerprint(root)[:6]}) that has expired or not begun, and Envoy "
                 "may try only that one: remove it",
+            )
+
+
+def ending_copies(path: Certificates, bundle: Certificates, now: datetime, until: datetime) -> Iterator[Fault]:
+    """Yields faults from copies of a CA that will be stale before `until`, while the path is still valid."""
+    for root in bundle:
+        end = root.not_valid_after_utc
+        if now < end < min(until, earliest_expiry(path)) and any(same_authority(root, ca) for ca in path):
+            yield Fault.of(
+                root,
+                f"has a second copy among the roots ({fingerprint(root)[:6]}) that expires at {format_time(end)}, and "
+                "Envoy may try only that one even then: remove it",
+            )
+
+
+def stranded_intermediates(paths: Sequence[Certificates], bundle: Certificates) -> Iterator[Fault]:
+    """Yields faults from intermediates among the roots. From such a one on, verifiers ignore the peer's chain."""
+    anchors = [path[-1] for path in paths]
+    for root in bundle:
+        if is_self_signed(root) or root in anchors or not any(same_authority(root, ca) for ca in chain(*paths)):
+            continue
+        if not any(issued_by(root, other) for other in bundle):
+            yield Fault.of(
+                root,
+                "is an intermediate, and is among the roots without its issuer, so OpenSSL refuses its leaves, as does "
+                "Envoy once it has CRLs: take it out of the roots",
             )
 
 

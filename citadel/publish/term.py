@@ -186,6 +186,6 @@ class Term:
 
 def _publish_alike(one: State, other: State) -> bool:
     def sources(state: State) -> tuple[object, ...]:
-        return state.id, state.newest.number, state.newest.config, state.bridges, state.crls
+        return state.id, state.newest.number, state.newest.config, state.bridges, crls_in_force(state)
 
     return one is other or sources(one) == sources(other)

@@ -36,9 +36,11 @@ Prove = Callable[[Material, datetime], object]
 """Raises unless the files' key can be used. Only the signer can tell, as the key may be in an HSM."""
 
 
-async def load_material(files: Files, passphrase_file: Path | None, trust_domain: str, now: datetime) -> Material:
+async def load_material(
+    files: Files, passphrase_file: Path | None, trust_domain: str, now: datetime, *, emergency: bool = False
+) -> Material:
     raw = await _read_ca_files(files, passphrase_file)
-    return await asyncio.to_thread(_parse_ca_files, files, raw, trust_domain, now)
+    return await asyncio.to_thread(_parse_ca_files, files, raw, trust_domain, now, emergency)
 
 
 def load_extra_roots(path: Path | None) -> Certificates:
@@ -168,9 +170,9 @@ async def _read_ca_files(files: Files, passphrase_file: Path | None) -> _CaFiles
     return await files.read(), passphrase
 
 
-def _parse_ca_files(files: Files, raw: _CaFiles, trust_domain: str, now: datetime) -> Material:
+def _parse_ca_files(files: Files, raw: _CaFiles, trust_domain: str, now: datetime, emergency: bool = False) -> Material:
     try:
-        return read_material(raw[0], trust_domain, now, raw[1])
+        return read_material(raw[0], trust_domain, now, raw[1], emergency=emergency)
     except BadFile as error:
         raise BadFile(f"{files}: {error}") from None
 

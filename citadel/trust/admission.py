@@ -1,38 +1,59 @@
 """The strict verdict of `pki/verdict.py`, applied to what an operator supplies.
 
 A fault refuses new input. In a state that already has it, it is a warning, so that the state signs as it did and can
-be rotated away from.
+be rotated away from. So is a fault of a root that workloads already trust, as Citadel may not drop such a root unasked.
 """
 
-from collections.abc import Iterable, Iterator
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 
 from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates, InvalidPath, issued_by
-from citadel.pki.verdict import Fault, bundle_faults, link_faults, path_faults, rival_faults, root_faults, stale_copies
+from citadel.pki.verdict import (
+    Fault,
+    bundle_faults,
+    ending_copies,
+    link_faults,
+    path_faults,
+    rival_faults,
+    root_faults,
+    stale_copies,
+    stranded_intermediates,
+)
 from citadel.trust.state import Policy, SigningConfig, State
 
+_SOON = timedelta(days=30)
 
-def check_material(material: Material, policy: Policy) -> None:
-    """Refuses CA files that have a fault of their own."""
+
+def trusted_roots(state: State) -> Certificates:
+    """Returns the roots that workloads are given, or will be."""
+    return tuple(dict.fromkeys((*state.wanted.authority.roots, *state.newest.config.bundle)))
+
+
+def check_material(material: Material, policy: Policy, trusted: Certificates) -> None:
+    """Refuses CA files that have a fault of their own, unless it lies in a root that is already `trusted`."""
     authority = material.authority
-    faults = (*_own_faults(authority, policy), *_shared_faults([authority], authority.roots, policy))
-    for fault in _fatal(faults, policy):
+    of_roots = _bundle_faults([authority], authority.roots, policy, trusted)
+    for fault in _fatal(_unexcused(_path_faults(authority, policy), of_roots, trusted), policy):
         raise CitadelError(f"{material.sources[fault.certificate]}: {fault.text}")
 
 
 def check_change(before: State, after: State, now: datetime, source: str) -> None:
     """Refuses a change that brings in a fault, such as a root that proxies would mistake for another in use."""
+    for fault in new_faults(before, after, now):
+        raise CitadelError(f"{source}: {fault.text}")
+
+
+def new_faults(before: State, after: State, now: datetime) -> list[Fault]:
+    """Returns the faults for which a change would be refused."""
     known = {fault.text for fault in _faults_in(before, now)}
-    for fault in _fatal(_faults_in(after, now), after.policy):
-        if fault.text not in known:
-            raise CitadelError(f"{source}: {fault.text}")
+    return [fault for fault in _fatal(_faults_in(after, now), after.policy) if fault.text not in known]
 
 
-def check_first_state(state: State, now: datetime) -> None:
-    for fault in _fatal(_faults_in(state, now), state.policy):
+def check_first_state(state: State, trusted: Certificates, now: datetime) -> None:
+    for fault in _fatal(_faults_in(state, now, trusted), state.policy):
         source = "--extra-roots" if fault.certificate in state.extra_roots else "the CA's root file"
         raise CitadelError(f"{source}: {fault.text}")
 
@@ -51,36 +72,47 @@ def check_crossed(path: Certificates, roots: Certificates, policy: Policy) -> No
 
 
 def certificate_problems(state: State, now: datetime) -> list[str]:
-    return list(dict.fromkeys(fault.text for fault in _faults_in(state, now)))
+    faults = (*_faults_in(state, now), *_ending_copies(state, now, state.wanted.authority.expiry))
+    return list(dict.fromkeys(fault.text for fault in faults))
 
 
 def _fatal(faults: Iterable[Fault], policy: Policy) -> Iterator[Fault]:
     return (fault for fault in faults if policy.node_proxies or not fault.only_webpki)
 
 
-def _faults_in(state: State, now: datetime) -> Iterator[Fault]:
+def _unexcused(of_paths: Iterable[Fault], of_roots: Iterable[Fault], trusted: Certificates) -> list[Fault]:
+    """Leaves out the faults of trusted roots. What such a root forbids the path below it still counts."""
+    of_roots = list(of_roots)
+    excused = [fault for fault in of_roots if fault.certificate in trusted]
+    return [fault for fault in (*of_paths, *of_roots) if fault not in excused]
+
+
+def _faults_in(state: State, now: datetime, trusted: Certificates = ()) -> list[Fault]:
     configs = [
         SigningConfig(state.wanted.authority),
         *(e.config for e in state.live(now) if now < e.config.authority.expiry),
     ]
     authorities = list(dict.fromkeys(config.authority for config in configs))
     bundle = tuple(dict.fromkeys((*(root for config in configs for root in config.own_roots), *state.extra_roots)))
-    for authority in authorities:
-        yield from _own_faults(authority, state.policy)
-        yield from stale_copies(authority.path, bundle, now)
-    for config in configs:
-        for root in bundle:
-            if config.signed_cross and issued_by(config.signed_cross, root):
-                yield from _path_faults(Authority((*config.chain, root), (root,)), state.policy)
-    for root in state.extra_roots:
-        yield from root_faults(root)
-    yield from _shared_faults(authorities, bundle, state.policy)
+    crossed = [
+        Authority((*config.chain, root), (root,))
+        for config in configs
+        for root in bundle
+        if config.signed_cross and issued_by(config.signed_cross, root)
+    ]
+    of_paths = (fault for authority in (*authorities, *crossed) for fault in _path_faults(authority, state.policy))
+    of_roots = (
+        *(fault for authority in authorities for fault in stale_copies(authority.path, bundle, now)),
+        *_ending_copies(state, now, now + _SOON),
+        *_bundle_faults(authorities, bundle, state.policy, trusted),
+    )
+    return _unexcused(of_paths, of_roots, trusted)
 
 
-def _own_faults(authority: Authority, policy: Policy) -> Iterator[Fault]:
-    yield from _path_faults(authority, policy)
-    for root in authority.roots:
-        yield from root_faults(root)
+def _ending_copies(state: State, now: datetime, until: datetime) -> Iterator[Fault]:
+    """Looks only at the roots that are to stay. The old copy of a renewed root goes by itself."""
+    wanted = state.wanted.authority
+    return ending_copies(wanted.path, (*wanted.roots, *state.extra_roots), now, until)
 
 
 def _path_faults(authority: Authority, policy: Policy) -> Iterator[Fault]:
@@ -88,10 +120,16 @@ def _path_faults(authority: Authority, policy: Policy) -> Iterator[Fault]:
     yield from link_faults(authority.path)
 
 
-def _shared_faults(authorities: Iterable[Authority], bundle: Certificates, policy: Policy) -> Iterator[Fault]:
+def _bundle_faults(
+    authorities: Sequence[Authority], bundle: Certificates, policy: Policy, trusted: Certificates
+) -> Iterator[Fault]:
+    for root in bundle:
+        yield from root_faults(root)
     for authority in authorities:
         yield from _rivals(authority, bundle, policy)
-    yield from bundle_faults(bundle)
+    yield from stranded_intermediates([authority.path for authority in authorities], bundle)
+    # Of two roots that clash, the later is blamed, and that must be the newcomer.
+    yield from bundle_faults(tuple(sorted(bundle, key=lambda root: root not in trusted)))
 
 
 def _rivals(authority: Authority, bundle: Certificates, policy: Policy) -> Iterator[Fault]:

@@ -34,17 +34,24 @@ def check_no_mesh(published: Published) -> None:
 
 
 def generated_state(policy: Policy, root: Signed, extra_roots: Certificates, now: datetime) -> State:
-    return _first_state(policy, *generated_target(root), extra_roots, now)
+    return _first_state(policy, *generated_target(root), extra_roots, (), now)
 
 
 def adopted_state(
-    policy: Policy, material: Material, extra_roots: Certificates, published: Published, now: datetime
+    policy: Policy,
+    material: Material,
+    extra_roots: Certificates,
+    published: Published,
+    now: datetime,
+    trusted: Certificates = (),
 ) -> State:
+    """Returns a first state for CA files. Roots that are published or already `trusted` may have faults."""
     authority = material.authority
     if not (authority.is_root and now >= authority.expiry):  # the planner renews that one with its own key
         check_dates(authority.path, now)
-    check_material(material, policy)
-    state = _first_state(policy, Target(authority), material.key, extra_roots, now)
+    trusted += tuple(root for location, data in published.items() for root in read_certificates(location, data))
+    check_material(material, policy, trusted)
+    state = _first_state(policy, Target(authority), material.key, extra_roots, trusted, now)
     check_matches(
         state, published, "supply the CA that the mesh uses, with any other roots as --extra-roots; or pass --new-root"
     )
@@ -69,7 +76,9 @@ def check_matches(state: State, published: Published, fix: str) -> None:
                 raise ExistingMesh(f"{location} also holds {name_of(root)}, which the mesh would stop trusting: {fix}")
 
 
-def _first_state(policy: Policy, target: Target, key: str, extra_roots: Certificates, now: datetime) -> State:
+def _first_state(
+    policy: Policy, target: Target, key: str, extra_roots: Certificates, trusted: Certificates, now: datetime
+) -> State:
     config = SigningConfig(target.authority, extra_roots=extra_roots)
     state = State(
         id=secrets.token_hex(8),
@@ -82,5 +91,5 @@ def _first_state(policy: Policy, target: Target, key: str, extra_roots: Certific
         extra_roots=extra_roots,
         written=now,
     )
-    check_first_state(state, now)
+    check_first_state(state, trusted, now)
     return state.noting(now, f"{'Generated' if target.generated else 'Adopted'}: {describe(state.newest)}")

@@ -8,6 +8,7 @@ from citadel.trust.adoption import Published
 from citadel.trust.denials import has_moved_past, with_lost_denials
 from citadel.trust.holds import hold_all
 from citadel.trust.planner import without_unused_keys
+from citadel.trust.revocation import with_crls_rejudged
 from citadel.trust.state import Epoch, SigningConfig, State
 
 
@@ -23,7 +24,7 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
 
 def restored_state(backup: State, published: Published, now: datetime) -> State:
     """Returns the state to store for a backup, with its epochs held."""
-    state = backup
+    state = backup = with_crls_rejudged(backup, now)
     theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
     wanted = SigningConfig(backup.wanted.authority, extra_roots=backup.extra_roots)
     if wanted.authority.root in theirs and theirs <= set(wanted.bundle):

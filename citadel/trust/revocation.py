@@ -1,18 +1,19 @@
 """Which of the supplied CRLs are in force."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 
 from cryptography import x509
 
 from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
-from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, revoked, webpki_fault
+from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, openssl_faults, revoked, webpki_faults
+from citadel.pki.paths import issued_by
+from citadel.pki.verdict import stranded_intermediates
+from citadel.trust.admission import trusted_roots
 from citadel.trust.codec import check_room
 from citadel.trust.state import State
-
-_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 def crls_in_force(state: State) -> Crls:
@@ -26,22 +27,58 @@ def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
         return state
     if not supplied:
         return replace(state, crls=(), crls_judged=None)
-    lacking = [ca for ca in (*_own_cas(state), *_other_roots(state)) if not any(is_from(crl, ca) for crl in supplied)]
-    kept = [crl for crl in state.crls if any(is_from(crl, ca) for ca in lacking)]
     for authority in _in_use(state):
         for certificate in revoked(supplied, authority.path):
             raise CitadelError(
                 f"ca-crl.pem revokes {name_of(certificate)}, whose leaves may be in use: rotate away from it first and "
                 "supply this CRL when its key is dropped, or cut them off now with `citadel root rotate --emergency`"
             )
+    for cross in revoked_crosses(state, supplied):
+        raise CitadelError(
+            f"ca-crl.pem revokes the cross-certificate of {name_of(cross)}, which leaves are sent with: supply this "
+            "CRL when the rotation has ended"
+        )
     published = crls_in_force(state)
     for crl in supplied:
         # One that has not begun is refused, not withheld, because a refusal is tried again.
         if crl not in state.crls and (published or now < crl.last_update_utc) and (fault := date_fault(crl, now)):
             raise CitadelError(f"ca-crl.pem would make Envoy refuse good peers, as {fault}")
-    changed = replace(state, crls=(*supplied, *kept), crls_judged=state.crls_judged if published else now)
+    crls = _merged(state, supplied)
+    if published and crls == state.crls:
+        return state
+    # A set stays published even if it would not pass today, as when one of its CRLs has expired since.
+    excused = published and (not state.crls_judged or _date_faults(crls, now))
+    changed = replace(state, crls=crls, crls_judged=None if excused else now)
     check_still_in_force(state, changed)
     return check_room(changed)
+
+
+def with_emergency_crls(state: State, supplied: Crls | None, now: datetime) -> State:
+    """Stores supplied CRLs and refuses nothing. The set is judged afresh, and withheld if proxies cannot use it."""
+    crls = state.crls if supplied is None else supplied and _merged(state, supplied)
+    try:
+        return check_room(replace(state, crls=crls, crls_judged=now if crls else None))
+    except CitadelError:
+        text = "The CRLs are withdrawn, as the state has no room for them"
+        return replace(state, crls=(), crls_judged=None).noting(now, text)
+
+
+def with_crls_rejudged(state: State, now: datetime) -> State:
+    """Keeps the verdict on a withheld set's dates current, so that it is never published with an expired CRL."""
+    if _date_faults(state.crls, now) == _date_faults(state.crls, state.crls_judged) or crls_in_force(state):
+        return state
+    return replace(state, crls_judged=now)
+
+
+def revoked_crosses(state: State, crls: Crls) -> list[x509.Certificate]:
+    """Returns the cross-certificates that the CRLs list and that some workload may need."""
+    crosses = filter(None, (state.wanted.cross, *(epoch.config.signed_cross for epoch in state.epochs)))
+    roots = [root for epoch in state.epochs for root in epoch.config.own_roots]
+    return [
+        cross
+        for cross in dict.fromkeys(crosses)
+        if any(issued_by(cross, root) and cross in revoked(crls, (cross, root)) for root in roots)
+    ]
 
 
 def check_still_in_force(before: State, after: State) -> None:
@@ -77,7 +114,7 @@ def crl_problems(state: State, now: datetime) -> list[str]:
 def crl_cautions(state: State) -> list[str]:
     """Returns warnings about published CRLs that may be harmless, where Citadel cannot tell."""
     published = crls_in_force(state)
-    cautions = [fault for crl in published if (fault := webpki_fault(crl))]
+    cautions = list(dict.fromkeys(webpki_faults(published, _all_cas(state))))
     if published and (others := _other_roots(state)):
         cautions.append(
             f"CRLs are published, so ca-crl.pem also needs one from each intermediate under "
@@ -100,10 +137,31 @@ def _all_reasons(state: State) -> list[str]:
     if not state.crls:
         return []
     others = _other_roots(state)
-    unreadable = [fault for crl in state.crls if state.policy.node_proxies and (fault := webpki_fault(crl))]
-    judged = state.crls_judged
-    expired = [date_fault(crl, judged) for crl in state.crls if judged and (crl.next_update_utc or _NEVER) <= judged]
-    return [*_own_gaps(state), *gaps(state.crls, others, others).values(), *unreadable, *filter(None, expired)]
+    paths = [authority.path for authority in _in_use(state)]
+    reasons = (
+        *_own_gaps(state),
+        *gaps(state.crls, others, others).values(),
+        *(fault.text for fault in stranded_intermediates(paths, trusted_roots(state))),
+        *(f"it revokes the cross-certificate of {name_of(cross)}" for cross in revoked_crosses(state, state.crls)),
+        *openssl_faults(_all_cas(state)),
+        *(webpki_faults(state.crls, _all_cas(state)) if state.policy.node_proxies else ()),
+        *_date_faults(state.crls, state.crls_judged),
+    )
+    return list(dict.fromkeys(reasons))
+
+
+def _date_faults(crls: Crls, at: datetime | None) -> list[str]:
+    return [fault for crl in crls if at and (fault := date_fault(crl, at))]
+
+
+def _merged(state: State, supplied: Crls) -> Crls:
+    """Adds the last CRL of each CA in use that has none among those supplied."""
+    lacking = [ca for ca in _all_cas(state) if not any(is_from(crl, ca) for crl in supplied)]
+    return (*supplied, *(crl for crl in state.crls if any(is_from(crl, ca) for ca in lacking)))
+
+
+def _all_cas(state: State) -> list[x509.Certificate]:
+    return list(dict.fromkeys((*_own_cas(state), *_other_roots(state))))
 
 
 def _in_use(state: State) -> list[Authority]:

@@ -173,7 +173,7 @@ class State:
     """Long-lived cross-certificates for the CA's own TLS chain, newest first."""
     crls: Crls = ()
     crls_judged: datetime | None = None
-    """When the CRLs were supplied while none was published. Without it, they need only cover this CA's own paths."""
+    """When the CRLs' dates were last judged. Without it, the CRLs need only cover this CA's own paths."""
     barred: tuple[str, ...] = ()
     """The keys dropped in an emergency."""
     split_until: datetime | None = None

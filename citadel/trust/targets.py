@@ -15,12 +15,19 @@ from citadel.pki.crl import Crls, gaps, revoked
 from citadel.pki.keys import in_hsm, key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
-from citadel.trust.admission import check_change, check_material
+from citadel.trust.admission import check_change, check_material, new_faults, trusted_roots
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross
 from citadel.trust.extra_roots import without_barred
 from citadel.trust.needs import Copy, NewRoot, Signed
-from citadel.trust.revocation import check_still_in_force, crls_in_force, with_crls
+from citadel.trust.revocation import (
+    check_still_in_force,
+    crls_in_force,
+    revoked_crosses,
+    with_crls,
+    with_crls_rejudged,
+    with_emergency_crls,
+)
 from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
 
 MAX_EPOCHS = 24
@@ -74,7 +81,7 @@ def supplied_target(state: State, material: Material, cross: x509.Certificate | 
     authority = material.authority
     check_no_root_lost(state, material)
     if authority != state.wanted.authority:
-        check_material(material, state.policy)
+        check_material(material, state.policy, trusted_roots(state))
     if cross:
         check_supplied_cross(state, cross, authority)
     if authority == state.wanted.authority:
@@ -89,6 +96,7 @@ def check_no_root_lost(state: State, material: Material) -> None:
 
 def want(state: State, target: Target, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
     """Starts a planned change, or raises with the reason not to."""
+    state = with_crls_rejudged(state, now)
     if target == state.wanted:
         return with_crls(_with_key(state, target.authority.key_id, key), crls, now)
     if len(state.epochs) >= MAX_EPOCHS:
@@ -102,6 +110,8 @@ def want(state: State, target: Target, key: str, crls: Crls | None, now: datetim
     if in_force and changed.crls and gaps(in_force, target.authority.path):
         target = replace(target, signs_from=now + state.policy.margin)
     changed = with_target(changed, target, key, now, cause)
+    if target.cross in revoked_crosses(changed, changed.crls):
+        raise CitadelError("ca-crl.pem revokes the certificate at --cross-cert: ask for another, or rotate without it")
     check_change(state, changed, now, "the new CA cannot be trusted beside those in use")
     check_still_in_force(state, changed)
     return check_room(changed)
@@ -166,7 +176,7 @@ def abort(state: State, now: datetime) -> State:
             "the previous root is near its end, and would be replaced again at once: let this one finish"
         )
     # Nothing is left as previous, so that a second abort does not start the rotation again.
-    state = replace(state, wanted=previous, previous=None)
+    state = replace(with_crls_rejudged(state, now), wanted=previous, previous=None)
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
 
 
@@ -193,8 +203,19 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, now: da
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
     text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is barred"
-    check_change(before, state, now, "the new CA cannot be trusted beside --extra-roots")
-    return with_crls(state, crls, now).noting(now, text)
+    state = _without_clashing_roots(before, state.noting(now, text), now)
+    check_change(before, state, now, "the CA's root file")
+    return with_emergency_crls(state, crls, now)
+
+
+def _without_clashing_roots(before: State, state: State, now: datetime) -> State:
+    """Drops the extra roots that would make proxies refuse the new signer, since an emergency cannot wait."""
+    for fault in new_faults(before, state, now):
+        if fault.certificate in state.extra_roots:
+            roots = tuple(root for root in state.extra_roots if root != fault.certificate)
+            state = state.with_epoch(replace(state.newest, config=replace(state.newest.config, extra_roots=roots)))
+            state = replace(state, extra_roots=roots).noting(now, f"An extra root is dropped: {fault.text}")
+    return state
 
 
 _MAX_SEEN = 128

@@ -190,15 +190,18 @@ class Hierarchy:
         for level in ("root", *("middle", "signer")[3 - depth :]):
             self.cas.insert(0, Specimen(subject=name(label + level), parent=self.cas[0] if self.cas else None))
         self.other_roots, self.with_crls = [], False
+        self.among_roots, self.other_crls = [], []
 
     def files(self):
         path = [ca.pem() for ca in self.cas]
-        crls = b"".join(ca.crl.pem(ca) for ca in (*self.cas, *self.other_roots)) if self.with_crls else b""
+        issuers = (*self.other_crls, *self.cas, *self.other_roots) if self.with_crls else ()
+        crls = b"".join(ca.crl.pem(ca) for ca in issuers)
+        listed = [data for ca, data in zip(self.cas[:-1], path, strict=False) if ca in self.among_roots]
         return {
             "ca-cert.pem": path[0],
             "ca-key.pem": private_pem(self.cas[0].key),
             "cert-chain.pem": b"".join(path[:-1]),
-            "root-cert.pem": b"".join(root.pem() for root in self.other_roots) + path[-1],
+            "root-cert.pem": b"".join((*(root.pem() for root in self.other_roots), *listed, path[-1])),
         } | ({"ca-crl.pem": crls} if crls else {})
 
     def save(self, folder):

@@ -114,8 +114,8 @@ def test_crls_that_envoy_cannot_use_are_withheld_and_their_ca_is_named(tmp_path,
     assert "add a CRL" not in warning
 
 
-@pytest.mark.parametrize("trait", ["CRL of version 1", "CRL with no next update"])
-def test_a_crl_that_only_ztunnel_cannot_load_is_withheld_only_from_a_mesh_with_node_proxies(tmp_path, trait):
+@pytest.mark.parametrize("trait", ["CRL of version 1", "CRL with no next update", "CRL of a namesake"])
+def test_a_crl_that_only_ztunnel_cannot_use_is_withheld_only_from_a_mesh_with_node_proxies(tmp_path, trait):
     files = hierarchy_with((trait, ROOT)).save(tmp_path)
     (warning,) = check(files)["warnings"]
     assert check(files, *NODE_PROXIES)["warnings"] == [f"ca-crl.pem is withheld: {warning}"]
@@ -125,6 +125,8 @@ DISTRUSTED = {
     "rejected": (lambda data: openssl("x509", "-addreject", "serverAuth", stdin=data), "rejected for TLS"),
     "for mail only": (lambda data: openssl("x509", "-addtrust", "emailProtection", stdin=data), "rejected for TLS"),
     "BEGIN commented out": (lambda data: b"#" + data, "commented out"),
+    "commented out with a note": (lambda data: b"# retired " + data, "commented out"),
+    "commented out on one line": (lambda data: b"# " + data.replace(b"\n", b" "), "commented out"),
     "all commented out": (lambda data: re.sub(rb"(?m)^(?=.)", b"# ", data), "commented out"),
 }
 
@@ -145,6 +147,15 @@ def test_a_root_appended_in_another_encoding_is_read_or_reported(tmp_path):
     assert len(check(root.save(tmp_path, **{"root-cert.pem": narrow_first}))["certificates"]) == 2
     wide_first = pem(root.certificate).decode().encode("utf-16") + other
     assert "mixes encodings" in check(root.save(tmp_path, **{"root-cert.pem": wide_first}))["warnings"][0]
+    needed_last = other.decode().encode("utf-16") + pem(root.certificate)
+    problem = check(make_ca("signer", root).save(tmp_path, **{"root-cert.pem": needed_last}))["problem"]
+    assert problem.endswith("only in the chain; root-cert.pem, block 2: the file mixes encodings; save it all as UTF-8")
+
+
+def test_a_copy_of_the_root_that_ends_first_is_a_warning_until_that_is_near(tmp_path):
+    (warning,) = check(hierarchy_with(("a copy of the root that ends first", ROOT)).save(tmp_path))["warnings"]
+    problem = check(hierarchy_with(("a copy of the root that ends soon", ROOT)).save(tmp_path))["problem"]
+    assert all(re.search("second copy .* expires at .*remove it", text) for text in (warning, problem))
 
 
 @pytest.mark.parametrize("file", ["ca-cert.pem", "ca-key.pem", "root-cert.pem"])

@@ -33,7 +33,7 @@ STRICTER = {
     *("RSA-1024", "P-224", "Ed25519"),
     *("& in a PrintableString", "Latin-1 in a TeletexString", "empty subject"),
     *("DNS permitted, wildcard", "CA's name excluded", "any policy mapped"),
-    "namesake root, no subject key identifier",
+    *("namesake root, no subject key identifier", "a copy of the root that ends soon", "critical distribution point"),
     *("CRL for leaves only", "CRL for CAs only", "CRL with SHA-1"),
 }
 
@@ -47,7 +47,7 @@ class Case:
     objections: list | None = None
 
 
-def served(files, partial_chain):
+def served(files):
     """A workload's certificate and the CA's own, and why any CRL is withheld."""
     now, key = datetime.now(UTC), generate_key()
     material = read_material(files, POLICY.trust_domain, now)
@@ -57,6 +57,7 @@ def served(files, partial_chain):
     identity, csr = SpiffeId(POLICY.trust_domain, "shop", "web"), VerifiedCsr(key.public_key(), wants_common_name=True)
     leaf = issuer.sign(identity, csr, now, now + timedelta(hours=1), {})
     *links, roots = (element.encode() for element in issuer.reply_tail)
+    partial_chain = any("-partial_chain" in warning for warning in material.warnings)
     workload = Peer(pem(leaf) + b"".join(links), key_pem(key), roots, crls_pem(crls_in_force(state)), partial_chain)
     own = sign_server(state, "ca-tls", servable_hosts(state, HOSTS, now), timedelta(hours=1), now)
     return [workload, replace(workload, chain=own.chain_pem, key=own.key_pem)], "; ".join(crl_problems(state, now))
@@ -67,7 +68,7 @@ def judged(changes, depth):
     files = hierarchy.files()
     naive = hierarchy.peer(files)
     try:
-        peers, withheld = served(files, naive.partial_chain)
+        peers, withheld = served(files)
     except CitadelError as error:
         return Case((depth, *changes), str(error), [naive])
     # The CA's own certificate differs from a workload's only in its names.
@@ -85,6 +86,8 @@ def singles(tmp_path_factory):
     """Each trait on a root that signs leaves, on an intermediate, and on the root above one."""
     queue = [(1, 0), (2, 0), (2, 1)]
     cases = [judged([(trait, level)], depth) for trait in TRAITS for depth, level in queue]
+    # Only an intermediate under another can be among the roots without its issuer.
+    cases += [judged([(trait, level)], 3) for trait in TRAITS if "among the roots" in trait for level in (0, 1)]
     return with_objections(cases, tmp_path_factory.mktemp("singles"))
 
 

@@ -58,8 +58,8 @@ def rewrapped(text, width):
 
 
 SAVED = {
-    "f1 no final newline": lambda text: text.rstrip(),
-    "f2 spare whitespace": lambda text: f"\n\n{text} \n\t\n",
+    "no final newline": lambda text: text.rstrip(),
+    "spare whitespace": lambda text: f"\n\n{text} \n\t\n",
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "CR CR LF": lambda text: text.replace("\n", "\r\r\n"),
@@ -85,6 +85,8 @@ SAVED = {
     "a JSON string": lambda text: json.dumps(text.replace("\n", "\r\n")),
     "JSON from .NET or PHP": lambda text: json.dumps(text).replace("+", "\\u002B").replace("/", "\\/"),
     "smart dashes": lambda text: text.replace("-----", "\u2014\u2013"),
+    "smart dashes in Windows-1252": lambda text: text.replace("-----", "\u2014\u2013").encode("cp1252"),
+    "one line, after a heading": lambda text: f"# Corp CA\n{text}".replace("\n", " "),
     "base64, as a Secret shows it": lambda text: base64.b64encode(text.encode()),
     "no padding": lambda text: text.replace("=", ""),
     "Ctrl-Z and NUL at the end": lambda text: text + "\x1a\0",
@@ -103,7 +105,7 @@ ARRANGED = {
     "chain from the root down": {"cert-chain.pem": pem(*reversed(SIGNER.path))},
     "chain without signer or root": {"cert-chain.pem": pem(MIDDLE.certificate)},
     "repeats": {"cert-chain.pem": pem(*SIGNER.path) * 2, "root-cert.pem": pem(ROOT.certificate) * 2},
-    "f7 all in ca-cert.pem": {"ca-cert.pem": pem(*reversed(SIGNER.path)), "cert-chain.pem": b""},
+    "all in ca-cert.pem": {"ca-cert.pem": pem(*reversed(SIGNER.path)), "cert-chain.pem": b""},
     "key and certificate in one file": dict.fromkeys(
         ("ca-cert.pem", "ca-key.pem"), private_pem(SIGNER.key) + pem(SIGNER.certificate)
     ),
@@ -114,7 +116,7 @@ ARRANGED = {
     "base64 without markers": {"root-cert.pem": base64.encodebytes(ROOT.certificate.public_bytes(Encoding.DER))},
     "PKCS#7": {"cert-chain.pem": pkcs7.serialize_certificates(list(SIGNER.path), Encoding.PEM)},
     "PKCS#7 as DER": {"cert-chain.pem": pkcs7.serialize_certificates(list(SIGNER.path), Encoding.DER)},
-    "f5 SEC1": {"ca-key.pem": private_pem(SIGNER.key, PrivateFormat.TraditionalOpenSSL)},
+    "SEC1": {"ca-key.pem": private_pem(SIGNER.key, PrivateFormat.TraditionalOpenSSL)},
     "OpenSSH": {"ca-key.pem": private_pem(SIGNER.key, PrivateFormat.OpenSSH)},
 }
 
@@ -184,8 +186,8 @@ def broken(certificate):
 
 
 WRONG = {
-    "f10 a server's certificate": (make_ca("web", ROOT, ca=False).files(), "'CN=web,O=Example' may not sign other"),
-    "f11 constraints leave it out": (constrained("corp.example"), r"\['corp.example'\].*domain 'cluster.local'"),
+    "a server's certificate": (make_ca("web", ROOT, ca=False).files(), "'CN=web,O=Example' may not sign other"),
+    "constraints leave it out": (constrained("corp.example"), r"\['corp.example'\].*domain 'cluster.local'"),
     "constraints exclude it": (constrained(excluded=".local"), "do not cover the trust domain"),
     "another key": (CLEAN | {"ca-key.pem": private_pem(OTHER.key)}, "ca-key.pem is not the key of 'CN=signer"),
     "two keys": (CLEAN | {"ca-key.pem": private_pem(OTHER.key) + private_pem(SIGNER.key)}, "holds 2 private keys"),
@@ -203,7 +205,7 @@ WRONG = {
         CLEAN | {"ca-key.pem": re.sub(rb"\n.{64}\n", b"\n", CLEAN["ca-key.pem"], count=1)},
         "ca-key.pem, block 1: it is not a whole private key",
     ),
-    "f12 the signer's root damaged": (
+    "the signer's root damaged": (
         CLEAN | {"root-cert.pem": pem(OTHER.certificate) + broken(ROOT.certificate)},
         "not among the roots.*root-cert.pem, block 2",
     ),

@@ -134,6 +134,26 @@ def _anchor(_, hierarchy):
     hierarchy.cas[-1].parent = Specimen(subject=name("absent"))
 
 
+def _among_roots(ca, hierarchy):
+    hierarchy.among_roots.append(ca)
+
+
+def _namesake_crl(trait):
+    """Adds a newer CRL from a CA of the same name, as after a change of key."""
+
+    def change(ca, hierarchy):
+        hierarchy.other_crls.append(twin := Specimen(subject=ca.subject))
+        for each in (ca, twin):
+            _crl(trait)(each, hierarchy)
+        twin.crl.start = -HOUR / 2
+
+    return change
+
+
+def _point(reasons=None, critical=False):
+    return _add(x509.CRLDistributionPoints([x509.DistributionPoint(_URL, None, reasons, None)]), critical)
+
+
 def _scope(**fields):
     plain = dict.fromkeys(("only_contains_user_certs", "only_contains_ca_certs", "indirect_crl"), False)
     plain |= {"full_name": None, "relative_name": None, "only_some_reasons": None}
@@ -163,7 +183,7 @@ TRAITS = {
     "RSA with SHA-1": _pss(None, "SHA1"),
     "PSS": _pss(32),
     "PSS with SHA-384": _pss(48, "SHA384"),
-    "PSS with a long salt": _pss(222),
+    "PSS with a long salt": _pss(190),
     "PSS with no salt": _pss(0),
     # Names
     "PrintableString": _named("CA", der.PRINTABLE),
@@ -219,6 +239,7 @@ TRAITS = {
     "basic constraints not critical": _add(x509.BasicConstraints(True, None)),
     "not a CA": _add(x509.BasicConstraints(False, None), True),
     **{f"path length {length}": _add(x509.BasicConstraints(True, length), True) for length in (0, 1)},
+    "path length 2^63": _add(x509.BasicConstraints(True, 1 << 63), True),
     "no key usage": _drop(x509.KeyUsage),
     "no keyCertSign": _add(usage(certificates=False), True),
     "both TLS usages": _add(x509.ExtendedKeyUsage([Use.SERVER_AUTH, Use.CLIENT_AUTH]), True),
@@ -233,6 +254,8 @@ TRAITS = {
     "explicit policy, critical": _all(_policies(_ANY_POLICY), _add(x509.PolicyConstraints(0, None), True)),
     "mapping inhibited": _add(x509.PolicyConstraints(None, 0), True),
     "any policy inhibited": _add(x509.InhibitAnyPolicy(0), True),
+    "any policy inhibited after 2^63": _add(x509.InhibitAnyPolicy(1 << 63)),
+    "mapping inhibited after 2^63": _add(x509.PolicyConstraints(None, 1 << 63)),
     "a policy mapped": _raw("2.5.29.33", sequence(sequence(oid(_POLICY), oid(f"{_POLICY}.1")))),
     "any policy mapped": _all(
         _policies(_POLICY), _raw("2.5.29.33", sequence(sequence(oid(_POLICY), oid(_ANY_POLICY))))
@@ -241,7 +264,8 @@ TRAITS = {
     "unknown extension": _raw(_POLICY, der.NULL),
     "unknown critical extension": _raw(_POLICY, der.NULL, True),
     "proxy certificate": _raw("1.3.6.1.5.5.7.1.14", sequence(sequence(oid("1.3.6.1.5.5.7.21.1")))),
-    "distribution point": _add(x509.CRLDistributionPoints([x509.DistributionPoint(_URL, None, None, None)])),
+    "distribution point": _point(),
+    "critical distribution point": _point(critical=True),
     "unique identifier": _set(unique_id=tlv(0x82, b"\0\1")),
     "serial zero": _set(serial=0),
     "negative serial": _set(serial=-5),
@@ -259,9 +283,12 @@ TRAITS = {
     "namesake root, no subject key identifier": _all(_namesake_root, _drop(x509.SubjectKeyIdentifier)),
     "a copy of the root": _copy_of_root(_set()),
     "an expired copy of the root": _copy_of_root(_set(start=-YEAR, end=-HOUR)),
+    "a copy of the root that ends soon": _copy_of_root(_set(end=48 * HOUR)),
+    "a copy of the root that ends first": _copy_of_root(_set(end=YEAR / 2)),
     "a future copy of the root": _copy_of_root(_set(start=HOUR)),
     "a constrained copy of the root": _copy_of_root(_permit(Uri("elsewhere.example"))),
     "anchor not self-signed": _anchor,
+    "among the roots": _among_roots,
     # CRLs
     "CRLs": _crl(_set()),
     "CRL with entries": _crl(_all(_set(listed=[7]), lambda crl, _: crl.entry_extensions.raw("2.5.29.21", b"\n\1\1"))),
@@ -269,6 +296,12 @@ TRAITS = {
     "CRL under an anchor not self-signed": _all(_crl(_set()), _anchor),
     "CRL beside a copy of the root without cRLSign": _all(_crl(_set()), _copy_of_root(_add(usage(crls=False), True))),
     "CRL for a distribution point": _scope(full_name=_URL),
+    "CRL and a distribution point with reasons": _all(
+        _crl(_set()), _point(frozenset([x509.ReasonFlags.key_compromise]))
+    ),
+    "CRL of a CA among the roots": _all(_crl(_set()), _among_roots),
+    "CRL of a namesake": _namesake_crl(_set()),
+    "CRL of a namesake, no authority key identifier": _namesake_crl(_drop(x509.AuthorityKeyIdentifier)),
     "CRL for leaves only": _scope(only_contains_user_certs=True),
     "CRL for CAs only": _scope(only_contains_ca_certs=True),
     "indirect CRL": _scope(indirect_crl=True),
@@ -280,7 +313,7 @@ TRAITS = {
     "CRL of another key identifier": _crl(_add(x509.AuthorityKeyIdentifier(b"other", None, None))),
     "CRL with SHA-1": _crl(_set(hash="SHA1")),
     "CRL with PSS": _all(_rsa, _crl(_set(salt=32))),
-    "CRL with a long salt": _all(_rsa, _crl(_set(salt=222))),
+    "CRL with a long salt": _all(_rsa, _crl(_set(salt=190))),
     "CRL of version 1": _crl(_set(version=1)),
     "CRL with no next update": _crl(_set(end=None)),
     "CRL expired": _crl(_set(start=-YEAR, end=-HOUR)),

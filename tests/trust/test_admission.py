@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from cryptography import x509
 
+from citadel.diagnose.ca_files import examine
 from citadel.errors import CitadelError
 from citadel.pki.material import read_material
 from citadel.publish.istiod import chain_in, hosts_of, istiod_files
@@ -16,7 +17,7 @@ from tests.pki.specimens import Specimen
 from tests.pki.traits import TRAITS, hierarchy_with
 from tests.testbed.authorities import openssl_accepts, pem
 from tests.testbed.ca import Ca, leaf_of
-from tests.trust.world import DAY, HOUR, Mount
+from tests.trust.world import DAY, HOUR, MINUTE, Mount
 
 SIGNER, ROOT = 0, 1
 
@@ -212,6 +213,112 @@ def test_crls_that_were_published_beside_an_uncovered_extra_root_stay_with_a_war
     store_unjudged(world, own.files() | {"ca-crl.pem": own.crl()}, (partner.certificate,))
     assert len(crls_in_force(world.state)) == 1
     assert "refuse some peers: add a CRL signed by 'CN=partner,O=Example'" in warnings(world)
+
+
+def test_published_crls_keep_out_a_namesake_whose_crl_envoy_would_mistake(world):
+    root = world.ca("root")
+    old, new = world.ca("issuing", root), world.ca("issuing", root)
+    world.start(cacerts=Mount(old.files() | {"ca-crl.pem": root.crl() + old.crl()}))
+    with pytest.raises(CitadelError, match="no key identifier tells apart"):
+        world.rotate(new, **{"ca-crl.pem": root.crl() + new.crl()})
+    world.rotate(new, emergency=True, **{"ca-crl.pem": root.crl() + new.crl() + old.crl()})
+    assert crls_in_force(world.state) == ()
+    assert "no key identifier tells apart" in warnings(world)
+
+
+@pytest.mark.parametrize(("wait", "published"), [(DAY, 1), (31 * DAY, 0)])
+def test_a_withheld_crl_is_published_later_only_if_it_has_not_expired(world, tmp_path, wait, published):
+    own, path = world.ca("own"), tmp_path / "extra.pem"
+    path.write_bytes(pem(world.ca("partner").certificate))
+    world.start(cacerts=Mount(own.files() | {"ca-crl.pem": own.crl()}), extra_roots=path)
+    world.now += wait
+    path.write_bytes(b"")
+    world.start(at=0, extra_roots=path)
+    assert (world.state.extra_roots, len(crls_in_force(world.state))) == ((), published)
+
+
+def test_one_published_crl_can_be_refreshed_after_another_has_expired(world):
+    signer = world.ca("signer", root := world.ca("root"))
+    mount = Mount(signer.files() | {"ca-crl.pem": root.crl() + signer.crl()})
+    world.start(cacerts=mount)
+    world.wait(31 * DAY)
+    mount.files["ca-crl.pem"] = signer.crl(now=world.now)
+    world.settle()
+    assert [crl.next_update_utc > world.now for crl in crls_in_force(world.state)] == [True, False]
+
+
+@pytest.mark.parametrize("kept_in", ["root-cert.pem", "--extra-roots"])
+def test_a_faulty_root_that_is_already_trusted_blocks_neither_a_first_start_nor_an_emergency(world, tmp_path, kept_in):
+    root, path = world.ca("root"), tmp_path / "extra.pem"
+    partner = hierarchy_with(("directory permitted, critical", SIGNER), depth=1).files()["root-cert.pem"]
+    roots = {"root-cert.pem": pem(root.certificate) + partner * (kept_in == "root-cert.pem")}
+    path.write_bytes(partner * (kept_in == "--extra-roots"))
+    origin = {"cacerts": Mount(world.ca("first", root).files() | roots), "extra_roots": path}
+    assert "which Go refuses" in world.start(**origin).problem
+    world.published = {"istio-ca-root-cert": pem(root.certificate) + partner}
+    world.start(at=0, **origin)
+    assert len(world.issue().bundle) == 2
+    second = world.ca("second", root)
+    material = read_material(second.files() | roots, "cluster.local", world.now)
+    assert examine(material, world.policy, world.state, world.now).after.wanted.authority == material.authority
+    world.rotate(second, emergency=True, **roots)
+    assert (world.shape()[0], len(world.shape()[2])) == (second.certificate, 2)
+    assert "which Go refuses" in warnings(world)
+
+
+def test_a_signer_among_the_roots_is_refused_or_if_already_published_keeps_crls_withheld(world, tmp_path):
+    signer = world.ca("signer", middle := world.ca("middle", root := world.ca("root")))
+    (path := tmp_path / "extra.pem").write_bytes(pem(signer.certificate))
+    mount = Mount(signer.files() | {"ca-crl.pem": root.crl() + middle.crl() + signer.crl()})
+    assert (
+        "--extra-roots: 'CN=signer,O=Example' is an intermediate"
+        in world.start(cacerts=mount, extra_roots=path).problem
+    )
+    world.published = {"istio-ca-root-cert": pem(root.certificate, signer.certificate)}
+    world.start(at=0, cacerts=mount, extra_roots=path)
+    assert crls_in_force(world.state) == ()
+    assert "withheld: 'CN=signer,O=Example' is an intermediate" in warnings(world)
+
+
+def test_a_crl_may_revoke_a_supplied_cross_certificate_only_after_the_rotation(world):
+    old, new = world.ca("old", old_root := world.ca("old root")), world.ca("new", new_root := world.ca("new root"))
+    cross = world.ca("new root", old_root, key=new_root.key).certificate
+    crls = {"ca-crl.pem": old.crl() + old_root.crl(cross) + new.crl() + new_root.crl()}
+    world.start(cacerts=Mount(old.files()))
+    with pytest.raises(CitadelError, match="revokes the certificate at --cross-cert"):
+        world.rotate(new, cross=cross, **crls)
+    world.rotate(new, cross=cross)
+    world.sync()
+    with pytest.raises(CitadelError, match="revokes the cross-certificate"):
+        world.rotate(new, **crls)
+    world.change(lambda state, _: replace(state, epochs=tuple(replace(each, held=False) for each in state.epochs)))
+    for _ in range(8):
+        world.wait(DAY / 2)
+    world.rotate(new, **crls)
+    assert len(crls_in_force(world.state)) == 4
+
+
+def test_an_emergency_withholds_a_crl_until_it_has_begun(world):
+    root = world.ca("root")
+    stolen, new = world.ca("stolen", root), world.ca("new", root)
+    world.start(cacerts=Mount(stolen.files() | {"ca-crl.pem": root.crl() + stolen.crl()}))
+    early = new.crl(now=world.now + HOUR + 2 * MINUTE)
+    world.rotate(new, emergency=True, **{"ca-crl.pem": root.crl(stolen.certificate) + early})
+    assert (world.shape()[0], crls_in_force(world.state)) == (new.certificate, ())
+    assert "withheld: the CRL of 'CN=new,O=Example' is not valid until" in warnings(world)
+    world.wait(3 * MINUTE)
+    assert len(crls_in_force(world.state)) == 2
+
+
+def test_an_emergency_leaves_out_a_damaged_crl_file_and_an_extra_root_that_clashes(world, tmp_path):
+    partner, path = world.ca("partner").certificate, tmp_path / "extra.pem"
+    path.write_bytes(hierarchy_with(depth=1).files()["root-cert.pem"] + pem(partner))
+    world.start(extra_roots=path)
+    new = hierarchy_with(("no authority key identifier", SIGNER))
+    root = world.rotate(new, emergency=True, **{"ca-crl.pem": b"<html>404</html>"})
+    world.start(at=0, extra_roots=path)
+    assert world.issue().bundle == (root, partner)
+    assert "An extra root is dropped: two CAs" in " ".join(event.text for event in world.state.history)
 
 
 def test_istiod_tls_leaves_out_the_names_that_constraints_forbid(world):

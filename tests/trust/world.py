@@ -181,7 +181,7 @@ class World:
     def rotate(self, to=None, *, cross=None, emergency=False, **files):
         target, key, crls = *new_target(self.state, self.wall()), None
         if to:
-            material = read_material(to.files() | files, self.policy.trust_domain, self.now)
+            material = read_material(to.files() | files, self.policy.trust_domain, self.now, emergency=emergency)
             target, key, crls = targets.supplied_target(self.state, material, cross), material.key, material.crls
         if emergency:
             self.change(lambda state, now: targets.emergency(state, target, key, crls, now))
