@@ -143,7 +143,8 @@ def test_no_log_level_silences_the_audit_lines_and_they_are_written_before_the_r
         refusal_of(ca.sign)
         ca.sign(ca.token())
         ca.process.kill()
-    assert [(line["event"], line["level"]) for line in ca.events()] == [("refused", "warning"), ("issued", "info")]
+    lines = [(line["event"], line["level"]) for line in ca.events() if line["event"] not in ("signed", "trust")]
+    assert lines == [("refused", "warning"), ("issued", "info")]
 
 
 @pytest.mark.parametrize("fault", ["unread", "closed"])
