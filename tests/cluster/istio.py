@@ -42,6 +42,8 @@ def build_images(sandbox):
             *(f'COPY ["{file.name}", "{path}"]' for file, path in files.items()),
             # Istio's programs would otherwise look for a cloud's metadata service.
             "ENV CLOUD_PLATFORM=none",
+            # The charts name a user where they need root, and otherwise refuse it.
+            "USER 1337:1337",
             f'ENTRYPOINT ["{next(iter(files.values()))}"]',
         ]
         images.build(sandbox, f"localhost/{name}:test", "\n".join(lines), files)
