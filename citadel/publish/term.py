@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -133,9 +133,12 @@ class Term:
     async def _publish_istiod_tls(self, state: State) -> Survey:
         if not self._still_wanted(state):
             return Survey(pending=1)  # A key that an emergency has dropped must not sign again.
+        secrets = dict(self._secret.items)
+        if not secrets and not state.policy.publishing:
+            # This replica is being replaced by one that does not publish, so nothing would renew a new Secret.
+            return Survey()
         namespace = self._scope.istio_namespace
         hosts = istiod_hosts(namespace, self._services.items.values(), self._scope.settings.istiod_hosts)
-        secrets = dict(self._secret.items)
         known = [*(secret.files for secret in secrets.values()), self._issued]
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
@@ -178,7 +181,7 @@ class Term:
             self._reported_at = time.monotonic()
             if text:
                 log.warning("publishing is blocked", problem=text)
-            await self._reconciler.update(lambda latest: replace(latest, publication_problem=text))
+            await self._reconciler.update(lambda latest: latest.with_publication_problem(text))
 
     def _on_change(self, *_: object) -> None:
         self._changed = True
@@ -186,6 +189,7 @@ class Term:
 
 def _publish_alike(one: State, other: State) -> bool:
     def sources(state: State) -> tuple[object, ...]:
-        return state.id, state.newest.number, state.newest.config, state.bridges, crls_in_force(state)
+        newest = state.newest
+        return state.id, state.policy.publishing, newest.number, newest.config, state.bridges, crls_in_force(state)
 
     return one is other or sources(one) == sources(other)

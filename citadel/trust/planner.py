@@ -28,6 +28,8 @@ _MAX_RETIRED = 64
 
 def plan(state: State, now: datetime, supplies: Supplies, *, clock_in_doubt: bool = False) -> State | Need:
     """Returns the state after every step that is due, or else the first thing that must be signed for them."""
+    # A publisher of an earlier release may have stored a problem after publishing was turned off.
+    state = state.with_publication_problem(state.publication_problem)
     try:
         if clock_in_doubt:
             return _plan_in_doubt(state, now, supplies)

@@ -232,6 +232,11 @@ class State:
     def with_epoch(self, changed: Epoch) -> "State":
         return replace(self, epochs=tuple(changed if e.number == changed.number else e for e in self.epochs))
 
+    def with_publication_problem(self, problem: str) -> "State":
+        """Records what blocks the publisher, unless publishing has been turned off: nothing would then clear it."""
+        problem = problem if self.policy.publishing else ""
+        return self if problem == self.publication_problem else replace(self, publication_problem=problem)
+
     def noting(self, now: datetime, text: str) -> "State":
         """Adds a line to the history. A note is no evidence that the clock is right, so `last_written` stays."""
         return replace(self, written=self.last_written, history=(*self.history, Event(now, text))[-MAX_HISTORY:])

@@ -166,6 +166,8 @@ def test_while_a_crl_is_published_a_signer_that_it_does_not_cover_is_refused(wor
 
 
 def test_a_new_signer_waits_until_proxies_can_have_its_crl_and_the_old_crl_stays(world, mount, root, first):
+    world.policy = replace(world.policy, publishing=True)
+    world.start(at=0, cacerts=mount)
     mount.files = with_crls(first, root, first)
     world.settle()
     second = world.ca("second", root)
