@@ -54,7 +54,7 @@ class Cluster:
 
     def __init__(self, name: str, api: Api, settings: AuthSettings) -> None:
         self.name = name
-        self._api = api
+        self.api = api
         self._settings = settings
         self._deleted: OrderedDict[str, None] = OrderedDict()
         self._finished: OrderedDict[str, None] = OrderedDict()
@@ -122,7 +122,7 @@ class Cluster:
 
     async def look_up_placement(self, bearer: Bearer, target: SpiffeId) -> Placement:
         with self._asking():
-            return await look_up_placement(self._api, bearer, target, with_mode=self._settings.ambient_only)
+            return await look_up_placement(self.api, bearer, target, with_mode=self._settings.ambient_only)
 
     async def look_up_account(self, namespace: str, name: str) -> Account | None:
         return await self._look_up(f"/api/v1/namespaces/{namespace}/serviceaccounts", name, read_account)
@@ -134,13 +134,13 @@ class Cluster:
         """Returns the status of a TokenReview for the configured audiences."""
         body = {"spec": {"token": token, "audiences": self._settings.audiences}}
         with self._asking():
-            reply = await self._api.request("POST", "/apis/authentication.k8s.io/v1/tokenreviews", body=body)
+            reply = await self.api.request("POST", "/apis/authentication.k8s.io/v1/tokenreviews", body=body)
             return dict(reply.body["status"])
 
     async def _look_up(self, path: str, name: str, read: Callable[[Json], T]) -> T | None:
         with self._asking():
             try:
-                found = await find(self._api, path, name)
+                found = await find(self.api, path, name)
             except ApiError as error:
                 if error.status == 403:
                     raise Forbidden from None
@@ -154,7 +154,7 @@ class Cluster:
         on_change: Callable[[str, T | None, T | None], None] | None = None,
     ) -> Informer[T]:
         period, fresh_for = self._settings.watch_period, self._settings.fresh_for
-        return Informer(self._api, f"/api/v1/{resource}", keep, on_change=on_change, period=period, fresh_for=fresh_for)
+        return Informer(self.api, f"/api/v1/{resource}", keep, on_change=on_change, period=period, fresh_for=fresh_for)
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -168,8 +168,8 @@ class Cluster:
     async def _fetch_keys(self) -> KeySet:
         # The advertised jwks_uri may be on the internet; the API server always serves the same keys itself.
         with self._asking():
-            discovery = await self._api.request("GET", "/.well-known/openid-configuration")
-            keys = await self._api.request("GET", "/openid/v1/jwks")
+            discovery = await self.api.request("GET", "/.well-known/openid-configuration")
+            keys = await self.api.request("GET", "/openid/v1/jwks")
             return KeySet.parse(discovery.body["issuer"], keys.body)
 
     def _changed(self, _key: str, old: Account | Pod | None, new: Account | Pod | None) -> None:
@@ -217,6 +217,12 @@ class _Remote:
             self.cluster.retire()
         self.cluster, self.problem = cluster, problem
 
+    def connection(self) -> Api | str:
+        """Returns the API server of the newest kubeconfig, or why there is none."""
+        if len(self.tasks) == 1 and self.cluster:
+            return self.cluster.api
+        return self.problem or "its kubeconfig is not loaded yet"
+
 
 class ClusterRegistry:
     """The local cluster, and the remote ones that istio/multiCluster Secrets add, change and remove."""
@@ -227,6 +233,7 @@ class ClusterRegistry:
         self._remotes: dict[str, _Remote] = {}
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
+        self._changed.set()  # It stays set for as long as `_remotes` is behind the Secrets.
         self._secrets = Informer(
             api,
             f"/api/v1/namespaces/{settings.istio_namespace}/secrets",
@@ -236,6 +243,10 @@ class ClusterRegistry:
             period=settings.watch_period,
             fresh_for=settings.fresh_for,
         )
+
+    @property
+    def local_id(self) -> str:
+        return self._local.name
 
     async def run(self) -> None:
         async with self._tasks:
@@ -253,9 +264,8 @@ class ClusterRegistry:
         settings = self._settings
         if is_local(sent, settings):
             return self._local
-        if settings.remote_clusters and self._secrets.age() > settings.max_staleness:
-            detail = f"the list of remote clusters is not current ({self._secrets.problem or 'it is loading'})"
-            raise Unavailable("auth_unavailable", detail)
+        if problem := self._stale_list():
+            raise Unavailable("auth_unavailable", problem)
         name = resolve_remote(sent, self._remotes, settings)
         remote = self._remotes[name]
         if remote.problem:
@@ -263,6 +273,15 @@ class ClusterRegistry:
         if remote.cluster is None:
             raise Unavailable("auth_unavailable", f"cluster {name!r} is being added", "retry")
         return remote.cluster
+
+    def connections(self) -> dict[str, Api | str]:
+        """Returns each remote cluster's API server, or why it has none."""
+        return {name: remote.connection() for name, remote in self._remotes.items()}
+
+    def list_problem(self) -> str | None:
+        """Says why `connections` may lack a remote cluster, if so."""
+        is_behind = self._settings.remote_clusters and self._changed.is_set()
+        return self._stale_list() or ("the list of remote clusters has just changed" if is_behind else None)
 
     def caches(self) -> list[tuple[Cluster, dict[str, Informer[Any]]]]:
         """Returns each cluster with its informers by resource, the local one first. Any thread may call it."""
@@ -281,6 +300,11 @@ class ClusterRegistry:
         # A cluster may keep its keys private. TokenReview then does all the work.
         if local.jwks.age() > limit and not local.jwks.problem:
             return "the cluster's token signing keys are not loaded yet"
+        return None
+
+    def _stale_list(self) -> str | None:
+        if self._settings.remote_clusters and self._secrets.age() > self._settings.max_staleness:
+            return f"the list of remote clusters is not current ({self._secrets.problem or 'it is loading'})"
         return None
 
     def _reconcile(self) -> None:

@@ -125,9 +125,19 @@ class Desired:
         contents = {} if seen.digest == self.digest else self.family.body(self.files)
         return contents | {"metadata": {"resourceVersion": seen.version, "annotations": self._stamp}}
 
+    def replacement(self, whole: Json, seen: Observed) -> Json:
+        """Returns the whole object as `patch` would leave it. It too is refused unless the version is the one seen."""
+        return _merged(whole, self.patch(seen))
+
     @property
     def _stamp(self) -> dict[str, str]:
         return {STATE_ANNOTATION: self.state, GENERATION_ANNOTATION: str(self.generation)}
+
+
+def _merged(item: Json, patch: Json) -> Json:
+    return item | {
+        key: _merged(item.get(key) or {}, value) if isinstance(value, dict) else value for key, value in patch.items()
+    }
 
 
 def root_config_maps(name: str) -> Family:

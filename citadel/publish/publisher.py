@@ -13,16 +13,18 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from citadel.auth.clusters import ClusterRegistry
 from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
 from citadel.kube.informer import Informer
 from citadel.kube.lease import Lease
+from citadel.publish.destination import Scope
 from citadel.publish.istiod import ISTIOD_TLS, chain_in
 from citadel.publish.objects import root_config_maps, trust_bundle
 from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP, PUBLISHER_LEASE, PublishSettings
-from citadel.publish.term import IstiodSecret, Scope, Term
+from citadel.publish.term import IstiodSecret, Term
 from citadel.store.locations import RootNames
 from citadel.tasks import background
 
@@ -37,8 +39,8 @@ _REST_SECONDS = 6
 class Publisher(Collector):
     """Runs the election and this replica's terms as leader. Other threads call `unready` and `collect`."""
 
-    def __init__(self, api: Api, scope: Scope, reconciler: Reconciler) -> None:
-        self._api, self._scope, self._reconciler = api, scope, reconciler
+    def __init__(self, api: Api, clusters: ClusterRegistry, scope: Scope, reconciler: Reconciler) -> None:
+        self._api, self._clusters, self._scope, self._reconciler = api, clusters, scope, reconciler
         self._lease = Lease(api, scope.istio_namespace, PUBLISHER_LEASE)
         self._secret = Informer(
             api,
@@ -113,9 +115,9 @@ class Publisher(Collector):
             await asyncio.sleep(_STEP_SECONDS)
 
     async def _lead(self) -> None:
-        self._term = term = Term(self._api, self._scope, self._reconciler, self._secret, self._results)
+        self._term = term = Term(self._api, self._clusters, self._scope, self._reconciler, self._secret, self._results)
         failing, unhindered_at, patience = False, time.monotonic(), random.uniform(*_PATIENCE_SECONDS)
-        async with background(*(informer.run() for informer in term.informers)):
+        async with background(*term.loops()):
             while self._lease.held:
                 try:
                     more, failing = await term.step(), False
@@ -139,15 +141,20 @@ class Publisher(Collector):
 
 
 def open_publisher(
-    settings: PublishSettings, names: RootNames, api: Api | None, reconciler: Reconciler, registry: CollectorRegistry
+    settings: PublishSettings,
+    names: RootNames,
+    api: Api | None,
+    clusters: ClusterRegistry | None,
+    reconciler: Reconciler,
+    registry: CollectorRegistry,
 ) -> AbstractAsyncContextManager[Publisher]:
     """Checks the settings, and returns a context that runs the publisher. It does not wait for the state."""
-    if api is None:
+    if api is None or clusters is None:
         raise CitadelError("--publish writes into a cluster: pass --kubeconfig FILE or --in-cluster")
     if settings.crl_config_map == names.config_map:
         raise CitadelError("--crl-configmap and --root-configmap are the same: give them different names")
 
     roots = trust_bundle(names.trust_bundle) if settings.trust_bundle else root_config_maps(names.config_map)
-    publisher = Publisher(api, Scope(settings, names.istio_namespace, roots), reconciler)
+    publisher = Publisher(api, clusters, Scope(settings, names.istio_namespace, roots), reconciler)
     registry.register(publisher)
     return publisher.running()

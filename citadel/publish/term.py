@@ -3,46 +3,32 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
 import structlog
 
+from citadel.auth.clusters import ClusterRegistry
 from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
 from citadel.kube.informer import Informer
-from citadel.pki.certificates import certificates_pem
-from citadel.pki.crl import crls_pem
+from citadel.publish.destination import FRESH, Destination, Scope
 from citadel.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, istiod_hosts
-from citadel.publish.objects import Desired, Family, Observed, crl_config_maps, takes_config_maps
-from citadel.publish.settings import PublishSettings
-from citadel.publish.writer import Survey, Writer
-from citadel.trust.holds import mark_published
-from citadel.trust.revocation import crls_in_force
+from citadel.publish.objects import Desired, Observed
+from citadel.publish.remotes import Lag, Remotes, Source
+from citadel.publish.writer import BATCH, Survey, Writer, summary
+from citadel.trust.holds import mark_published, mark_unpublished
 from citadel.trust.state import State
 
 log = structlog.get_logger()
 
-# Between batches the objects are surveyed again, so a new namespace never waits behind thousands of writes.
-_BATCH = 200
 _PENDING_SECONDS = 1.0
 _IDLE_SECONDS = 5.0
 _REPORT_SECONDS = 3.0
 _KEY_WAIT_SECONDS = 10.0
-_FRESH = timedelta(minutes=3)
-
-
-@dataclass(frozen=True)
-class Scope:
-    """The objects that this CA publishes, and where."""
-
-    settings: PublishSettings
-    istio_namespace: str
-    roots: Family
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +43,13 @@ class Term:
     """The informers and writers of a leader, which last until it stops leading."""
 
     def __init__(
-        self, api: Api, scope: Scope, reconciler: Reconciler, secret: Informer[IstiodSecret], results: Counter[str]
+        self,
+        api: Api,
+        clusters: ClusterRegistry,
+        scope: Scope,
+        reconciler: Reconciler,
+        secret: Informer[IstiodSecret],
+        results: Counter[str],
     ) -> None:
         self.pending = self.conflicts = 0
         self.hindered = False
@@ -68,67 +60,52 @@ class Term:
         self._stepped_at = self._reported_at = 0.0
         self._issued: Mapping[str, str] = {}
 
-        settings, changed = scope.settings, self._on_change
-        families = [scope.roots, *([crl_config_maps(settings.crl_config_map)] if settings.crl_config_map else [])]
-        self._writers = {family: Writer(api, results) for family in (*families, ISTIOD_TLS)}
-        self._objects = {
-            family: Informer(api, family.collection(), family.read, selectors=family.selectors, on_change=changed)
-            for family in families
-        }
-        selectors = {"labelSelector": settings.namespace_selector}
-        self._namespaces = Informer(
-            api, "/api/v1/namespaces", takes_config_maps, selectors=selectors, on_change=changed
-        )
+        self._local = Destination(api, scope, results, self._on_change)
+        self._remotes = Remotes(clusters, Source(scope, clusters.local_id, results, self._current, self._still_wanted))
+        self._secret_writer = Writer(api, results)
         self._services: Informer[str] = Informer(
             api,
             f"/api/v1/namespaces/{scope.istio_namespace}/services",
             lambda service: service["metadata"]["name"],
             selectors=ISTIOD_SERVICES,
-            on_change=changed,
+            on_change=self._on_change,
         )
-        self.informers: list[Informer[Any]] = [*self._objects.values(), self._services]
-        """The caller runs these for the length of the term."""
-        if any(family.kind == "ConfigMap" for family in families):
-            self.informers.append(self._namespaces)
+        self._informers: list[Informer[Any]] = [*self._local.informers, self._services]
+
+    def loops(self) -> list[Coroutine[Any, Any, None]]:
+        """Returns the loops that the caller must run for the length of the term."""
+        return [*(informer.run() for informer in self._informers), self._remotes.run()]
 
     async def step(self) -> bool:
-        """Writes one batch, and says whether there is more to write at once."""
-        state = self._reconciler.current(utc_now()).state
-        basis = (state.generation, dict(self._secret.items))
+        """Writes one batch in the local cluster, and says whether there is more to write at once."""
+        state = self._current()
+        basis = (state.generation, dict(self._secret.items), self._remotes.lag())
         due = time.monotonic() - self._stepped_at >= (_PENDING_SECONDS if self.pending else _IDLE_SECONDS)
         if not due and not self._changed and basis == self._basis:
             return False
         self._changed, self._basis, self._stepped_at = False, basis, time.monotonic()
 
-        informers = (*self.informers, self._secret)
+        informers = (*self._informers, self._secret)
         problems = [informer.problem for informer in informers if informer.problem]
         if not all(informer.synced.is_set() for informer in informers):
             self._changed, self.hindered = True, bool(problems)
-            await self._report(state, problems)
+            await self._report(state, problems, self._remotes.lag())
             return False
 
-        surveys = [await self._publish(family, state) for family in self._objects]
+        surveys = self._local.survey(state)
+        await self._local.write(state, surveys, lambda: self._still_wanted(state))
         # This goes last, because replicas turn ready when they see it.
         surveys.append(await self._publish_istiod_tls(state))
         if not self._still_wanted(state):
             return True
-        self.pending = sum(survey.pending for survey in surveys)
-        self.conflicts = sum(len(survey.conflicts) for survey in surveys)
-        problems += [problem for survey in surveys for problem in (*survey.conflicts, *survey.failures)]
+        local, remote = Survey.total(surveys), self._remotes.lag()
+        self.pending, self.conflicts = local.pending + remote.pending, len(local.conflicts) + remote.conflicts
+        problems += local.problems
         if self.pending or problems:
-            await self._report(state, problems)
-        elif all(informer.age() < _FRESH for informer in informers):
+            await self._report(state, problems, remote)
+        elif all(informer.age() < FRESH for informer in informers):
             await self._confirm(state)
-        return any(len(survey.due) > _BATCH for survey in surveys)
-
-    async def _publish(self, family: Family, state: State) -> Survey:
-        # Withdrawn CRLs leave an empty file, as with istiod: pilot-agent tells Envoy of the file only if it exists.
-        is_roots = family == self._scope.roots
-        contents = certificates_pem(state.newest.config.bundle) if is_roots else crls_pem(crls_in_force(state))
-        desired = Desired(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
-        chosen = (name for name, active in self._namespaces.items.items() if active)
-        namespaces = list(dict.fromkeys((self._scope.istio_namespace, *chosen))) if family.kind == "ConfigMap" else [""]
-        return await self._write(state, desired, namespaces, self._objects[family].items)
+        return any(len(survey.due) > BATCH for survey in surveys)
 
     async def _publish_istiod_tls(self, state: State) -> Survey:
         if not self._still_wanted(state):
@@ -148,22 +125,18 @@ class Term:
             return Survey(pending=1, failures=[f"cannot issue istiod-tls: {str(error) or 'the key did not answer'}"])
         self.hindered = False
         desired = Desired(ISTIOD_TLS, self._issued, state.id, state.generation)
-        return await self._write(state, desired, [namespace], {key: secret.seen for key, secret in secrets.items()})
-
-    async def _write(
-        self, state: State, desired: Desired, namespaces: list[str], objects: Mapping[str, Observed]
-    ) -> Survey:
-        writer = self._writers[desired.family]
-        survey = writer.survey(desired, namespaces, objects)
-        # A pod cannot start without its roots, so a new namespace goes before a rotation's backlog.
-        survey.due.sort(key=lambda namespace: desired.family.key_in(namespace) in objects)
-        await writer.write(desired, survey.due[:_BATCH], objects, lambda: self._still_wanted(state))
+        objects = {key: secret.seen for key, secret in secrets.items()}
+        survey = self._secret_writer.survey(desired, [namespace], objects)
+        await self._secret_writer.write(desired, survey, objects, lambda: self._still_wanted(state))
         return survey
+
+    def _current(self) -> State:
+        return self._reconciler.current(utc_now()).state
 
     def _still_wanted(self, state: State) -> bool:
         """Says whether the replica may still act, and its latest state would publish the same as `state`."""
         try:
-            return _publish_alike(state, self._reconciler.current(utc_now()).state)
+            return _publish_alike(state, self._current())
         except Unavailable:
             return False
 
@@ -174,14 +147,19 @@ class Term:
         if state.publication_problem or any(epoch.published for epoch in state.epochs):
             await self._reconciler.update(confirmed)
 
-    async def _report(self, state: State, problems: list[str]) -> None:
+    async def _report(self, state: State, problems: list[str], remote: Lag) -> None:
         """Records the problems in the state, for `status` to show. Objects that are only pending are not recorded."""
-        text = f"{min(problems)} (and {len(problems) - 1} more)" if len(problems) > 1 else "".join(problems)
-        if text != state.publication_problem and time.monotonic() - self._reported_at > _REPORT_SECONDS:
+        text = "; ".join(filter(None, (summary(problems), remote.problem)))
+
+        def reported(latest: State) -> State:
+            # This cluster may have had no part in an earlier confirmation: it is new, or an earlier release confirmed.
+            return (mark_unpublished(latest, utc_now()) if remote.problem else latest).with_publication_problem(text)
+
+        if reported(state) != state and time.monotonic() - self._reported_at > _REPORT_SECONDS:
             self._reported_at = time.monotonic()
             if text:
                 log.warning("publishing is blocked", problem=text)
-            await self._reconciler.update(lambda latest: latest.with_publication_problem(text))
+            await self._reconciler.update(reported)
 
     def _on_change(self, *_: object) -> None:
         self._changed = True

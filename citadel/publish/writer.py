@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import structlog
@@ -13,6 +13,8 @@ from citadel.publish.objects import Desired, Observed, SyncStatus
 
 log = structlog.get_logger()
 
+# Between batches the objects are surveyed again, so a new namespace never waits behind thousands of writes.
+BATCH = 200
 _CONCURRENCY = 4
 _FIRST_RETRY_SECONDS = 1.0
 _LAST_RETRY_SECONDS = 60.0
@@ -32,6 +34,24 @@ class Survey:
     conflicts: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
+    @property
+    def problems(self) -> list[str]:
+        return [*self.conflicts, *self.failures]
+
+    @staticmethod
+    def total(surveys: Sequence["Survey"]) -> "Survey":
+        """Adds up what several families have pending, and why."""
+        return Survey(
+            pending=sum(survey.pending for survey in surveys),
+            conflicts=[conflict for survey in surveys for conflict in survey.conflicts],
+            failures=[failure for survey in surveys for failure in survey.failures],
+        )
+
+
+def summary(problems: Sequence[str]) -> str:
+    """Returns one of the problems, always the same one, and counts the rest."""
+    return f"{min(problems)} (and {len(problems) - 1} more)" if len(problems) > 1 else "".join(problems)
+
 
 @dataclass(frozen=True, slots=True)
 class _Failure:
@@ -50,10 +70,14 @@ class _Overwrites:
 
 
 class Writer:
-    """Writes one family's objects, and remembers failures to back off from and objects that others change."""
+    """Writes one family's objects, and remembers failures to back off from and objects that others change.
 
-    def __init__(self, api: Api, results: Counter[str]) -> None:
-        self._api, self._results = api, results
+    In a remote cluster it never patches, as Istio's account there may only create and update. Nor does it stamp an
+    object that is right already, as several primaries may own that cluster.
+    """
+
+    def __init__(self, api: Api, results: Counter[str], *, remote: bool = False) -> None:
+        self._api, self._results, self._remote = api, results, remote
         self._digest = ""
         self._failures: dict[str, _Failure] = {}
         self._overwrites: dict[str, _Overwrites] = {}
@@ -65,7 +89,7 @@ class Writer:
         for namespace in namespaces:
             key = desired.family.key_in(namespace)
             seen = objects.get(key)
-            sync_status = desired.sync_status(seen)
+            sync_status = self._sync_status(desired, seen)
             if sync_status is SyncStatus.CURRENT:
                 continue
             found.pending += 1
@@ -81,21 +105,27 @@ class Writer:
                     continue
             found.due.append(namespace)
         self._failures = failures
+        # A pod cannot start without its roots, so a new namespace goes before a rotation's backlog.
+        found.due.sort(key=lambda namespace: desired.family.key_in(namespace) in objects)
         return found
 
     async def write(
-        self, desired: Desired, namespaces: Iterable[str], objects: Mapping[str, Observed], wanted: Callable[[], bool]
+        self, desired: Desired, survey: Survey, objects: Mapping[str, Observed], wanted: Callable[[], bool]
     ) -> None:
-        """Writes the objects. `wanted` is asked before each, as the state can change while others are written."""
-        queue = iter(namespaces)
+        """Writes one batch. `wanted` is asked before each object, as the state can change while others are written."""
+        queue = iter(survey.due[:BATCH])
 
         async def work() -> None:
             for namespace in queue:
                 if not wanted():
                     return
-                await self._write(desired, namespace, objects.get(desired.family.key_in(namespace)))
+                await self._write(desired, namespace, objects.get(desired.family.key_in(namespace)), wanted)
 
         await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))
+
+    def _sync_status(self, desired: Desired, seen: Observed | None) -> SyncStatus:
+        sync_status = desired.sync_status(seen)
+        return SyncStatus.CURRENT if self._remote and sync_status is SyncStatus.UNSTAMPED else sync_status
 
     def _conflict(self, namespace: str, seen: Observed | None, sync_status: SyncStatus, now: float) -> str | None:
         if sync_status is SyncStatus.AHEAD:
@@ -109,16 +139,22 @@ class Writer:
                 return "keeps being changed by another writer: stop that writer, then delete it or restart Citadel"
         return None
 
-    async def _write(self, desired: Desired, namespace: str, seen: Observed | None) -> None:
+    async def _write(self, desired: Desired, namespace: str, seen: Observed | None, wanted: Callable[[], bool]) -> None:
         # The object may have changed since the survey.
-        sync_status, collection = desired.sync_status(seen), desired.family.collection(namespace)
+        sync_status, collection = self._sync_status(desired, seen), desired.family.collection(namespace)
+        path = f"{collection}/{desired.family.name}"
         if sync_status is SyncStatus.CURRENT or self._conflict(namespace, seen, sync_status, time.monotonic()):
             return
         try:
             if seen is None:
                 await self._api.request("POST", collection, body=desired.new_object())
+            elif self._remote:
+                whole = (await self._api.request("GET", path)).body
+                if not wanted():
+                    return
+                await self._api.request("PUT", path, body=desired.replacement(whole, seen))
             else:
-                await self._api.request("PATCH", f"{collection}/{desired.family.name}", body=desired.patch(seen))
+                await self._api.request("PATCH", path, body=desired.patch(seen))
         except ApiError as error:
             # These say only that the cache is a moment behind.
             if error.status != 409 and not (error.status == 404 and seen):

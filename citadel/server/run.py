@@ -127,7 +127,8 @@ async def running_ca(
         if settings.publish:
             from citadel.publish.publisher import open_publisher
 
-            publisher = open_publisher(settings.publish, settings.root_names, api, reconciler, registry)
+            clusters = authenticator.kubernetes.clusters if authenticator.kubernetes else None
+            publisher = open_publisher(settings.publish, settings.root_names, api, clusters, reconciler, registry)
             unready.checks.append((await enter(publisher)).unready)
 
         await reconciler.sync()

@@ -45,6 +45,14 @@ def mark_published(state: State, epoch_number: int, now: datetime) -> State:
     return replace(state, epochs=epochs, publication_problem="")
 
 
+def mark_unpublished(state: State, now: datetime) -> State:
+    """Records that a cluster may still show the earlier live epochs, so that a rotation under way waits for it."""
+    if state.rotating and state.policy.publishing:
+        for epoch in state.older_live(now):
+            state = state.with_epoch(replace(epoch, published=True))
+    return state
+
+
 def check_same_mesh(stored: Policy, own: Policy) -> None:
     """Refuses a replica of another trust domain, unless one side lists the other as an alias."""
     if stored.trust_domain not in (own.trust_domain, *own.aliases) and own.trust_domain not in stored.aliases:

@@ -1,0 +1,74 @@
+"""The roots and CRLs in one cluster: the informers that follow them, and the writers that keep them current."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from citadel.kube.client import Api
+from citadel.kube.informer import Informer
+from citadel.pki.certificates import certificates_pem
+from citadel.pki.crl import crls_pem
+from citadel.publish.objects import Desired, Family, crl_config_maps, takes_config_maps
+from citadel.publish.settings import PublishSettings
+from citadel.publish.writer import Survey, Writer
+from citadel.trust.revocation import crls_in_force
+from citadel.trust.state import State
+
+# An older cache is no proof that the objects in it are current.
+FRESH = timedelta(minutes=3)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The objects that this CA publishes, and where."""
+
+    settings: PublishSettings
+    istio_namespace: str
+    roots: Family
+
+
+class Destination:
+    """One cluster's copies of the roots and CRLs. The caller runs `informers`, and waits until they have synced."""
+
+    def __init__(
+        self, api: Api, scope: Scope, results: Counter[str], on_change: Callable[..., None], *, remote: bool = False
+    ) -> None:
+        self._scope = scope
+        settings = scope.settings
+        families = [scope.roots, *([crl_config_maps(settings.crl_config_map)] if settings.crl_config_map else [])]
+        self._writers = {family: Writer(api, results, remote=remote) for family in families}
+        self._objects = {
+            family: Informer(api, family.collection(), family.read, selectors=family.selectors, on_change=on_change)
+            for family in families
+        }
+        selectors = {"labelSelector": settings.namespace_selector}
+        self._namespaces = Informer(
+            api, "/api/v1/namespaces", takes_config_maps, selectors=selectors, on_change=on_change
+        )
+        self.informers: list[Informer[Any]] = [*self._objects.values()]
+        if any(family.kind == "ConfigMap" for family in families):
+            self.informers.append(self._namespaces)
+
+    def survey(self, state: State) -> list[Survey]:
+        """Compares each family's objects with what `state` publishes."""
+        return [
+            writer.survey(self._desired(family, state), self._namespaces_of(family), self._objects[family].items)
+            for family, writer in self._writers.items()
+        ]
+
+    async def write(self, state: State, surveys: Iterable[Survey], wanted: Callable[[], bool]) -> None:
+        """Writes one batch of each family, given the result of `survey` for the same state."""
+        for (family, writer), survey in zip(self._writers.items(), surveys, strict=True):
+            await writer.write(self._desired(family, state), survey, self._objects[family].items, wanted)
+
+    def _desired(self, family: Family, state: State) -> Desired:
+        # Withdrawn CRLs leave an empty file, as with istiod: pilot-agent tells Envoy of the file only if it exists.
+        is_roots = family == self._scope.roots
+        contents = certificates_pem(state.newest.config.bundle) if is_roots else crls_pem(crls_in_force(state))
+        return Desired(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
+
+    def _namespaces_of(self, family: Family) -> list[str]:
+        chosen = (name for name, active in self._namespaces.items.items() if active)
+        return list(dict.fromkeys((self._scope.istio_namespace, *chosen))) if family.kind == "ConfigMap" else [""]
