@@ -1,6 +1,7 @@
 """Cross-certificates: the new root's name and key, signed by an old root."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
@@ -102,6 +103,19 @@ def with_bridge(state: State, leaving: Authority, now: datetime, supplies: Suppl
         older = [other for other in state.bridges if not same_authority(other, bridge)]
         return replace(state, bridges=(bridge, *older)[:MAX_BRIDGES])
     return state
+
+
+def can_bridge(state: State, leaving: Authority, now: datetime) -> bool:
+    """Says whether the CA's own TLS chain will still lead to the root of `leaving` once the wanted signer is alone."""
+    wanted = state.wanted.authority
+    with suppress(InvalidPath):
+        signer_path(wanted.signer, wanted.intermediates, [leaving.root], state.policy.trust_domain, None)
+        return True
+    if leaving.is_root:
+        with suppress(InvalidPath):
+            _cross_need(state, wanted, leaving, now, leaving.expiry)
+            return True
+    return False
 
 
 def serving_chain(state: State, now: datetime) -> Certificates:

@@ -11,7 +11,7 @@ from citadel.pki.certificates import name_of
 from citadel.trust.admission import certificate_problems
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
 from citadel.trust.codec import format_of
-from citadel.trust.crossing import ONLY_AN_EMERGENCY
+from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
@@ -127,6 +127,7 @@ def warnings(state: State, now: datetime) -> list[str]:
         *crl_problems(state, now),
         *crl_cautions(state),
         *extra_root_problems(state),
+        *_ztunnel_restart(state, now),
     ]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
@@ -174,6 +175,23 @@ def format_warning(before: State, after: State) -> list[str]:
     if format_of(after) <= format_of(before):
         return []
     return [f"this moves the state to format {format_of(after)}, so replicas of an earlier release will stop signing"]
+
+
+def _ztunnel_restart(state: State, now: datetime) -> list[str]:
+    """Warns of a rotation after which a ztunnel that read the roots only at its start could not reach the CA."""
+    if not (state.rotating and state.policy.node_proxies):
+        return []
+    leaving = {epoch.config.authority for epoch in state.live(now)} - {state.wanted.authority}
+    if all(can_bridge(state, authority, now) for authority in leaving):
+        return []
+    deadline = "the new one signs"
+    if state.wanted.cross:
+        deadline += " without a cross-certificate"
+    return [
+        "the CA's own TLS chain cannot be bridged to the old root, and older ztunnels (up to 1.28.5, and 1.29.0 and "
+        f"1.29.1) read its roots only at start: restart them after both roots are published, and before {deadline}. "
+        "`citadel doctor` looks for them"
+    ]
 
 
 def _in_the_way(state: State, now: datetime) -> list[Epoch]:
