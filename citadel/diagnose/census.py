@@ -1,5 +1,6 @@
 """Reads what a live mesh expects of its CA from its pods, its configuration and the published objects."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from citadel.publish.objects import Family, blocks_of
 
 # No real setting is longer, and a pod's author must not decide how much the census holds or prints.
 _LONGEST_SETTING = 300
+_IMAGE_VERSION = re.compile(r"[^@]*:v?([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})(-[\w.-]*)?(@.*)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,19 @@ class Istiod:
     revision: str
     cluster_id: str
     signs: bool
+    custom_hosts: tuple[str, ...]
+
+    @property
+    def config_map(self) -> str:
+        return "istio" if self.revision == "default" else f"istio-{self.revision}"
+
+
+@dataclass(frozen=True, slots=True)
+class MeshConfig:
+    """The settings in one revision's mesh configuration. `discovery_address` is empty if it is not set."""
+
+    trust_domain: str
+    discovery_address: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +49,8 @@ class Proxy:
     audience: str
     ca_address: str
     node_account: str
+    ztunnel_version: tuple[int, ...]
+    """As its image tag gives it."""
 
 
 @dataclass
@@ -45,7 +62,7 @@ class Census:
     examples: dict[Proxy, str] = field(default_factory=dict)
     """One pod for each of `proxies`."""
     proxy_namespaces: set[str] = field(default_factory=set)
-    trust_domains: dict[str, str] = field(default_factory=dict)
+    mesh_configs: dict[str, MeshConfig] = field(default_factory=dict)
     """By the name of each revision's ConfigMap."""
     roots: dict[str, frozenset[str]] = field(default_factory=dict)
     """The PEM blocks in each object, by its key."""
@@ -57,8 +74,8 @@ async def take_census(api: Api, istio_namespace: str, roots: Family) -> Census:
     async for pods in pages(api, "/api/v1/pods", {}, lambda pod: (key_of(pod), _programs_in(pod, istio_namespace))):
         for key, programs in pods.items:
             _count(census, key, programs)
-    async for domains in pages(api, f"/api/v1/namespaces/{istio_namespace}/configmaps", {}, _trust_domain):
-        census.trust_domains.update(filter(None, domains.items))
+    async for configs in pages(api, f"/api/v1/namespaces/{istio_namespace}/configmaps", {}, _mesh_config):
+        census.mesh_configs.update(filter(None, configs.items))
     if roots.kind == "ClusterTrustBundle":
         # Read by name, which is all that a CA that does not publish may do.
         if reply := await api.get_if_present(f"{roots.collection()}/{roots.name}"):
@@ -94,7 +111,8 @@ def _programs_in(item: Json, istio_namespace: str) -> list[Istiod | Proxy]:
         env = {each["name"]: each.get("value", "")[:_LONGEST_SETTING] for each in container.get("env", ())}
         if container["name"] == "discovery" and app == "istiod" and pod.namespace == istio_namespace:
             signs = env.get("ENABLE_CA_SERVER", "").lower() not in ("false", "f", "0")
-            found.append(Istiod(env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes", signs))
+            revision, cluster_id = env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes"
+            found.append(Istiod(revision, cluster_id, signs, _custom_hosts(container)))
         elif container["name"] == "istio-proxy":
             proxy = Proxy(
                 cluster_id=env.get("ISTIO_META_CLUSTER_ID", ""),
@@ -102,17 +120,28 @@ def _programs_in(item: Json, istio_namespace: str) -> list[Istiod | Proxy]:
                 audience=_audience(item)[:_LONGEST_SETTING],
                 ca_address=env.get("CA_ADDR") or env.get("CA_ADDRESS", ""),
                 node_account=f"{pod.namespace}/{pod.account}" if app == "ztunnel" else "",
+                ztunnel_version=_version_in(container.get("image", "")[:_LONGEST_SETTING]) if app == "ztunnel" else (),
             )
             found.append(proxy)
     return found
+
+
+def _custom_hosts(container: Json) -> tuple[str, ...]:
+    listed = {each["name"]: each.get("value", "") for each in container.get("env", ())}.get("ISTIOD_CUSTOM_HOST", "")
+    return tuple(host.strip()[:_LONGEST_SETTING] for host in listed.split(",") if host.strip())
+
+
+def _version_in(image: str) -> tuple[int, ...]:
+    match = _IMAGE_VERSION.fullmatch(image)
+    return tuple(map(int, match.group(1, 2, 3))) if match else ()
 
 
 def _audience(pod: Json) -> str:
     return next((audience for volume, audience in projected_tokens(pod) if volume == "istio-token" and audience), "")
 
 
-def _trust_domain(config_map: Json) -> tuple[str, str] | None:
-    """Returns a ConfigMap's name and trust domain, or None unless it holds a mesh configuration."""
+def _mesh_config(config_map: Json) -> tuple[str, MeshConfig] | None:
+    """Returns a ConfigMap's name and settings, or None unless it holds a mesh configuration."""
     name = config_map["metadata"]["name"]
     if name != "istio" and not name.startswith("istio-"):
         return None
@@ -120,4 +149,8 @@ def _trust_domain(config_map: Json) -> tuple[str, str] | None:
         mesh = yaml.safe_load(config_map.get("data", {}).get("mesh", ""))
     except (yaml.YAMLError, ValueError, RecursionError):
         return None
-    return (name, str(mesh.get("trustDomain") or "cluster.local")) if isinstance(mesh, dict) else None
+    if not isinstance(mesh, dict):
+        return None
+    defaults = mesh.get("defaultConfig")
+    address = defaults.get("discoveryAddress") if isinstance(defaults, dict) else None
+    return name, MeshConfig(str(mesh.get("trustDomain") or "cluster.local"), str(address or "")[:_LONGEST_SETTING])

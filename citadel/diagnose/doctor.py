@@ -1,7 +1,8 @@
 """Compares the CA's settings and state with a census of the mesh. It does no I/O."""
 
+import ipaddress
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeAlias
@@ -46,11 +47,13 @@ class Checkup:
         """Returns the problems of each check or, if it has none, one line that says what it compared."""
         census, auth = self.census, self.auth
         revisions = ", ".join(sorted({istiod.revision for istiod in census.istiods})) or "none"
+        ztunnels = ", ".join(version for version, _ in self._proxies_by(_ztunnel_version))
         checks = [
             ("trust domain", self._trust_domain(), auth.trust_domain),
             ("cluster ID", self._cluster_id(), auth.cluster_id),
             ("token audience", self._audience(), ", ".join(auth.audiences)),
             ("node accounts", self._node_accounts(), ", ".join(auth.trusted_node_accounts) or "there is no ztunnel"),
+            ("ztunnel versions", self._ztunnel_versions(), ztunnels or "no image tag gives one"),
             ("CA address", self._address(), f"proxies checked: {census.proxies.total()}"),
             ("istiod", self._istiod(), "Citadel publishes" if self.state.policy.publishing else "istiod publishes"),
             ("revisions", self._revisions(), revisions),
@@ -68,8 +71,8 @@ class Checkup:
         if self.state.policy.trust_domain != ours:
             detail = f"the CA runs in {self.state.policy.trust_domain}, but this command was given {ours}"
             yield "failed", detail, "run it in the CA's pod, or with the CA's settings"
-        for name, theirs in self.census.trust_domains.items():
-            if theirs not in self.auth.trust_domains:
+        for name, config in self.census.mesh_configs.items():
+            if (theirs := config.trust_domain) not in self.auth.trust_domains:
                 yield "failed", f"ConfigMap {name} says {theirs}, and the CA {ours}", fix
         for theirs, who in self._proxies_by(lambda proxy: proxy.trust_domain):
             if theirs not in self.auth.trust_domains:
@@ -97,12 +100,19 @@ class Checkup:
                 detail = f"{account} may have other pods' identities, but no ztunnel here runs as it"
                 yield "warning", detail, "remove it from CA_TRUSTED_NODE_ACCOUNTS, unless a node proxy needs it"
 
+    def _ztunnel_versions(self) -> _Problems:
+        fix = "upgrade to 1.28.6, or to 1.29.2 or later; or restart them when the plan of a rotation says to"
+        old = {_ztunnel_version(proxy) for proxy in self.census.proxies if _reads_roots_once(proxy.ztunnel_version)}
+        for version, who in self._proxies_by(_ztunnel_version):
+            if version in old:
+                yield "warning", f"{who}: ztunnel {version} reads the roots for reaching the CA only at start", fix
+
     def _address(self) -> _Problems:
         fix = "set Istio's caAddress to Citadel's, then restart them"
         istiod = re.compile(rf"istiod(-[^.]+)?\.{re.escape(self.auth.istio_namespace)}\.svc(\..+)?")
         for address, who in self._proxies_by(lambda proxy: proxy.ca_address):
-            host = re.sub(r"^\w+://|:\d+$", "", address).strip("[]")
-            if host in self.hostnames or f"*.{host.partition('.')[2]}" in self.hostnames:
+            host = _host_in(address)
+            if _is_named(host, self.hostnames):
                 continue
             if not (match := istiod.fullmatch(host)):
                 if self.hostnames:
@@ -141,9 +151,24 @@ class Checkup:
             yield "failed", "istiod-tls is not from the current signer", fix
         if chain[0].not_valid_after_utc <= self.now:
             yield "failed", f"istiod-tls expired at {format_time(chain[0].not_valid_after_utc)}", fix
-        for revision in sorted({istiod.revision for istiod in self.census.istiods} - {"default"}):
-            if (host := f"istiod-{revision}.{self.auth.istio_namespace}.svc") not in hosts_of(chain[0]):
-                yield "failed", f"istiod-tls does not name {host}", "label its Service app=istiod"
+        named = hosts_of(chain[0])
+        for host, (source, remedy) in sorted(self._istiod_hosts().items()):
+            if not _is_named(host, named):
+                yield "failed", f"istiod-tls does not name {host}, {source}", remedy
+
+    def _istiod_hosts(self) -> dict[str, tuple[str, str]]:
+        """Returns the names that istiod would put in a certificate of its own, each with its source and a fix."""
+        fix = "add it to --istiod-hosts, which is publish.istiodHosts in the chart"
+        hosts: dict[str, tuple[str, str]] = {}
+        for istiod in sorted(self.census.istiods, key=lambda istiod: istiod.revision):
+            hosts |= dict.fromkeys(istiod.custom_hosts, ("which is in istiod's ISTIOD_CUSTOM_HOST", fix))
+            if (config := self.census.mesh_configs.get(istiod.config_map)) and config.discovery_address:
+                source = f"the host of discoveryAddress in ConfigMap {istiod.config_map}"
+                hosts[_host_in(config.discovery_address)] = source, fix
+        for revision in {istiod.revision for istiod in self.census.istiods} - {"default"}:
+            service = f"istiod-{revision}.{self.auth.istio_namespace}.svc"
+            hosts[service] = "the Service of a revision", "label its Service app=istiod"
+        return hosts
 
     def _roots(self) -> _Problems:
         family, published = self.roots, self.census.roots
@@ -177,6 +202,27 @@ class Checkup:
             alike = [proxy for proxy in self.census.proxies if setting(proxy) == value]
             count = sum(self.census.proxies[proxy] for proxy in alike)
             yield value, f"pod {self.census.examples[alike[0]]}{_more(count)}"
+
+
+def _host_in(address: str) -> str:
+    return re.sub(r"^\w+://|:\d+$", "", address).strip("[]")
+
+
+def _is_named(host: str, names: Collection[str]) -> bool:
+    """Says whether a client that dials `host` would accept a certificate with these names."""
+    try:
+        spellings = {host, str(ipaddress.ip_address(host))}
+    except ValueError:
+        spellings = {host, f"*.{host.partition('.')[2]}"}
+    return not {each.lower() for each in spellings}.isdisjoint(name.lower() for name in names)
+
+
+def _ztunnel_version(proxy: Proxy) -> str:
+    return ".".join(map(str, proxy.ztunnel_version))
+
+
+def _reads_roots_once(version: tuple[int, ...]) -> bool:
+    return () < version < (1, 28, 6) or (1, 29, 0) <= version < (1, 29, 2)
 
 
 def _blocks(roots: Certificates) -> frozenset[str]:

@@ -30,7 +30,7 @@ class Patient(Mesh):
         self.istiod_env = {"ENABLE_CA_SERVER": "false", "REVISION": "canary", "CLUSTER_ID": "Kubernetes"}
         self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}
         self.audience, self.ztunnel_account, self.mesh_config = "istio-ca", "ztunnel", "trustDomain: cluster.local"
-        self.services = ["istiod-canary"]
+        self.services, self.hosts, self.ztunnel_image = ["istiod-canary"], (), "registry.test:5000/ztunnel:1.30.3"
         bundle = certificates_pem(self.trust.newest.config.bundle)
         self.published = {self.system: bundle, self.shop: bundle}
 
@@ -44,12 +44,13 @@ class Patient(Mesh):
             (self.system, istio_pod("ztunnel", "istio-proxy", {}, account=self.ztunnel_account)),
             (self.shop, istio_pod("cart", "istio-proxy", self.sidecar_env, audience=self.audience)),
         ]
+        pods[1][1]["spec"]["containers"][0]["image"] = self.ztunnel_image
         for namespace, pod in pods:
             add_pod(self.cluster, namespace, pod)
         self.create(self.system, "configmaps", "istio-canary", {"mesh": self.mesh_config})
         for namespace, roots in self.published.items():
             self.create(namespace, "configmaps", self.roots_name, {"root-cert.pem": roots.decode()})
-        files = istiod_files(self.trust, istiod_hosts(self.system, self.services, ()), (), utc_now())
+        files = istiod_files(self.trust, istiod_hosts(self.system, self.services, self.hosts), (), utc_now())
         encoded = {name: base64.b64encode(text.encode()).decode() for name, text in files.items()}
         self.create(self.system, "secrets", "istiod-tls", encoded)
 
@@ -113,6 +114,16 @@ def surplus_root(mesh):
     mesh.published[mesh.shop] += pem(make_ca("Removed").certificate)
 
 
+def istiod_known_as(custom="", discovery="", named=()):
+    def spoil(mesh):
+        mesh.istiod_env["ISTIOD_CUSTOM_HOST"], mesh.hosts = custom, named
+        mesh.mesh_config += f"\ndefaultConfig: {{discoveryAddress: '{discovery}'}}"
+
+    return spoil
+
+
+MANY_HOSTS = [f"istiod.region-{number}.example.org" for number in range(20)]
+UNNAMED, OLD_ZTUNNEL = {("revisions", "failed")}, {("ztunnel versions", "warning")}
 CASES = {
     "healthy": (lambda mesh: None, set()),
     "aliases": (under_an_alias, set()),
@@ -128,6 +139,22 @@ CASES = {
     "istiod's address, CA on": (mid_migration, {("CA address", "warning"), ("istiod", "warning")}),
     "nobody publishes": (not_publishing, {("istiod", "failed"), ("revisions", "warning")}),
     "revision not named": (setting("services", []), {("revisions", "failed")}),
+    "custom host not named": (istiod_known_as(",".join(MANY_HOSTS), named=MANY_HOSTS[:-1]), UNNAMED),
+    "discovery address not named": (istiod_known_as(discovery="xds.example.org:15012"), UNNAMED),
+    "istiod's hosts named": (
+        istiod_known_as(
+            ",".join(["A.example.org", *MANY_HOSTS]),
+            "[2001:db8:0::7]:15012",
+            ["*.example.org", "2001:db8::7", *MANY_HOSTS],
+        ),
+        set(),
+    ),
+    "ztunnel 1.9.9": (setting("ztunnel_image", "ztunnel:1.9.9"), OLD_ZTUNNEL),
+    "ztunnel 1.28.5": (setting("ztunnel_image", "registry.test:5000/ztunnel:1.28.5-distroless"), OLD_ZTUNNEL),
+    "ztunnel 1.28.6": (setting("ztunnel_image", "ztunnel:1.28.6"), set()),
+    "ztunnel 1.29.1": (setting("ztunnel_image", f"ztunnel:1.29.1@sha256:{'0' * 64}"), OLD_ZTUNNEL),
+    "ztunnel 1.29.2": (setting("ztunnel_image", "ztunnel:1.29.2"), set()),
+    "ztunnel of no known version": (setting("ztunnel_image", "ztunnel:latest"), set()),
     "istiod-tls expired": (unattended_for_a_month, {("revisions", "failed"), ("trust state", "warning")}),
     "roots missing": (lambda mesh: mesh.published.pop(mesh.shop), {("published roots", "failed")}),
     "other roots in use": (other_roots(lambda mesh: mesh.shop), {("published roots", "failed")}),
