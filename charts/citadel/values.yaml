@@ -39,7 +39,8 @@ auth:
   # NAMESPACE/ACCOUNT of each node proxy.
   trustedNodeAccounts: []
   ambientOnly: false
-  # Lets Citadel read every Secret in istiod's namespace: RBAC cannot select by label.
+  # Signs for remote clusters, and publishes to those that this one owns: see docs/multicluster.md. It lets Citadel read
+  # every Secret in istiod's namespace, as RBAC cannot select by label.
   remoteClusters: false
   # For VMs: a join token for the first certificate, then renewal by certificate on service.mtlsPort.
   joinTokens: false
@@ -52,7 +53,7 @@ publish:
   clusterTrustBundle: false
   # Empty writes no CRL ConfigMaps. Istio's proxies mount only this name, whatever its crlConfigMapName says.
   crlConfigMap: istio-ca-crl
-  # Names for istiod-tls, beyond those of istiod's Services.
+  # Names for istiod-tls, beyond those of istiod's Services: its ISTIOD_CUSTOM_HOST, and the host of discoveryAddress.
   istiodHosts: []
 
 ledger:
@@ -79,6 +80,17 @@ service:
   port: 15012
   mtlsPort: 15013
   annotations: {}
+# A second Service with the same ports, for proxies in remote clusters: see docs/multicluster.md. If they dial it by a name
+# or an address of its own, add that to ca.hostnames.
+externalService:
+  enabled: false
+  # LoadBalancer or NodePort. A load balancer must pass TLS through.
+  type: LoadBalancer
+  annotations: {}
+  # Local keeps the caller's address, which the NetworkPolicy and the audit log go by.
+  externalTrafficPolicy: Local
+  # The CIDRs that may call. They are added to networkPolicy.signingFrom, if that is set. Empty means anyone.
+  sourceRanges: []
 # "[::]" on an IPv6 cluster.
 listenHost: 0.0.0.0
 

@@ -74,7 +74,9 @@ def test_added_containers_and_account_annotations_are_used_as_written():
 
 
 def test_the_chart_renders_without_the_values_that_an_upgrade_with_reuse_values_lacks():
-    objects = render(values={"initContainers": None, "extraContainers": None, "serviceAccount": None})
+    objects = render(
+        values={"initContainers": None, "extraContainers": None, "serviceAccount": None, "externalService": None}
+    )
     assert "annotations" not in only(objects, "ServiceAccount")["metadata"]
 
 
@@ -84,6 +86,29 @@ def test_the_network_policy_opens_exactly_the_ports_that_the_server_listens_on(o
     opened = {port["port"] for rule in only(objects, "NetworkPolicy")["spec"]["ingress"] for port in rule["ports"]}
     assert opened == {int(address.rpartition(":")[2]) for address in addresses}
     assert opened == {port["containerPort"] for port in container["ports"]}
+
+
+def test_the_external_service_leads_only_to_the_signing_ports_and_the_network_policy_admits_its_callers():
+    ranges, local = ["192.0.2.0/24", "2001:db8::/32"], {"namespaceSelector": {}}
+    external = {"enabled": True, "annotations": {"lb.example/internal": "true"}, "sourceRanges": ranges}
+    objects = render(values={"externalService": external, "networkPolicy": {"signingFrom": [local]}})
+    inner, outer = (each for each in objects if each["kind"] == "Service")
+    exposed = {"type": "LoadBalancer", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ranges}
+    assert (inner["spec"]["type"], outer["spec"]) == ("ClusterIP", inner["spec"] | exposed)
+    assert (outer["metadata"]["name"], outer["metadata"]["annotations"]) == (
+        "citadel-external",
+        external["annotations"],
+    )
+    signing, monitoring = only(objects, "NetworkPolicy")["spec"]["ingress"]
+    assert (signing["from"], "from" in monitoring) == (
+        [local, *({"ipBlock": {"cidr": each}} for each in ranges)],
+        False,
+    )
+
+
+def test_source_ranges_do_not_shut_out_the_clusters_own_proxies():
+    objects = render(values={"externalService": {"enabled": True, "sourceRanges": ["192.0.2.0/24"]}})
+    assert "from" not in only(objects, "NetworkPolicy")["spec"]["ingress"][0]
 
 
 def test_the_monitoring_objects_carry_the_shipped_files_and_find_one_service(objects):
@@ -130,6 +155,12 @@ def test_the_values_for_istios_charts_name_this_charts_service():
         ({"extraContainers": [{"name": "citadel", "image": "a"}]}, "two containers named citadel"),
         ({key: [{"name": "a", "image": "a"}] for key in ("initContainers", "extraContainers")}, "containers named a"),
         ({"serviceAccount": {"annotations": {"a": True}}}, "annotations"),
+        ({"externalService": {"sourceRanges": ["192.0.2.7"]}}, "sourceRanges"),
+        (
+            {"externalService": {"enabled": True}, "networkPolicy": {"signingFrom": [{"podSelector": {}}]}},
+            "admits nobody",
+        ),
+        ({"externalService": {"enabled": True, "type": "NodePort", "sourceRanges": ["::/0"]}}, "signingFrom too"),
         ({"replicas": 9, "autoscaling": {"enabled": True}}, "maxReplicas"),
         ({"auth": {"clientCertificates": True}, "service": {"port": 15013}}, "mtlsPort"),
     ],

@@ -65,6 +65,21 @@
 {{- $containers = append $containers .name }}
 {{- end }}
 
+{{- if (.Values.externalService).enabled }}
+{{- $external := .Values.externalService }}
+{{- $narrowed := and .Values.networkPolicy.enabled .Values.networkPolicy.signingFrom }}
+{{- $admitted := $external.sourceRanges }}
+{{- range .Values.networkPolicy.signingFrom }}
+{{- $admitted = or $admitted .ipBlock }}
+{{- end }}
+{{- if and $narrowed (not $admitted) }}
+{{- fail "networkPolicy.signingFrom admits nobody from outside the cluster: list the callers in externalService.sourceRanges" }}
+{{- end }}
+{{- if and $external.sourceRanges (eq ($external.type | default "") "NodePort") (not $narrowed) }}
+{{- fail "only the NetworkPolicy can hold a NodePort to externalService.sourceRanges: set networkPolicy.signingFrom too" }}
+{{- end }}
+{{- end }}
+
 {{- if and .Values.autoscaling.enabled (lt (int .Values.autoscaling.maxReplicas) (int .Values.replicas)) }}
 {{- fail "autoscaling.maxReplicas is below replicas: raise the one or lower the other" }}
 {{- end }}

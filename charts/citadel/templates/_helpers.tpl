@@ -18,6 +18,21 @@ labels:
   {{- include "citadel.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* The selector and the ports of a Service that leads to the CA. */}}
+{{- define "citadel.signingPorts" -}}
+selector:
+  {{- include "citadel.selector" . | nindent 2 }}
+ports:
+  - name: tls-ca
+    port: {{ .Values.service.port }}
+    targetPort: tls-ca
+  {{- if .Values.auth.clientCertificates }}
+  - name: tls-renewal
+    port: {{ .Values.service.mtlsPort }}
+    targetPort: tls-renewal
+  {{- end }}
+{{- end }}
+
 {{- define "citadel.istioNamespace" -}}
 {{ .Values.mesh.istioNamespace | default .Release.Namespace }}
 {{- end }}

@@ -18,6 +18,11 @@ spec:
       {{- with .Values.networkPolicy.signingFrom }}
       from:
         {{- toYaml . | nindent 8 }}
+        {{- if ($.Values.externalService).enabled }}
+        {{- range $.Values.externalService.sourceRanges }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
+        {{- end }}
       {{- end }}
     - ports:
         - port: 15014

@@ -8,17 +8,32 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
-  selector:
-    {{- include "citadel.selector" . | nindent 4 }}
-  ports:
-    - name: tls-ca
-      port: {{ .Values.service.port }}
-      targetPort: tls-ca
-    {{- if .Values.auth.clientCertificates }}
-    - name: tls-renewal
-      port: {{ .Values.service.mtlsPort }}
-      targetPort: tls-renewal
-    {{- end }}
+  {{- include "citadel.signingPorts" . | nindent 2 }}
+{{- if (.Values.externalService).enabled }}
+{{- $external := .Values.externalService }}
+{{- $type := $external.type | default "LoadBalancer" }}
+---
+# Apart from the first, so that this cluster's proxies do not depend on a load balancer or its settings.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-external
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "citadel.labels" . | nindent 4 }}
+  {{- with $external.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $type }}
+  externalTrafficPolicy: {{ $external.externalTrafficPolicy | default "Local" }}
+  {{- if and $external.sourceRanges (eq $type "LoadBalancer") }}
+  loadBalancerSourceRanges:
+    {{- toYaml $external.sourceRanges | nindent 4 }}
+  {{- end }}
+  {{- include "citadel.signingPorts" . | nindent 2 }}
+{{- end }}
 {{- if .Values.monitoring.serviceMonitor }}
 ---
 # Apart from the other, so that a load balancer in front of the CA never exposes the metrics.
