@@ -1,4 +1,4 @@
-"""Publishes to the remote clusters that this control plane owns, each in a task of its own so that none delays another."""
+"""Publishes to the remote clusters that this control plane owns, each in a task of its own that delays no other."""
 
 import asyncio
 import math
@@ -88,7 +88,7 @@ class RemoteCluster:
                 self._lag, self._surveyed = Lag(), None
             except Exception as error:  # Nothing that one remote cluster sends may stop the CA.
                 problem = str(error) if isinstance(error, CitadelError) else f"it failed with {error!r:.300}"
-                self._lag = Lag(1, problem=problem)
+                self._lag, self._surveyed = Lag(1, problem=problem), None
             await asyncio.sleep(_OWNERSHIP_SECONDS)
 
     async def _is_owned(self) -> bool:
