@@ -21,6 +21,7 @@ from citadel.publish.objects import Desired, Observed
 from citadel.publish.remotes import Lag, Remotes, Source
 from citadel.publish.writer import BATCH, Survey, Writer, summary
 from citadel.trust.holds import mark_published, mark_unpublished
+from citadel.trust.revocation import crls_in_force
 from citadel.trust.state import State
 
 log = structlog.get_logger()
