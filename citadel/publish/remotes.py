@@ -27,6 +27,8 @@ _SURVEY_SECONDS = 1.0
 _OWNERSHIP_SECONDS = 2.0
 # A cluster that catches up within this time, as after a new namespace, is not worth a warning.
 _CATCH_UP_SECONDS = 2.0
+# The problem is stored in the trust state, whose size a remote cluster must not decide.
+_LONGEST_CAUSE = 1000
 _MOST_CLUSTERS_NAMED = 20
 
 
@@ -170,7 +172,9 @@ class Remotes:
             return Lag(1, problem=problem)
         lags = {name: self._lag_of(name, api) for name, api in sorted(self._registry.connections().items())}
         behind = [name for name, lag in lags.items() if lag.problem]
-        problem = f"remote cluster {behind[0]} is not current: {lags[behind[0]].problem}" if behind else ""
+        problem = ""
+        if behind:
+            problem = f"remote cluster {behind[0]} is not current: {lags[behind[0]].problem[:_LONGEST_CAUSE]}"
         if others := behind[1:]:
             unnamed = ", and others" if len(behind) > _MOST_CLUSTERS_NAMED else ""
             problem += f"; also not current: {', '.join(others[: _MOST_CLUSTERS_NAMED - 1])}{unnamed}"
