@@ -50,3 +50,10 @@ def test_the_kernel_settings_that_a_kubelet_wants_are_not_the_machines(sandbox):
         assert file_system(name).split()[0] == "tmpfs"
     for name in ("vm/swappiness", "kernel/pid_max", "fs/file-max"):
         assert file_system(name).split()[1].startswith("ro,")
+
+
+def test_a_machine_that_lacks_programs_is_told_which(tmp_path):
+    check = [sys.executable, REPOSITORY / "tests/cluster/machine.py"]
+    result = subprocess.run(check, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert {"- ip: install iproute2", "- micromamba or conda, to download Kubernetes"} <= set(result.stderr.split("\n"))
