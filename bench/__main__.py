@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 from bench import experiments
-from bench.chart import chart
 from bench.command import parser_of, run
 from bench.generator import build_generator
 from bench.isolation import isolate
@@ -24,8 +23,11 @@ from bench.targets import verdicts
 EXPERIMENTS = {
     "cost": lambda stage, options: experiments.cost(stage, options.rounds, options.requests),
     "storm": lambda stage, options: experiments.storm(stage, options.long_rounds),
-    "stampede": lambda stage, options: experiments.stampede(stage),
+    "stampede": lambda stage, options: experiments.stampede(stage, options.long_rounds),
+    "replicas": lambda stage, options: experiments.replicas(stage),
+    "fairness": lambda stage, options: experiments.fairness(stage, options.requests),
     "overload": lambda stage, options: experiments.overload(stage, options.long_rounds, options.requests),
+    "new-pods": lambda stage, options: experiments.new_pods(stage),
     "endurance": lambda stage, options: experiments.endurance(stage, options.endurance),
 }
 
@@ -37,12 +39,12 @@ def parse_options():
         ("--pods", 10_000, 1, "pods in the cluster, and sidecars in a storm"),
         ("--requests", 4_000, 400, "ztunnel requests in one steady run"),
         ("--rounds", 3, 1, "rounds of steady runs"),
-        ("--long-rounds", 3, 1, "rounds of the storm and of overload"),
+        ("--long-rounds", 1, 1, "rounds of the storm, the stampede and overload"),
         ("--endurance", 1_000_000, 100, "requests in the long run"),
     )
     add = parser.add_argument
     add("--istiod", type=program, metavar="FILE", help="Istio's pilot-discovery; without it, istiod is left out")
-    add("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS), help="the experiments to run")
+    add("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS)[:-1], help="all but endurance")
     add(
         "--out", type=Path, default=Path("build/bench"), metavar="DIR", help="each run gets a folder here (%(default)s)"
     )
@@ -66,8 +68,6 @@ def save(results, folder):
     """After every run, so that a benchmark which is interrupted leaves a report."""
     (folder / "runs.json").write_text(json.dumps(results, indent=1))
     (folder / "report.md").write_text(report(results))
-    if drawing := chart(results):
-        (folder / "chart.svg").write_text(drawing)
 
 
 def main(options):

@@ -11,7 +11,7 @@ from tests.testbed.ca import Ca
 from tests.testbed.kube import unique
 from tests.testbed.process import REPOSITORY, Process, free_port, http_get
 
-FLOOR, CITADEL, ISTIOD, ISTIOD_UNLIMITED = "floor", "Citadel", "istiod", "istiod, no limit"
+FLOOR, CITADEL, ISTIOD = "floor", "Citadel", "istiod, no limit"
 _NODE_ACCOUNTS = {"CA_TRUSTED_NODE_ACCOUNTS": f"{SYSTEM}/{ZTUNNEL}"}
 
 
@@ -33,15 +33,16 @@ def floor(cacerts):
 
 
 @contextmanager
-def citadel(cacerts, kubeconfig):
+def citadel(cacerts, kubeconfig, state=None):
     """With its state in a Secret, as the chart has it. An istiod may have published another root: hence --new-root."""
-    where = {"state": f"secret://{SYSTEM}/{unique('state')}", "kubeconfig": kubeconfig}
+    where = {"state": f"secret://{SYSTEM}/{state or unique('state')}", "kubeconfig": kubeconfig}
     with Ca(cacerts.parent, "--cacerts", cacerts, "--new-root", env=_NODE_ACCOUNTS, **where) as ca:
         yield Server(ca.address, ca.process.popen.pid, cacerts / "root-cert.pem", ca.monitoring)
 
 
 @contextmanager
-def istiod(cacerts, kubeconfig, program, *, limited):
+def istiod(cacerts, kubeconfig, program):
+    """Its limit of 80 TokenReviews a second is lifted, or that alone would decide every comparison."""
     assert is_isolated(), "istiod may be started only where it can reach nothing else"
     secure, http, https, plain, monitoring = (f"127.0.0.1:{free_port()}" for _ in range(5))
     home = cacerts.parent / unique("istiod")
@@ -51,8 +52,7 @@ def istiod(cacerts, kubeconfig, program, *, limited):
     env |= {"ROOT_CA_DIR": cacerts, **_NODE_ACCOUNTS}
     flags = [f"--kubeconfig={kubeconfig}", "--shutdownDuration=1s", "--ctrlz_port=0", f"--secureGRPCAddr={secure}"]
     flags += [f"--httpAddr={http}", f"--httpsAddr={https}", f"--grpcAddr={plain}", f"--monitoringAddr={monitoring}"]
-    if not limited:
-        flags += ["--kubernetesApiQPS=100000", "--kubernetesApiBurst=200000"]
+    flags += ["--kubernetesApiQPS=100000", "--kubernetesApiBurst=200000"]
     command = ["env", "-i", *(f"{name}={value}" for name, value in env.items()), program, "discovery", *flags]
     with Process(command, home / "log", cwd=home) as process:
         process.wait_until(lambda: http_get(f"http://{http}/ready")[0] == 200, "istiod to be ready", 180)

@@ -2,24 +2,30 @@
 
 import random
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from bench.contenders import CITADEL, ISTIOD, ISTIOD_UNLIMITED
+from bench.contenders import CITADEL, FLOOR
 from bench.population import churn
 from bench.stage import RSA, SIGNERS
-from tests.testbed.process import http_get
+from bench.usage import held_to, peak_mib
+from citadel.pki.csr import make_csr
+from tests.testbed.ca import sign
+from tests.testbed.kube import ec_key, unique
+from tests.testbed.process import http_get, metric, wait_for
 
 SHAPES = ("sidecars", "ztunnels")
-# More than the 160 calls that istiod may make before its rate limit bites.
+HALF_A_CORE, TWO_REPLICAS, SECOND_STORM = "Citadel, half a core", "Citadel, two replicas", "Citadel, second storm"
 _WARM_UP = 200
-_FLOOD_SECONDS = 10
+_FLOOD_SECONDS = 2
 _FLOOD_TIMES = 10
+_LOUD_CALLS = 2500
 _SLICES = 10
-_STORM_AT_ONCE = 500
+_STORM_AT_ONCE = "-in-flight=500"
 _ZTUNNELS_AT_ONCE = 8
 
 
@@ -28,34 +34,67 @@ def cost(stage, rounds, requests):
     order = random.Random(0)
     for signer in SIGNERS:
         with ExitStack() as stack:
-            servers = {name: stack.enter_context(stage.start(name, signer)) for name in stage.contenders}
+            servers = {name: stack.enter_context(stage.start(name, signer)) for name in (FLOOR, CITADEL)}
             for shape, count in [("sidecars", requests // 4), ("ztunnels", requests)] * rounds:
-                for name in order.sample(stage.contenders, len(servers)):
+                for name in order.sample(list(servers), len(servers)):
                     stage.load(servers[name], shape, min(count, _WARM_UP))
-                    result = stage.measure(servers[name], shape, min(count, _WARM_UP) if name == ISTIOD else count)
-                    yield {"signer": signer, "shape": shape, "ca": name, **result}
+                    yield {"signer": signer, "shape": shape, "ca": name, **stage.measure(servers[name], shape, count)}
 
 
 def storm(stage, rounds):
     """Every pod restarts, 500 at a time. The CA has just started too, under a root of the kind that istiod makes."""
     for name in stage.contenders * rounds:
         with stage.start(name, RSA) as server:
-            yield {"ca": name, **stage.measure(server, "storm", stage.pods, f"-in-flight={_STORM_AT_ONCE}")}
+            for label in (name, SECOND_STORM) if name == CITADEL else (name,):
+                yield {"ca": label, **stage.measure(server, "storm", stage.pods, _STORM_AT_ONCE)}
 
 
-def stampede(stage):
-    """The same storm with every pod connecting at the same instant. It gives up after 90 seconds."""
-    for name in stage.contenders:
-        if name in (CITADEL, ISTIOD_UNLIMITED):
-            with stage.start(name, RSA) as server:
-                yield {
-                    "ca": name,
-                    **stage.measure(server, "storm", stage.pods, f"-in-flight={stage.pods}", "-timeout=90s"),
-                }
+def stampede(stage, rounds):
+    """The same storm with every pod connecting at the same instant."""
+    for label in [*stage.contenders[1:], HALF_A_CORE] * rounds:
+        with stage.start(CITADEL if label == HALF_A_CORE else label, RSA) as server, ExitStack() as limits:
+            if label == HALF_A_CORE:
+                limits.enter_context(held_to(0.5, server.pid))
+            yield {"ca": label, **stage.measure(server, "storm", stage.pods, f"-in-flight={stage.pods}")}
+
+
+def replicas(stage):
+    """The stampede, with half of the pods going to each of two replicas. The figures are the worse of the two's."""
+    state, half = unique("state"), stage.pods // 2
+    with (
+        stage.start(CITADEL, RSA, state) as one,
+        stage.start(CITADEL, RSA, state) as other,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        halves = [
+            pool.submit(stage.measure, server, "storm", half, f"-in-flight={half}", f"-first={first}")
+            for server, first in ((one, 0), (other, half))
+        ]
+        runs = [each.result() for each in halves]
+        totals = {name: sum(run[name] for run in runs) for name in ("failed", "issued", "per_second")}
+        totals |= {"errors": dict(sum((Counter(run["errors"]) for run in runs), Counter()))}
+        totals |= {"peak_mib": max(peak_mib(one.pid), peak_mib(other.pid))}
+        yield {"ca": TWO_REPLICAS, **max(runs, key=lambda run: run["seconds"]), **totals}
+
+
+def new_pods(stage):
+    """Pods that ask the moment that they are made, during a storm that keeps the CA too busy to follow the cluster."""
+    namespace, csr = stage.cluster.create_namespace(), make_csr(ec_key())
+    with stage.start(CITADEL, RSA) as server, ThreadPoolExecutor(65) as pool:
+
+        def start_pod(_):
+            token = stage.cluster.pod_token(namespace, unique("pod"), node="node-0")
+            with _channel(server) as channel:
+                return len(sign(channel, token, csr=csr, timeout=120)) == 2
+
+        others = pool.submit(stage.measure, server, "storm", stage.pods, _STORM_AT_ONCE)
+        served = list(pool.map(start_pod, range(stage.pods // 10)))
+        reviews = metric(http_get(f"http://{server.monitoring}/metrics")[1], "citadel_token_reviews_total")
+        yield {"ca": CITADEL, **others.result(), "new_pods": sum(served), "reviews": reviews or 0}
 
 
 def overload(stage, rounds, requests):
-    """The rate at steady load, and then with ten times as much on offer."""
+    """The rate at steady load, and then with calls arriving ten times as fast, each retried until it is served."""
     for signer in SIGNERS:
         with stage.start(CITADEL, signer) as server, ThreadPoolExecutor(1) as pool:
             stage.load(server, "ztunnels", _WARM_UP)
@@ -65,8 +104,18 @@ def overload(stage, rounds, requests):
                 flood = pool.submit(stage.measure, server, "flood", rate * _FLOOD_SECONDS, f"-rate={rate}")
                 health = _watch_health(server, flood.done)
                 result = flood.result()
-                offered = (result["issued"] + sum(result["errors"].values())) / result["under_load"]["seconds"]
+                offered = rate * _FLOOD_SECONDS / result["offered_for"]
                 yield {"signer": signer, "peak": peak, "offered": offered, **health, **result}
+
+
+def fairness(stage, requests):
+    """One sidecar after another, beside a ztunnel that keeps 2,500 calls open on its connection."""
+    with stage.start(CITADEL, RSA) as server, ThreadPoolExecutor(1) as pool:
+        loud = pool.submit(stage.load, server, "loud", 2 * (requests + _LOUD_CALLS), f"-in-flight={_LOUD_CALLS}")
+        wait_for(lambda: loud.done() or _calls_in_progress(server) > 50, "the loud caller to start")
+        quiet = stage.load(server, "sidecars", requests // 100, "-in-flight=1")
+        yield {"ca": CITADEL, **quiet, "per_second": quiet["issued"] / quiet["seconds"], "beside": not loud.done()}
+        loud.result()
 
 
 def endurance(stage, requests):
@@ -80,10 +129,18 @@ def endurance(stage, requests):
             yield {"done": done, **result, "failed": sidecars["failed"] + result["failed"]}
 
 
+def _channel(server):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.secure_channel(server.address, grpc.ssl_channel_credentials(server.root_file.read_bytes()), options)
+
+
+def _calls_in_progress(server):
+    return metric(http_get(f"http://{server.monitoring}/metrics")[1], "citadel_calls_in_progress")
+
+
 def _watch_health(server, finished):
     """Asks over HTTP, as the kubelet does, and over gRPC, with the chart's five seconds for each."""
-    credentials = grpc.ssl_channel_credentials(server.root_file.read_bytes())
-    with grpc.secure_channel(server.address, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
+    with _channel(server) as channel:
 
         def over_http():
             return http_get(f"http://{server.monitoring}/ready", 5)[0] == 200

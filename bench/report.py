@@ -3,10 +3,8 @@
 from collections import defaultdict
 from statistics import median
 
-from bench.contenders import CITADEL, FLOOR, ISTIOD, ISTIOD_UNLIMITED
 from bench.targets import verdicts
 
-_ORDER = (FLOOR, CITADEL, ISTIOD_UNLIMITED, ISTIOD)
 _LABELS = {"signer": "Signer", "shape": "Clients", "ca": "CA", "done": "Requests"}
 _FIGURES = {
     "seconds": ("Done in, s", ".1f"),
@@ -15,7 +13,8 @@ _FIGURES = {
     "per_second": ("Certs/s", ",.0f"),
     "p50_ms": ("p50, ms", ",.0f"),
     "p99_ms": ("p99, ms", ",.0f"),
-    "refusal_p99_ms": ("Refusal p99, ms", ",.0f"),
+    "new_pods": ("New pods", ",.0f"),
+    "reviews": ("TokenReviews", ",.0f"),
     "health_slowest_ms": ("Slowest health check, ms", ",.0f"),
     "ca_ms": ("CA CPU, ms", ".2f"),
     "api_ms": ("API CPU, ms", ".2f"),
@@ -29,7 +28,10 @@ _COLUMNS = {
     "cost": "signer shape ca per_second p50_ms p99_ms ca_ms api_ms peak_mib",
     "storm": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms client_ms peak_mib",
     "stampede": "ca seconds p50_ms p99_ms retries failed ca_ms api_ms client_ms peak_mib",
-    "overload": "signer peak offered per_second p99_ms refusal_p99_ms health_slowest_ms ca_ms client_ms peak_mib",
+    "overload": "signer peak offered per_second p99_ms retries health_slowest_ms ca_ms client_ms peak_mib",
+    "replicas": "ca seconds retries failed peak_mib",
+    "fairness": "ca p50_ms p99_ms failed",
+    "new-pods": "new_pods reviews seconds failed",
     "endurance": "done heap_mib peak_mib",
 }
 
@@ -42,11 +44,11 @@ def report(results):
 
 
 def grouped(records, labels):
-    """The rounds of each kind of run, with the CAs always in the same order."""
+    """The rounds of each kind of run."""
     groups = defaultdict(list)
     for record in records:
         groups[tuple(record[label] for label in labels)].append(record)
-    return sorted(groups.items(), key=lambda group: [_ORDER.index(v) if v in _ORDER else v for v in group[0]])
+    return sorted(groups.items())
 
 
 def _medians(records, columns):

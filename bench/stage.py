@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import contenders
-from bench.contenders import CITADEL, FLOOR, ISTIOD, ISTIOD_UNLIMITED
+from bench.contenders import CITADEL, FLOOR, ISTIOD
 from bench.generator import generate
 from bench.population import populate
 from bench.usage import cpu_seconds, heap_mib, peak_mib
@@ -34,15 +34,16 @@ class Stage:
 
     @property
     def contenders(self):
-        return [FLOOR, CITADEL, *([ISTIOD_UNLIMITED, ISTIOD] if self.istiod else [])]
+        return [FLOOR, CITADEL, *([ISTIOD] if self.istiod else [])]
 
-    def start(self, name, signer):
+    def start(self, name, signer, state=None):
+        """Replicas of Citadel that are given one `state` share it."""
         cacerts = self.folder / signer
         if name == FLOOR:
             return contenders.floor(cacerts)
         if name == CITADEL:
-            return contenders.citadel(cacerts, self.cluster.kubeconfig())
-        return contenders.istiod(cacerts, self.cluster.kubeconfig(), self.istiod, limited=name == ISTIOD)
+            return contenders.citadel(cacerts, self.cluster.kubeconfig(), state)
+        return contenders.istiod(cacerts, self.cluster.kubeconfig(), self.istiod)
 
     def measure(self, server, shape, requests, *flags):
         """The generator's summary, with what the CA and the API server spent meanwhile."""
@@ -54,8 +55,7 @@ class Stage:
         result |= {name: (cpu_seconds(pid) - before[name]) * 1000 / issued for name, pid in pids.items()}
         result["client_ms"] = result.pop("cpu_seconds") * 1000 / issued
         memory = {"peak_mib": peak_mib(server.pid), "heap_mib": heap_mib(server.pid)}
-        window = result.get("under_load", result)
-        return result | memory | {"per_second": window["issued"] / window["seconds"]}
+        return result | memory | {"per_second": result["issued"] / result["seconds"]}
 
     def load(self, server, shape, requests, *flags):
         # Sidecars take turns, since the API server remembers a reviewed token for ten seconds.

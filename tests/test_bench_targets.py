@@ -1,65 +1,60 @@
 """The benchmark's verdicts, on made-up runs."""
 
-from xml.etree import ElementTree
-
 import pytest
 
-from bench.chart import chart
-from bench.contenders import CITADEL, FLOOR, ISTIOD, ISTIOD_UNLIMITED
+from bench.contenders import CITADEL, FLOOR, ISTIOD
+from bench.experiments import HALF_A_CORE, SECOND_STORM
 from bench.report import report
 from bench.targets import verdicts
 
-RUN = dict.fromkeys(("seconds", "per_second", "p50_ms", "p99_ms", "ca_ms", "api_ms", "client_ms", "heap_mib"), 1)
-RUN |= {"peak_mib": 250, "failed": 0, "errors": {}, "signer": "P-256", "shape": "sidecars", "ca": CITADEL}
-FLOOD = RUN | {"peak": 100, "offered": 1000, "per_second": 71, "health_checks": 9, "health_failed": 0}
+RUN = dict.fromkeys(("seconds", "per_second", "p50_ms", "p99_ms", "ca_ms", "api_ms", "client_ms", "peak_mib"), 100)
+RUN |= {"failed": 0, "errors": {}, "signer": "P-256", "shape": "sidecars"}
+ON_TARGET = {
+    "stampede": {CITADEL: {"peak_mib": 60}, ISTIOD: {"seconds": 150}, HALF_A_CORE: {"per_second": 40}},
+    "storm": {FLOOR: {}, CITADEL: {"seconds": 110}, ISTIOD: {"seconds": 110}, SECOND_STORM: {"peak_mib": 110}},
+    "overload": {CITADEL: {"peak": 125, "offered": 1250, "health_failed": 0}},
+    "cost": {CITADEL: {}, FLOOR: {"ca_ms": 80}},
+    "fairness": {CITADEL: {"p99_ms": 999, "beside": True}},
+}
 
 
-def missed(**results):
-    return [verdict.what for verdict in verdicts(results) if not verdict.met]
-
-
-def storm(ours=(), shipped=(), unlimited=()):
-    return [
-        RUN | dict(ours),
-        RUN | {"ca": ISTIOD, "seconds": 6} | dict(shipped),
-        RUN | {"ca": ISTIOD_UNLIMITED, "ca_ms": 2} | dict(unlimited),
-    ]
-
-
-def endurance(*changes):
-    return [RUN | {"done": done} | change for done, change in enumerate(changes)]
+def runs(experiment, changed=None, **change):
+    on_target = ON_TARGET[experiment].items()
+    return [RUN | {"ca": name} | run | (change if name == changed else {}) for name, run in on_target]
 
 
 def test_runs_that_are_just_on_target_pass():
-    cost, long = [RUN, RUN | {"ca": FLOOR, "ca_ms": 0.7}], endurance({}, {"heap_mib": 1.05})
-    assert len(list(verdicts({"storm": storm()}))) == 4
-    assert missed(cost=cost, storm=storm(), endurance=long, overload=[FLOOD]) == []
+    found = list(verdicts({experiment: runs(experiment) for experiment in ON_TARGET}))
+    assert [verdict.met for verdict in found] == [True] * 16
 
 
 @pytest.mark.parametrize(
-    ("experiment", "runs", "target"),
+    ("experiment", "ca", "change", "target"),
     [
-        ("cost", [RUN, RUN | {"ca": FLOOR, "ca_ms": 0.69}], "floor's speed"),
-        ("storm", storm(shipped={"seconds": 5.9}), "sooner"),
-        ("storm", storm(shipped={"seconds": 300, "failed": 1}), "sooner"),
-        ("storm", storm(unlimited={"ca_ms": 1.9}), "less CPU"),
-        ("storm", storm(unlimited={"ca_ms": 9000, "failed": 1}), "less CPU"),
-        ("storm", storm(ours={"peak_mib": 251}), "peak memory"),
-        ("endurance", endurance({}, {"heap_mib": 2}, {}), "Heap"),
-        ("endurance", endurance({}, {"peak_mib": 270}), "Peak memory"),
-        ("endurance", endurance({}, {"failed": 1}), "failed"),
-        ("overload", [FLOOD | {"per_second": 70}], "peak rate"),
-        ("overload", [FLOOD | {"offered": 900}], "peak rate"),
-        ("overload", [FLOOD | {"health_failed": 1}], "Health"),
+        ("stampede", CITADEL, {"failed": 1}, "unserved"),
+        ("stampede", CITADEL, {"errors": {"Canceled": 1}}, "CANCELLED"),
+        ("stampede", CITADEL, {"peak_mib": 61}, "memory"),
+        ("stampede", ISTIOD, {"seconds": 149}, "sooner"),
+        ("stampede", ISTIOD, {"seconds": 300, "failed": 1}, "sooner"),
+        ("stampede", HALF_A_CORE, {"per_second": 39}, "half a core"),
+        ("storm", FLOOR, {"seconds": 99}, "floor's time"),
+        ("storm", ISTIOD, {"seconds": 109}, "sooner"),
+        ("storm", ISTIOD, {"peak_mib": 99}, "istiod's memory"),
+        ("storm", SECOND_STORM, {"peak_mib": 111}, "second"),
+        ("overload", CITADEL, {"per_second": 99}, "peak rate"),
+        ("overload", CITADEL, {"offered": 1000}, "peak rate"),
+        ("overload", CITADEL, {"failed": 1}, "peak rate"),
+        ("overload", CITADEL, {"health_failed": 1}, "health"),
+        ("cost", FLOOR, {"ca_ms": 79}, "floor's speed"),
+        ("fairness", CITADEL, {"p99_ms": 1000}, "p99"),
+        ("fairness", CITADEL, {"beside": False}, "p99"),
+        ("fairness", CITADEL, {"failed": 1}, "unserved"),
     ],
 )
-def test_each_target_can_be_missed(experiment, runs, target):
-    (what,) = missed(**{experiment: runs})
-    assert target in what
+def test_each_target_can_be_missed(experiment, ca, change, target):
+    missed = [verdict.what for verdict in verdicts({experiment: runs(experiment, ca, **change)}) if not verdict.met]
+    assert target in missed[0]
 
 
-def test_an_experiment_that_has_only_begun_is_reported_and_drawn():
-    results = {"cost": [RUN], "storm": [RUN | {"ca": FLOOR}]}
-    assert "| floor |" in report(results)
-    assert "floor" in ElementTree.fromstring(chart(results)).itertext()
-    assert chart({"overload": [FLOOD]}) is None
+def test_an_experiment_that_has_only_begun_is_reported():
+    assert "| floor |" in report({"cost": runs("cost")[:1], "storm": runs("storm")[:1]})

@@ -4,6 +4,8 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"net"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -17,15 +19,20 @@ type client struct {
 	ctx   context.Context
 	roots *x509.CertPool
 	tally *tally
+
+	dialled atomic.Uint32
 }
 
 // dial prepares a connection, which the first call opens with a full handshake.
 func (c *client) dial() *grpc.ClientConn {
+	// Each has a loopback address of its own, as each pod has, since the CA lets addresses take turns.
+	number := c.dialled.Add(1)
+	dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 1, byte(number>>8), byte(number))}}
 	settings := &tls.Config{RootCAs: c.roots, ServerName: "istiod.istio-system.svc"}
 	connection, err := grpc.NewClient(
 		"passthrough:///"+*address,
 		grpc.WithTransportCredentials(credentials.NewTLS(settings)),
-		grpc.WithNoProxy(),
+		grpc.WithContextDialer(func(ctx context.Context, to string) (net.Conn, error) { return dialer.DialContext(ctx, "tcp", to) }),
 		// No buffers of its own for each of many thousand connections.
 		grpc.WithReadBufferSize(0),
 		grpc.WithWriteBufferSize(4096),

@@ -20,7 +20,7 @@ var (
 	address     = flag.String("address", "", "the CA's loopback IP:PORT")
 	rootFile    = flag.String("root", "", "the root that the CA must sign under, as PEM")
 	callersFile = flag.String("callers", "", "tokens, identities and CSRs, as JSON")
-	shapeName   = flag.String("shape", "", "sidecars, ztunnels, storm or flood")
+	shapeName   = flag.String("shape", "", "sidecars, ztunnels, storm, flood or loud")
 	requests    = flag.Int("requests", 0, "how many certificates to ask for")
 	first       = flag.Int("first", 0, "the number of the first sidecar or ztunnel to use")
 	inFlight    = flag.Int("in-flight", 64, "calls at once, except in a flood")
@@ -42,7 +42,7 @@ func run() error {
 	}
 	shape, known := shapes[*shapeName]
 	if !known {
-		return fmt.Errorf("-shape %q is not sidecars, ztunnels, storm or flood", *shapeName)
+		return fmt.Errorf("-shape %q is not sidecars, ztunnels, storm, flood or loud", *shapeName)
 	}
 	callers, err := readCallers(*callersFile)
 	if err != nil {

@@ -12,14 +12,12 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-const (
-	callsPerZtunnel = 8
-	// A flood skips its turn rather than have more calls than this waiting.
-	mostUnanswered = 20_000
-)
+const callsPerZtunnel = 8
 
 var (
-	shapes  = map[string]func(*client, *callers){"sidecars": sidecars, "ztunnels": ztunnels, "storm": storm, "flood": flood}
+	shapes = map[string]func(*client, *callers){
+		"sidecars": sidecars, "ztunnels": ztunnels, "storm": storm, "flood": flood, "loud": loud,
+	}
 	retried = []codes.Code{codes.Unavailable, codes.Internal, codes.Aborted, codes.ResourceExhausted}
 )
 
@@ -45,7 +43,7 @@ func ztunnels(c *client, all *callers) {
 // after five failures, and then leaves its connection open.
 func storm(c *client, all *callers) {
 	share(c, *inFlight, func(_, turn int) {
-		caller, started := all.Sidecars[turn%len(all.Sidecars)], time.Now()
+		caller, started := all.Sidecars[(*first+turn)%len(all.Sidecars)], time.Now()
 		for pause := 500 * time.Millisecond; c.ctx.Err() == nil; pause = min(pause*3/2, time.Minute) {
 			connection := c.dial()
 			if withRetries(c, func() error { return c.asSidecar(connection, caller, started) }) == nil {
@@ -58,26 +56,30 @@ func storm(c *client, all *callers) {
 	})
 }
 
-// flood calls at a fixed rate over every ztunnel's connection, whether or not answers come, and retries nothing.
+// flood starts calls at a fixed rate over every ztunnel's connection, whether or not answers come. Each is retried
+// until it has a certificate.
 func flood(c *client, all *callers) {
 	connections := dialAll(c, len(all.Ztunnels))
 	started := time.Now()
-	var unanswered atomic.Int64
 	var group sync.WaitGroup
 	for turn := 0; turn < *requests && c.ctx.Err() == nil; turn++ {
 		time.Sleep(time.Duration(float64(turn) / *rate * float64(time.Second)) - time.Since(started))
-		if unanswered.Load() >= mostUnanswered {
-			continue
-		}
-		unanswered.Add(1)
 		group.Go(func() {
 			node := turn % len(connections)
-			c.asZtunnel(connections[node], all.Ztunnels[node], turn/len(connections))
-			unanswered.Add(-1)
+			attempt := func() error { return c.asZtunnel(connections[node], all.Ztunnels[node], turn/len(connections)) }
+			for pause := 500 * time.Millisecond; withRetries(c, attempt) != nil && c.ctx.Err() == nil; pause = min(pause*3/2, time.Minute) {
+				c.sleep(jittered(pause, 0.5))
+			}
 		})
 	}
-	c.tally.loadHasStopped()
+	c.tally.offeredFor = time.Since(started)
 	group.Wait()
+}
+
+// loud is one ztunnel that keeps all its calls open on one connection.
+func loud(c *client, all *callers) {
+	connection := c.dial()
+	share(c, *inFlight, func(_, turn int) { c.asZtunnel(connection, all.Ztunnels[0], turn) })
 }
 
 // share hands the requests out to workers that each make one at a time.

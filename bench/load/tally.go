@@ -19,18 +19,12 @@ type tally struct {
 	issued, refused []time.Duration
 	replies         []reply
 	errors          map[string]int
-	underLoad       *window
-}
-
-// A window is the part of a run before its backlog drains.
-type window struct {
-	Seconds float64 `json:"seconds"`
-	Issued  int     `json:"issued"`
+	offeredFor      time.Duration
 }
 
 type summary struct {
 	Seconds    float64 `json:"seconds"`
-	UnderLoad  *window `json:"under_load,omitempty"`
+	OfferedFor float64 `json:"offered_for,omitempty"`
 	CPUSeconds float64 `json:"cpu_seconds"`
 	Issued     int     `json:"issued"`
 	// Requests that got no certificate in the end.
@@ -59,16 +53,10 @@ func (t *tally) count(answer reply, err error, latency time.Duration) {
 	}
 }
 
-func (t *tally) loadHasStopped() {
-	t.mutex.Lock()
-	defer t.mutex.Unlock()
-	t.underLoad = &window{time.Since(t.started).Seconds(), len(t.issued)}
-}
-
 func (t *tally) summary(requests int) summary {
 	return summary{
 		Seconds:      time.Since(t.started).Seconds(),
-		UnderLoad:    t.underLoad,
+		OfferedFor:   t.offeredFor.Seconds(),
 		CPUSeconds:   (cpuTime() - t.cpuBefore).Seconds(),
 		Issued:       len(t.issued),
 		Failed:       requests - len(t.issued),

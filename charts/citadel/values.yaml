@@ -99,6 +99,7 @@ autoscaling:
   enabled: false
   maxReplicas: 8
   cpuPercent: 70
+# Memory grows with the sidecars that restart at once: docs/performance.md has a sizing table.
 resources:
   requests:
     cpu: 250m

@@ -1,9 +1,9 @@
 """One request's way to a leaf: authenticate, authorise, check the CSR, and have the signer lint, sign and audit."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
@@ -16,13 +16,11 @@ from citadel.auth.deny import check_not_denied
 from citadel.ca.audit import MAX_TEXT, about_grant
 from citadel.ca.reconciler import Reconciler
 from citadel.durations import format_duration, utc_now
-from citadel.errors import InvalidRequest, Unavailable
+from citadel.errors import InvalidRequest
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.keys import in_hsm
 from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State
-
-_HSM_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -100,7 +98,7 @@ class Issuance:
         if csr.uris not in ((), (audit["identity"],)):
             audit["csr_named"] = " ".join(csr.uris)[:MAX_TEXT]
         # A request waits for the HSM before it looks at the state, so that none is signed by a state that has gone.
-        async with self._turn_at_hsm() if needs_hsm else nullcontext():
+        async with self._hsm_turn if needs_hsm else nullcontext():
             now = self._clock()
             snapshot = self._reconciler.current(now)
             if snapshot.state != state or snapshot.issuer is None:
@@ -109,12 +107,3 @@ class Issuance:
             sign = partial(issuer.sign, grant.identity, csr, now, end, audit)
             leaf = await asyncio.wrap_future(self._hsm_thread.submit(sign)) if needs_hsm else sign()
         return Issued(now, grant, leaf, state.newest, issuer.reply_tail, peer)
-
-    @asynccontextmanager
-    async def _turn_at_hsm(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(_HSM_SECONDS), self._hsm_turn:
-                yield
-        except TimeoutError:
-            detail = f"the HSM did not sign within {_HSM_SECONDS} s"
-            raise Unavailable("token_unavailable", detail, "check the HSM") from None

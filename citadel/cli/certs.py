@@ -1,9 +1,12 @@
 """`citadel certs`."""
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from itertools import chain, islice
+from textwrap import indent
 from typing import Annotated, Any
 
 import typer
@@ -21,12 +24,12 @@ from citadel.cli.options import (
     with_option_groups,
 )
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
-from citadel.cli.terminal import plain, print_json
+from citadel.cli.terminal import plain
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import gaps_between
-from citadel.ledger.queries import Search, find
+from citadel.ledger.queries import PAGE, Search, find
 
 _HEADINGS = ("IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES")
 
@@ -83,32 +86,43 @@ def certs(
     """List the certificates that were issued and are still valid, newest first."""
     search = filters.search(expired, utc_now())
     with ledger.open(where.location) as database:
-        found = find(database, search, limit + 1)
         gaps = gaps_between(database, search.since, search.until) if search.since or search.until else []
-    if output is Output.JSON:
-        print_json([_as_json(entry) for entry in found[:limit]])
-    elif found:
-        _print_table(found[:limit])
-    else:
-        print("No valid certificate matches: --all shows expired ones." if search.valid_at else "Nothing matches.")
+        found = find(database, search, limit + 1)
+        shown = islice(found, limit)
+        if output is Output.JSON:
+            _print_json(shown)
+        elif not _print_table(shown):
+            print("No valid certificate matches: --all shows expired ones." if search.valid_at else "Nothing matches.")
+        has_more = next(found, None) is not None
     for gap in gaps:
         print(f"warning: {gap}: see the audit log for that period", file=sys.stderr)
-    if len(found) > limit:
+    if has_more:
         print(f"warning: more match than the {limit} shown: narrow the search, or raise --limit", file=sys.stderr)
 
 
-def _as_json(entry: Entry) -> dict[str, object]:
-    return {**entry._asdict(), "issued_at": time_of(entry.issued_at), "expires_at": time_of(entry.expires_at)}
-
-
-def _print_table(entries: list[Entry]) -> None:
-    """Prints each entry on one line, however narrow the terminal, so that the output can be copied and searched."""
-    rows = [list(_HEADINGS)]
+def _print_json(entries: Iterator[Entry]) -> None:
+    """Prints one array, an entry at a time."""
+    before = "[\n"
     for entry in entries:
-        pod = entry.pod if entry.caller == entry.identity else f"via {entry.pod}"
-        times = (format_time(time_of(moment)) for moment in (entry.issued_at, entry.expires_at))
-        cells = (entry.identity, pod, entry.node, entry.serial, entry.issuer, *times)
-        rows.append([plain(cell).plain or "-" for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
+        fields = {**entry._asdict(), "issued_at": time_of(entry.issued_at), "expires_at": time_of(entry.expires_at)}
+        print(before, indent(json.dumps(fields, indent=2, default=format_time), "  "), sep="", end="")
+        before = ",\n"
+    print("[]" if before == "[\n" else "\n]")
+
+
+def _print_table(entries: Iterator[Entry]) -> bool:
+    """Prints each entry on one line, however narrow the terminal, and says whether there was any."""
+    rows = map(_cells, entries)
+    first = [list(_HEADINGS), *islice(rows, PAGE)]
+    if len(first) == 1:
+        return False
+    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
+    for row in chain(first, rows):
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return True
+
+
+def _cells(entry: Entry) -> list[str]:
+    pod = entry.pod if entry.caller == entry.identity else f"via {entry.pod}"
+    times = (format_time(time_of(moment)) for moment in (entry.issued_at, entry.expires_at))
+    return [plain(cell).plain or "-" for cell in (entry.identity, pod, entry.node, entry.serial, entry.issuer, *times)]

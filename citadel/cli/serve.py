@@ -68,6 +68,7 @@ def serve(
         mtls_listen=listeners.mtls_listen,
         hostnames=listeners.hostnames(),
         max_calls=listeners.max_calls,
+        idle_timeout=listeners.idle_timeout,
         max_lifetime=trust.max_ttl,
         policy=Policy(
             trust_domain=auth_settings.trust_domain,

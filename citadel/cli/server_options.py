@@ -77,8 +77,15 @@ class ListenOptions(PortOptions):
     ] = None
     hostname: HostnameOption = None
     max_calls: Annotated[
-        int, typer.Option("--max-calls", envvar="CITADEL_MAX_CALLS", min=1, help="The most calls in progress.")
-    ] = 1000
+        int,
+        typer.Option("--max-calls", envvar="CITADEL_MAX_CALLS", min=1, help="The most calls waiting or being served."),
+    ] = 20_000
+    idle_timeout: Annotated[
+        timedelta,
+        duration_option(
+            "--idle-timeout", envvar="CITADEL_IDLE_TIMEOUT", help="Close a connection that has no call for this long."
+        ),
+    ] = duration_default("15s")
 
     def hostnames(self) -> tuple[str, ...]:
         names = checked_hostnames(self.hostname)

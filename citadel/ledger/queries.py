@@ -1,5 +1,6 @@
 """The questions that commands ask of the ledger, in SQL that both databases take."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from citadel.ledger.database import Database
 from citadel.ledger.entry import Entry, stored_text, stored_time
 
+PAGE = 2000
 _COLUMNS = ", ".join(Entry._fields)
 
 # A node proxy holds one certificate for each identity on its node, and its successor on that node takes them over.
@@ -38,7 +40,7 @@ class Search:
     until: datetime | None = None
     valid_at: datetime | None = None
 
-    def statement(self, limit: int) -> tuple[str, list[object]]:
+    def statement(self, limit: int, after: Entry | None = None) -> tuple[str, list[object]]:
         terms: list[str] = []
         values: list[object] = []
         for term, value in (
@@ -56,8 +58,12 @@ class Search:
         if self.root is not None:
             terms.append(f"? IN (substr(root, 1, {len(self.root)}), substr(signer, 1, {len(self.root)}))")
             values.append(self.root)
+        if after:
+            terms.append("issued_at <= ? AND (issued_at < ? OR serial < ?)")
+            values += [after.issued_at, after.issued_at, after.serial]
         where = f"WHERE {' AND '.join(terms)}" if terms else ""
-        return f"SELECT {_COLUMNS} FROM citadel_certificates {where} ORDER BY issued_at DESC LIMIT ?", [*values, limit]
+        order = "ORDER BY issued_at DESC, serial DESC"
+        return f"SELECT {_COLUMNS} FROM citadel_certificates {where} {order} LIMIT ?", [*values, limit]
 
 
 class Progress(NamedTuple):
@@ -79,9 +85,15 @@ class Holding(NamedTuple):
     expires_at: int
 
 
-def find(database: Database, search: Search, limit: int) -> list[Entry]:
-    """Returns the entries that match, newest first."""
-    return [Entry(*row) for row in database.execute(*search.statement(limit))]
+def find(database: Database, search: Search, limit: int) -> Iterator[Entry]:
+    """Yields the entries that match, newest first. It reads a page at a time, so any number fits in memory."""
+    last = None
+    while limit > 0:
+        page = [Entry(*row) for row in database.execute(*search.statement(min(limit, PAGE), last))]
+        yield from page
+        if len(page) < PAGE:
+            return
+        last, limit = page[-1], limit - PAGE
 
 
 def progress(database: Database, epoch: int, signer: str, now: datetime, limit: int) -> Progress:

@@ -1,7 +1,9 @@
 """A gRPC listener: the certificate service, health and reflection, over TLS."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -9,11 +11,12 @@ from grpc_reflection.v1alpha import reflection
 
 from citadel.addresses import Address
 from citadel.errors import CitadelError
-from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
+from citadel.server.service import MAX_CALL_SECONDS, MAX_WAIT_SECONDS, SERVICE, CertificateService
 from citadel.server.tls import OwnCertificate
 
 MAX_REQUEST_BYTES = 64 * 1024
-_MOST_UNREAD_CALLS = 1000
+CALLS_PER_CONNECTION = 100
+_MOST_UNREAD_CALLS = 20_000
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     # Room for a token at its own limit, so that a larger one is refused by name and audited.
@@ -24,20 +27,21 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     # Kept connections must spread over replicas that are added later.
     "grpc.max_connection_age_ms": 30 * 60 * 1000,
-    "grpc.max_connection_age_grace_ms": int(2 * MAX_CALL_SECONDS * 1000),
-    # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 70 KiB here.
-    # gRPC closes without warning, so a shorter time would cut off slow clients before their first call.
-    "grpc.max_connection_idle_ms": 1000,
+    "grpc.max_connection_age_grace_ms": int((MAX_WAIT_SECONDS + 2 * MAX_CALL_SECONDS) * 1000),
+    # A client with more calls keeps the excess to itself. gRPC's protection would refuse some of those that keep to
+    # the limit, as it counts a stream until its memory is freed.
+    "grpc.max_concurrent_streams": CALLS_PER_CONNECTION,
+    "grpc.http.overload_protection": 0,
     # Each connection has a buffer of this size for the TLS records that it sends. A reply may take several.
     "grpc.tsi.max_frame_size": 2048,
     # Neither has a user here, and both cost every connection: channelz keeps records, and the probe is a round trip.
     "grpc.enable_channelz": 0,
     "grpc.http2.bdp_probe": 0,
-    # Calls that come faster than Python can even refuse them. gRPC cancels the excess; it offers no other status.
+    # Calls and handshakes wait in gRPC until Python gets to them. It cancels any excess, and offers no other status.
     "grpc.server.max_pending_requests": _MOST_UNREAD_CALLS,
     "grpc.server.max_pending_requests_hard_limit": _MOST_UNREAD_CALLS,
-    "grpc.server_max_unrequested_time_in_server": int(MAX_CALL_SECONDS),
-    "grpc.server_handshake_timeout_ms": int(MAX_CALL_SECONDS * 1000),
+    "grpc.server_max_unrequested_time_in_server": int(MAX_WAIT_SECONDS),
+    "grpc.server_handshake_timeout_ms": int(MAX_WAIT_SECONDS * 1000),
     # Otherwise a second CA on the same port would silently take half of the calls.
     "grpc.so_reuseport": 0,
 }
@@ -46,27 +50,37 @@ _OPTIONS = {
 @asynccontextmanager
 async def listening(
     address: Address,
+    mtls_address: Address | None,
     service: CertificateService,
     checks: health.aio.HealthServicer,
     own: OwnCertificate,
-    *,
-    client_certificates: bool = False,
+    idle_timeout: timedelta,
 ) -> AsyncIterator[Address]:
-    """Yields the bound address. On leaving, calls in progress are allowed to finish."""
-    server = grpc.aio.server(options=list(_OPTIONS.items()))
-    handlers = service.handlers(client_certificates=client_certificates)
-    # A registered method has a queue of its own, so health checks do not wait behind its calls.
-    server.add_registered_method_handlers(SERVICE, handlers)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    """Yields the bound `address`. On leaving, both ports close together, and calls in progress may finish."""
+    # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 70 KiB here.
+    options = [*_OPTIONS.items(), ("grpc.max_connection_idle_ms", idle_timeout // timedelta(milliseconds=1))]
+    servers: list[grpc.aio.Server] = []
+
+    async def start(address: Address, *, client_certificates: bool) -> Address:
+        server = grpc.aio.server(options=options)
+        # A registered method has a queue of its own, so health checks do not wait behind its calls.
+        server.add_registered_method_handlers(SERVICE, service.handlers(client_certificates=client_certificates))
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        try:
+            port = server.add_secure_port(str(address), own.credentials(client_certificates=client_certificates))
+        except RuntimeError:
+            raise CitadelError(
+                f"cannot listen on {address}: the port is in use, or the address is not this machine's; choose another"
+            ) from None
+        await server.start()
+        servers.append(server)
+        return Address(address.host, port)
+
     try:
-        port = server.add_secure_port(str(address), own.credentials(client_certificates=client_certificates))
-    except RuntimeError:
-        raise CitadelError(
-            f"cannot listen on {address}: the port is in use, or the address is not this machine's; choose another"
-        ) from None
-    await server.start()
-    try:
-        yield Address(address.host, port)
+        bound = await start(address, client_certificates=False)
+        if mtls_address:
+            await start(mtls_address, client_certificates=True)
+        yield bound
     finally:
-        await server.stop(MAX_CALL_SECONDS)
+        await asyncio.gather(*(server.stop(MAX_CALL_SECONDS) for server in servers))

@@ -1,8 +1,9 @@
 """The settings of `citadel serve`, and the one function that wires the CA together."""
 
 import asyncio
+import resource
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -21,13 +22,14 @@ from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
+from citadel.pki.keys import in_hsm
 from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
-from citadel.server.batches import next_step
 from citadel.server.listener import listening
 from citadel.server.metrics import RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
-from citadel.server.service import SERVICE, CertificateService
+from citadel.server.scheduler import Scheduler, next_step
+from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
 from citadel.server.tls import OwnCertificate
 from citadel.store.inputs import Origin
 from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
@@ -49,7 +51,8 @@ class ServerSettings:
     monitoring: Address
     mtls_listen: Address | None = None
     hostnames: tuple[str, ...] = ()
-    max_calls: int = 1000
+    max_calls: int = 20_000
+    idle_timeout: timedelta = timedelta(seconds=15)
     max_lifetime: timedelta = timedelta(days=90)
     policy: Policy = field(default_factory=Policy)
     cacerts: Location | None = None
@@ -66,6 +69,8 @@ class ServerSettings:
             raise CitadelError(
                 "--state and --cacerts are the same place, and one would overwrite the other: separate them"
             )
+        if not timedelta(seconds=1) <= self.idle_timeout <= timedelta(hours=24):
+            raise CitadelError("--idle-timeout is out of range: set it between 1s and 24h")
         lifetime = self.policy.lifetime
         if not _SHORTEST <= lifetime <= self.max_lifetime:
             raise CitadelError(
@@ -111,6 +116,7 @@ async def running_ca(
     settings: ServerSettings, api: "Api | None", *, wait_for_state: bool = True
 ) -> AsyncIterator[RunningCa]:
     """Yields once it is listening. Until there is a state to sign from, only the monitoring port answers, with why."""
+    _allow_all_open_files()
     registry, unready = CollectorRegistry(), _Readiness()
     reconciler, own = _reconciler(settings, api), OwnCertificate(settings.hostnames)
     unready.checks += [reconciler.unready, lambda: own.unready(utc_now()), log_problem]
@@ -138,10 +144,10 @@ async def running_ca(
         await own.first()
 
         issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime, next_step)
-        service = CertificateService(issuance, metrics, record, settings.max_calls)
-        address = await enter(listening(settings.listen, service, checks, own))
-        if settings.mtls_listen:
-            await enter(listening(settings.mtls_listen, service, checks, own, client_certificates=True))
+        scheduler = Scheduler(settings.max_calls, partial(_signs_in_hsm, reconciler))
+        service = CertificateService(issuance, scheduler, metrics, record)
+        ports = settings.listen, settings.mtls_listen
+        address = await enter(listening(*ports, service, checks, own, settings.idle_timeout))
         unready.not_listening = None
         if api:
             from citadel.diagnose.heartbeat import keep_heartbeat
@@ -153,6 +159,19 @@ async def running_ca(
         finally:
             unready.not_listening = "the CA is shutting down"
             await checks.enter_graceful_shutdown()
+            # Once gRPC is told to stop, it cancels the calls that it has not yet handed over.
+            await scheduler.drain(MAX_CALL_SECONDS)
+
+
+def _signs_in_hsm(reconciler: Reconciler) -> bool:
+    return reconciler.snapshot is not None and in_hsm(reconciler.snapshot.state.signing_key)
+
+
+def _allow_all_open_files() -> None:
+    """Each connection is a file, and the usual soft limit of 1,024 is there only for programs that use select()."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # Some systems refuse their own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:

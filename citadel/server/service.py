@@ -19,11 +19,14 @@ from citadel.ca.audit import about_grant, audit_refusal, check_audit_log
 from citadel.ca.issuance import Issuance, Issued, Request
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import log_written
-from citadel.server.batches import Batches
 from citadel.server.metrics import RequestMetrics
+from citadel.server.scheduler import Scheduler
 
 SERVICE = "istio.v1.auth.IstioCertificateService"
-MAX_CALL_SECONDS = 10.0  # no Istio client sets a deadline
+# No Istio client sets a deadline. A call has the first to send its request and again to be worked on, and the second
+# to wait for its turn.
+MAX_CALL_SECONDS = 10.0
+MAX_WAIT_SECONDS = 120.0
 
 # Each status, and what the caller is told. Only its own mistakes and our limits are explained to it.
 _STATUS: dict[type[Refusal], tuple[grpc.StatusCode, str]] = {
@@ -42,36 +45,37 @@ class CertificateService:
     """Takes signing calls from gRPC, and gives each to `Issuance` within the limits."""
 
     def __init__(
-        self, issuance: Issuance, metrics: RequestMetrics, record: Callable[[Issued], None], max_calls: int
+        self, issuance: Issuance, scheduler: Scheduler, metrics: RequestMetrics, record: Callable[[Issued], None]
     ) -> None:
-        self._issuance, self._metrics, self._record, self._max_calls = issuance, metrics, record, max_calls
-        self._batches = Batches()
+        self._issuance, self._scheduler, self._metrics, self._record = issuance, scheduler, metrics, record
 
     def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
-        async def create_certificate(message: bytes, context: _Context) -> bytes:
-            reply = await self._call(message, context, client_certificates)
+        async def create_certificate(_: object, context: _Context) -> bytes:
+            reply = await self._call(context, client_certificates)
             await log_written()  # A caller who is refused can then look its request ID up.
             return reply
 
-        # Bytes in, so that a message which does not parse is refused and audited like any other mistake.
-        return {"CreateCertificate": grpc.unary_unary_rpc_method_handler(create_certificate)}
+        # On the wire this is a unary call. As a stream, its handler starts at the headers, so a call that never sends
+        # its request is counted and ended too. It takes bytes, so that one which does not parse is audited.
+        return {"CreateCertificate": grpc.stream_unary_rpc_method_handler(create_certificate)}
 
-    async def _call(self, message: bytes, context: _Context, client_certificates: bool) -> bytes:
-        started, request_id, peer = time.perf_counter(), os.urandom(8).hex(), _peer_address(context.peer())
+    async def _call(self, context: _Context, client_certificates: bool) -> bytes:
+        started, request_id, connection = time.perf_counter(), os.urandom(8).hex(), context.peer()
+        peer = _peer_address(connection)
         request: Request | None = None
         self._metrics.started()
-        self._batches.count_arrival()
         try:
-            if self._metrics.in_progress > self._max_calls:
-                detail = f"the limit of {self._max_calls} calls in progress is reached"
-                raise Overloaded("too_many_calls", detail, "try again; add replicas, or raise --max-calls")
-            check_audit_log()
-            async with asyncio.timeout(_time_allowed(context)):
-                await self._batches.turn()
-                asked = _parse(message)
-                credentials = _credentials(asked, context, peer, client_certificates)
-                request = Request(request_id, credentials, asked.csr, asked.validity_duration)
-                issued = await self._issuance.issue(request)
+            with self._scheduler.admitted(peer):
+                check_audit_log()
+                async with asyncio.timeout_at(_deadline(context, MAX_CALL_SECONDS)) as limit:
+                    message = await context.read()
+                    limit.reschedule(_deadline(context, MAX_WAIT_SECONDS))
+                    async with self._scheduler.turn(peer, connection):
+                        limit.reschedule(_deadline(context, MAX_CALL_SECONDS))
+                        asked = _parse(message)
+                        credentials = _credentials(asked, context, peer, client_certificates)
+                        request = Request(request_id, credentials, asked.csr, asked.validity_duration)
+                        issued = await self._issuance.issue(request)
             # While the log keeps up, no certificate leaves before its audit line is written.
             await log_written()
             check_audit_log()
@@ -100,22 +104,22 @@ def _as_refusal(error: Exception, request_id: str) -> Refusal:
     if isinstance(error, tuple(_STATUS)) and isinstance(error, Refusal):
         return error
     if isinstance(error, TimeoutError):
-        return Unavailable("timeout", "the call ran out of time", "check the API server and the signer")
+        return Unavailable("timeout", "the call ran out of time", "check the load, the API server and the signer")
     log.error("unexpected failure", request_id=request_id, exc_info=error)
     return CannotSign("internal", f"unexpected {type(error).__name__}", "report the logged traceback")
 
 
-def _time_allowed(context: _Context) -> float:
-    """Returns a little less time than the caller waits, so that it hears a status which it retries."""
+def _deadline(context: _Context, seconds: float) -> float:
+    """Returns when to give up: after `seconds`, or a little before the caller does, so that it hears why."""
     remaining = context.time_remaining()
-    if remaining is None:
-        return MAX_CALL_SECONDS
-    if remaining <= 0:
+    if remaining is not None and remaining <= 0:
         raise Unavailable("abandoned", "the caller's deadline passed while the call waited")
-    return min(MAX_CALL_SECONDS, 0.9 * remaining)
+    return asyncio.get_running_loop().time() + (seconds if remaining is None else min(seconds, 0.9 * remaining))
 
 
-def _parse(message: bytes) -> IstioCertificateRequest:
+def _parse(message: object) -> IstioCertificateRequest:
+    if not isinstance(message, bytes):
+        raise InvalidRequest("request_malformed", "the call ended without a message")
     try:
         return IstioCertificateRequest.FromString(message)
     except DecodeError:

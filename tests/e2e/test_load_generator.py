@@ -36,16 +36,15 @@ def gullible(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("shape", ["sidecars", "ztunnels", "storm", "flood"])
+@pytest.mark.parametrize("shape", ["sidecars", "ztunnels", "storm", "flood", "loud"])
 def test_right_replies_are_counted(load, gullible, shape):
     result = load(gullible, shape, workload(WEB, ec_key()))
     assert (result["issued"], result["failed"], result["errors"]) == (20, 0, {})
 
 
-def test_a_flood_tells_apart_the_replies_that_came_after_it(load, gullible):
+def test_a_flood_is_timed_until_its_last_reply(load, gullible):
     result = load(gullible, "flood", workload(WEB, ec_key()))
-    assert result["under_load"]["issued"] < result["issued"]
-    assert result["under_load"]["seconds"] < result["seconds"]
+    assert 0 < result["offered_for"] < result["seconds"]
 
 
 def test_each_check_of_a_reply_can_fail(load):

@@ -1,9 +1,11 @@
 """`citadel serve` with more to do than it has CPU for."""
 
+import resource
 import signal
 import socket
-import ssl
+import time
 from collections import Counter
+from contextlib import ExitStack
 
 import grpc
 import pytest
@@ -11,9 +13,13 @@ import pytest
 from citadel._proto.ca_pb2 import IstioCertificateRequest
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
+from citadel.server.listener import CALLS_PER_CONNECTION
 from tests.testbed.ca import METHOD, Ca, sign
+from tests.testbed.http2 import DATA, GOAWAY, Http2
+from tests.testbed.process import wait_for
 
 Status = grpc.StatusCode
+REQUEST = IstioCertificateRequest(csr=make_csr(generate_key())).SerializeToString()
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +28,26 @@ def ca(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    with Ca(tmp_path_factory.mktemp("roomy")) as running:
+        running.shared_token = running.token()
+        yield running
+
+
+def start_calls(ca, channel, count):
+    call, metadata = channel.unary_unary(METHOD), [("authorization", f"Bearer {ca.shared_token}")]
+    return [call.future(REQUEST, metadata=metadata, timeout=200) for _ in range(count)]
+
+
 def test_a_backlog_of_calls_that_need_only_cpu_counts_against_the_limit(ca):
-    token, request = ca.token(), IstioCertificateRequest(csr=make_csr(generate_key())).SerializeToString()
+    token = ca.token()
     with ca.channel() as channel:
         sign(channel, token)
         call, metadata = channel.unary_unary(METHOD), [("authorization", f"Bearer {token}")]
         ca.process.popen.send_signal(signal.SIGSTOP)
         try:
-            calls = [call.future(request, metadata=metadata, timeout=60) for _ in range(300)]
+            calls = [call.future(REQUEST, metadata=metadata, timeout=60) for _ in range(300)]
         finally:
             ca.process.popen.send_signal(signal.SIGCONT)
         statuses = Counter(each.code() for each in calls)
@@ -38,18 +56,80 @@ def test_a_backlog_of_calls_that_need_only_cpu_counts_against_the_limit(ca):
         assert len(sign(channel, token)) == 2
 
 
-def test_a_connection_with_no_call_is_closed(ca):
-    settings, goaway = 4, 7
-    context = ssl.create_default_context(cadata=ca.bundle().decode())
-    context.set_alpn_protocols(["h2"])
-    host, port = ca.address.split(":")
-    with (
-        context.wrap_socket(socket.create_connection((host, port), 30), server_hostname=host) as connection,
-        connection.makefile("rb") as frames,
-    ):
-        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, settings, 0, 0, 0, 0, 0]))
-        kind = None
-        while kind != goaway:
-            header = frames.read(9)
-            kind, payload = header[3], frames.read(int.from_bytes(header[:3]))
-    assert b"idle" in payload
+def test_a_connection_with_no_call_is_closed_after_the_idle_timeout(tmp_path):
+    with Ca(tmp_path, "--idle-timeout", "1s") as ca, Http2(ca) as connection:
+        assert b"idle" in connection.next(GOAWAY)
+
+
+def test_a_client_that_is_slow_to_make_its_first_call_is_served(roomy):
+    with Http2(roomy) as connection:
+        time.sleep(3)
+        connection.call(1, roomy.token(), REQUEST)
+        assert b"BEGIN CERTIFICATE" in connection.next(DATA)
+
+
+def test_calls_past_the_limit_of_one_connection_wait_in_their_own_client(roomy):
+    with roomy.channel() as channel:
+        calls = start_calls(roomy, channel, 2500)
+        most = 0
+        while not calls[-1].done():
+            assert len(roomy.sign(roomy.shared_token)) == 2
+            most = max(most, roomy.metric("citadel_calls_in_progress"))
+        assert Counter(each.code() for each in calls) == {Status.OK: 2500}
+    assert 0 < most <= CALLS_PER_CONNECTION + 10  # A call is counted for a moment after its reply has left.
+
+
+def test_calls_that_never_send_their_request_are_counted_refused_past_the_limit_and_ended(ca):
+    def refused(reason):
+        return ca.metric("citadel_refusals_total", reason=reason) or 0
+
+    before = refused("too_many_calls")
+    with Http2(ca) as connection:
+        for stream in range(1, 20, 2):
+            connection.call(stream, "no token", None)
+        wait_for(lambda: refused("too_many_calls") == before + 6, "the excess to be refused")
+        assert ca.metric("citadel_calls_in_progress") == 4
+        wait_for(lambda: refused("timeout") == 4, "the rest to be ended")
+    assert len(ca.sign(ca.token())) == 2
+
+
+def test_a_low_soft_limit_on_open_files_is_raised(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        ca = Ca(tmp_path).start(wait=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with ca.process, ExitStack() as connections:
+        ca.wait_ready()
+        host, port = ca.address.split(":")
+        for _ in range(300):
+            connections.enter_context(socket.create_connection((host, port), 30))
+        assert (len(ca.sign(ca.token())), ca.get("/healthz")[0]) == (2, 200)
+        assert ca.metric("process_max_fds") == limits[1]
+
+
+@pytest.mark.parametrize("connections", [1, 8])
+def test_calls_that_are_outstanding_at_sigterm_finish(tmp_path, connections):
+    with Ca(tmp_path) as ca, ExitStack() as stack:
+        ca.shared_token = ca.token()
+        channels = [stack.enter_context(ca.channel()) for _ in range(connections)]
+        for channel in channels:
+            sign(channel, ca.shared_token)
+        ca.process.popen.send_signal(signal.SIGSTOP)
+        calls = [call for channel in channels for call in start_calls(ca, channel, 400 // connections)]
+        ca.process.popen.send_signal(signal.SIGTERM)
+        ca.process.popen.send_signal(signal.SIGCONT)
+        assert Counter(each.code() for each in calls) == {Status.OK: 400}
+        assert ca.process.popen.wait(60) == 0
+
+
+def test_a_caller_that_keeps_calling_after_sigterm_is_served_until_it_pauses(tmp_path):
+    with Ca(tmp_path) as ca, ca.channel() as channel:
+        token = ca.token()
+        sign(channel, token)
+        ca.process.popen.send_signal(signal.SIGTERM)
+        for _ in range(10):
+            time.sleep(0.1)
+            assert len(sign(channel, token)) == 2
+        assert ca.process.popen.wait(60) == 0

@@ -42,8 +42,8 @@ def test_a_ledger_of_schema_version_1_opens_and_takes_more(ledger_url):
             connection.execute(script)
     added = entry(1)
     with filled(ledger_url, added) as database:
-        assert find(database, Search(serial="1"), 9) == [added]
-        assert find(database, Search(node="worker-7"), 9) == [
+        assert list(find(database, Search(serial="1"), 9)) == [added]
+        assert list(find(database, Search(node="worker-7"), 9)) == [
             Entry(
                 serial="5f3a9c",
                 issued_at=1767225600000,
@@ -101,9 +101,9 @@ def test_callers_text_is_stored_and_searched_only_as_text(ledger_url):
     entries = [entry(number, node=stored_text(text)) for number, text in enumerate(HOSTILE)]
     with filled(ledger_url, *entries) as database:
         for text, stored in zip(HOSTILE, entries, strict=True):
-            assert find(database, Search(node=text), 9) == [stored]
-        assert find(database, Search(identity="' OR ''='"), 9) == []
-        assert find(database, Search(root="%"), 9) == []
+            assert list(find(database, Search(node=text), 9)) == [stored]
+        assert list(find(database, Search(identity="' OR ''='"), 9)) == []
+        assert list(find(database, Search(root="%"), 9)) == []
 
 
 @given(st.text(st.characters(), max_size=600))
@@ -182,7 +182,7 @@ def test_a_query_gives_up_on_a_server_that_freezes_in_the_middle_of_it(postgres,
 
 def test_a_database_with_no_encoding_gives_back_text(postgres):
     with filled(postgres.new_database("SQL_ASCII"), added := entry(1)) as database:
-        assert find(database, Search(), 9) == [added]
+        assert list(find(database, Search(), 9)) == [added]
 
 
 def test_sqlite_is_opened_in_the_way_that_python_3_15_demands(tmp_path, monkeypatch):

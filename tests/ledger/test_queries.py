@@ -70,3 +70,15 @@ def test_holdings_count_only_valid_certificates(ledger_url):
     last = entry(1)
     with filled(ledger_url, last, entry(2, age=2 * HOUR), entry(3, age=25 * HOUR)) as database:
         assert holdings(database, utc_now()) == [(last.identity, last.caller, "node-1", 2, last.expires_at)]
+
+
+def test_a_long_answer_is_read_a_page_at_a_time_with_no_entry_missed_or_repeated(ledger_url, monkeypatch):
+    monkeypatch.setattr("citadel.ledger.queries.PAGE", 4)
+    entries = [entry(number)._replace(issued_at=number // 6) for number in range(1, 16)]
+    with filled(ledger_url, *entries) as database:
+        execute, pages = database.execute, []
+        monkeypatch.setattr(database, "execute", lambda *args: pages.append(execute(*args)) or pages[-1])
+        found = find(database, Search(), 14)
+        assert (next(found).serial, len(pages)) == ("f", 1)
+        assert "".join(each.serial for each in found) == "edcba98765432"
+        assert [len(page) for page in pages] == [4, 4, 4, 2]

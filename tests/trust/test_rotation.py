@@ -67,7 +67,7 @@ def test_between_offline_roots_each_step_waits_for_the_slowest_client(world):
     old, new = adopt(world, first), second.path[-1]
     holders = [world.issue()]
     world.rotate(second)
-    world.start(at=0)  # R1: a restart in between changes nothing
+    world.start(at=0)  # A restart in between changes nothing
     assert world.shape() == (first.certificate, False, {old, new})
     assert "slow path: Citadel does not have the key" in world.state.history[-1].text
     (blocker,) = status.blockers(world.state, world.now)

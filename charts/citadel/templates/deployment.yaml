@@ -24,6 +24,8 @@ spec:
         {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "15014" }}
         {{- merge (dict) .Values.podAnnotations $scrape | toYaml | nindent 8 }}
     spec:
+      # The preStop sleep, and then the 30 seconds that Citadel allows itself.
+      terminationGracePeriodSeconds: 40
       serviceAccountName: {{ .Release.Name | quote }}
       # A Service whose name begins with "citadel" would otherwise add CITADEL_* variables.
       enableServiceLinks: false

@@ -1,0 +1,124 @@
+"""Decides when each call is worked on: in turns between callers, and in batches.
+
+A call that has arrived has already cost a TLS handshake, and its client would come back with another. So calls wait
+here, and are refused only past a bound.
+
+The code for one whole call does not fit in a core's caches, but that for each step does. So calls start together, and
+at `next_step` each waits for the rest of its batch, which under load takes far less CPU.
+"""
+
+import asyncio
+import math
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from citadel.errors import Overloaded, Unavailable
+
+BATCH = 64
+# A batch ends within milliseconds unless its calls wait for an API server. This bounds those that do.
+MOST_RUNNING = 8 * BATCH
+# gRPC hands over one call at a time, in order. Taking in more than are served moves a backlog from its queue to this
+# one, which is fair. Taking in many more would leave no time for anything but refusals.
+_MOST_ARRIVALS = 2 * BATCH
+# One address may hold this many times the room that is left, so that no single one can fill it.
+_SHARE_OF_ROOM = 4
+_TICK_SECONDS = 0.002
+_MOST_TICKS = 20
+# The first tick is spent serving the previous batch, so it takes a second one to see that no call is arriving.
+_TICKS_IN_A_LULL = 2
+_DRAINED_AFTER_SECONDS = 1.0
+
+
+class Scheduler:
+    """Addresses take turns, and so do the connections of one address. Each connection's calls keep their order."""
+
+    def __init__(self, max_calls: int, signs_slowly: Callable[[], bool] = lambda: False) -> None:
+        """While `signs_slowly`, as with an HSM, only one batch runs, so that the backlog stays in this fair queue."""
+        self._max_calls, self._signs_slowly = max_calls, signs_slowly
+        self._last_arrival = -math.inf
+        self._calls: Counter[str] = Counter()
+        self._admitted = self._running = self._arrivals = 0
+        self._waiting: OrderedDict[str, OrderedDict[str, deque[asyncio.Future[None]]]] = OrderedDict()
+        self._dispatcher: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def admitted(self, address: str) -> Iterator[None]:
+        """Counts a call for as long as it lasts, or raises `Overloaded` at once."""
+        self._arrivals += 1
+        self._last_arrival = time.monotonic()
+        if self._calls[address] >= _SHARE_OF_ROOM * (self._max_calls - self._admitted):
+            detail = f"the limit of {self._max_calls} calls leaves no room: {self._admitted} are in progress"
+            fix = "try again; add replicas, or raise --max-calls"
+            raise Overloaded("too_many_calls", f"{detail}, {self._calls[address]} of them from this address", fix)
+        self._admitted += 1
+        self._calls[address] += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+            self._calls[address] -= 1
+            if not self._calls[address]:
+                del self._calls[address]
+
+    @asynccontextmanager
+    async def turn(self, address: str, connection: str) -> AsyncIterator[None]:
+        """Waits for this call's batch. A call that comes alone waits for one tick."""
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(address, OrderedDict()).setdefault(connection, deque()).append(turn)
+        if self._dispatcher is None or self._dispatcher.done():
+            self._dispatcher = asyncio.create_task(self._dispatch())
+        await turn
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+
+    async def drain(self, seconds: float) -> None:
+        """Returns once calls have stopped coming and are done. Past `seconds`, it refuses those that still wait."""
+        deadline = time.monotonic() + seconds
+        while (now := time.monotonic()) < deadline:
+            if not self._admitted and now - self._last_arrival >= _DRAINED_AFTER_SECONDS:
+                return
+            await asyncio.sleep(10 * _TICK_SECONDS)
+        while turn := self._next():
+            turn.set_exception(Unavailable("shutting_down", "the CA is shutting down", "try another replica"))
+
+    async def _dispatch(self) -> None:
+        while self._waiting:
+            await self._gather()
+            most_running = BATCH if self._signs_slowly() else MOST_RUNNING
+            for _ in range(min(BATCH, most_running - self._running)):
+                if not (turn := self._next()):
+                    break
+                turn.set_result(None)
+
+    async def _gather(self) -> None:
+        """Lets calls arrive until there is a lull, or enough of them have."""
+        first, quiet_ticks = self._arrivals, 0
+        for _ in range(_MOST_TICKS):
+            before = self._arrivals
+            await asyncio.sleep(_TICK_SECONDS)
+            quiet_ticks = quiet_ticks + 1 if self._arrivals == before else 0
+            if self._arrivals - first >= _MOST_ARRIVALS or quiet_ticks >= min(_TICKS_IN_A_LULL, self._admitted):
+                return
+
+    def _next(self) -> asyncio.Future[None] | None:
+        """Takes the call whose turn it is, and sends its address and its connection to the back."""
+        while self._waiting:
+            address, connections = self._waiting.popitem(last=False)
+            connection, calls = connections.popitem(last=False)
+            turn = calls.popleft()
+            if calls:
+                connections[connection] = calls
+            if connections:
+                self._waiting[address] = connections
+            if not turn.cancelled():
+                return turn
+        return None
+
+
+async def next_step() -> None:
+    await asyncio.sleep(0)
