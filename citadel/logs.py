@@ -161,6 +161,8 @@ def audit_logger() -> FilteringBoundLogger:
 
 
 def log_problem() -> str | None:
+    if sys.stderr is None:
+        return "standard error is closed"
     return _buffer.problem() if _buffer else None
 
 

@@ -83,6 +83,7 @@ class Reconciler:
         self._clock_problem: str | None = None
         self._clock_check = ClockCheck()
         self._introduced = False
+        self._unstored_after: str | None = None
         self._overruled_since: datetime | None = None
         self._tried = clock()
         self._room_needed = timedelta(0)
@@ -168,6 +169,9 @@ class Reconciler:
         self._checked_time(stored.state, reading)
         await self._use(stored.state, started)
 
+        if self._unstored_after == stored.version:
+            # A step that cannot be stored would be signed again on every pass, so a plain write must succeed first.
+            stored = await self._write(stored.state, stored)
         await self.inputs.read(self._clock())
         now = self._checked_time(stored.state, reading)
         insist = not self._introduced or self._overruled(stored.state, now)
@@ -180,12 +184,17 @@ class Reconciler:
         if not self._clock_check.doubt:
             state = stamped(stored.state, raise_horizon(state, state.policy.lifetime, now), now)
         if state != stored.state or not self._introduced:
-            stored = await self._store.write(replace(state, generation=state.generation + 1), stored.version)
+            if (state.newest.config, state.keys) != (stored.state.newest.config, stored.state.keys):
+                self._unstored_after = stored.version
+            stored = await self._write(state, stored)
             await self._use(stored.state, started)
         self._introduced = True
         if insist:
             self._overruled_since = None
         self.inputs.stored()
+
+    async def _write(self, state: State, over: Stored) -> Stored:
+        return await self._store.write(replace(state, generation=state.generation + 1), over.version)
 
     def _checked_time(self, state: State, reading: Reading) -> datetime:
         """Returns the time, unless the clock is in such doubt that nothing may be done."""

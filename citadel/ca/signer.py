@@ -138,8 +138,7 @@ def _sign(draft: Draft, intent: Intent, key: PrivateKey, purpose: str) -> x509.C
     """Lints a rehearsal, signs, lints the result, and audits it."""
     _rehearsed(draft, intent)
     certificate = _use_key(draft, intent, key, lint)
-    about = about_certificate(certificate) | {"names": [str(name.value) for name in intent.names]}
-    audit_signature("signed", certificate, key_id(key.public_key()), kind=purpose, **about)
+    _audit(certificate, intent, key, purpose)
     return certificate
 
 
@@ -158,9 +157,14 @@ def _use_key(
     try:
         check(certificate, intent)
     except CannotSign:
-        audit_signature("signed", certificate, key_id(key.public_key()), kind="discarded")
+        _audit(certificate, intent, key, "discarded")
         raise
     return certificate
+
+
+def _audit(certificate: x509.Certificate, intent: Intent, key: PrivateKey, kind: str) -> None:
+    about = about_certificate(certificate) | {"names": [str(name.value) for name in intent.names]}
+    audit_signature("signed", certificate, key_id(key.public_key()), kind=kind, **about)
 
 
 def _draft_ca(need: Need, issuer_key: PublicKey) -> tuple[Draft, Intent]:

@@ -1,6 +1,7 @@
 """`citadel root rotate`, `abort`, `release` and `confirm-clock`. Each says what will happen, asks, and then writes."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -29,7 +30,7 @@ from citadel.trust import clock, holds, status, targets
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.needs import Need, NewRoot, Signed
 from citadel.trust.planner import describe
-from citadel.trust.state import State, Target
+from citadel.trust.state import JOIN_KEY_BYTES, State, Target
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -171,7 +172,8 @@ def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) ->
 
     def moving_to(target: Target, key: str, crls: Crls | None = None) -> Change:
         if options.emergency:
-            return lambda state, now: targets.emergency(state, target, key, crls, now)
+            join_key = secrets.token_bytes(JOIN_KEY_BYTES)
+            return lambda state, now: targets.emergency(state, target, key, crls, join_key, now)
         return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
 
     def agreed(state: State, change: Change) -> bool:
@@ -242,14 +244,14 @@ def abort(where: StateOptions, procedure: Procedure) -> None:
 
 @with_option_groups
 def release(where: StateOptions, procedure: Procedure) -> None:
-    """Declare that no other CA still answers as in the oldest held epoch."""
+    """Declare that no other CA still signs as in the oldest held epoch."""
 
     def preface(state: State) -> str:
         epoch = holds.oldest_held(state, utc_now())
         assert epoch, "releasing has been tried already"
         return (
             f"{describe(epoch)}\n"
-            "Go on only if istiod's CA, and every cluster that shares this root, has stopped answering that way.\n"
+            "Go on only if istiod's CA, and every cluster that shares this root, has stopped signing that way.\n"
             "Leaves that this state does not know of are then given one default lifetime. If any was issued for\n"
             "longer, by them or before a restore, wait out the difference first.\n"
         )

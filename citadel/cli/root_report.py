@@ -63,7 +63,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     held = [str(epoch.number) for epoch in state.live(now) if epoch.held]
     if held and not state.rotating:
         say()
-        say(f"Epoch {', '.join(held)} is held. Once no other CA answers that way, run `citadel root release`.")
+        say(f"Epoch {', '.join(held)} is held. Once no other CA signs that way, run `citadel root release`.")
 
 
 def print_plan(before: State, after: State, now: datetime) -> None:

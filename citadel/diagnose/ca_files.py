@@ -14,7 +14,7 @@ from citadel.pki.paths import check_dates
 from citadel.trust.admission import certificate_problems, trusted_roots
 from citadel.trust.adoption import adopted_state
 from citadel.trust.revocation import crl_cautions, crl_problems
-from citadel.trust.state import Policy, State
+from citadel.trust.state import JOIN_KEY_BYTES, Policy, State
 from citadel.trust.targets import supplied_target, want
 
 
@@ -36,7 +36,7 @@ def examine(material: Material, policy: Policy, before: State | None, now: datet
             "`citadel serve` adopt it, which renews it with its own key"
         )
     check_dates(authority.path, now)
-    alone = adopted_state(policy, material, (), {}, now, trusted_roots(before) if before else ())
+    alone = adopted_state(policy, material, (), bytes(JOIN_KEY_BYTES), {}, now, trusted_roots(before) if before else ())
     warnings = [*material.damage, *material.warnings, *certificate_problems(alone, now)]
     for ca in authority.path if not policy.server_names else ():
         if constrains(ca, x509.DNSName) or constrains(ca, x509.IPAddress):

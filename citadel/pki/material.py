@@ -41,6 +41,8 @@ FILE_NAMES = (*_ISTIO.names, *_TLS.names, CRL_FILE, ISTIO_GENERATED)
 
 @dataclass(frozen=True, slots=True)
 class Material:
+    """A set of CA files: the signer with its path and roots, its key, and any CRLs."""
+
     authority: Authority
     key: str = field(repr=False)
     """PEM, or the URI of a key in an HSM."""

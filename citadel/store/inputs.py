@@ -4,6 +4,7 @@ The files are read again on every pass and compared by content, which notices ev
 """
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -24,7 +25,7 @@ from citadel.text import decode_text
 from citadel.trust.adoption import Published, adopted_state, check_no_mesh, generated_state
 from citadel.trust.extra_roots import with_extra_roots, without_barred
 from citadel.trust.needs import Need, Signed
-from citadel.trust.state import Offer, Policy, State, Target
+from citadel.trust.state import JOIN_KEY_BYTES, Offer, Policy, State, Target
 from citadel.trust.targets import first_root, with_offer
 
 log = structlog.get_logger()
@@ -202,16 +203,17 @@ class Origin:
         """Adopts CA files or generates a root. A failure to look is an error, and never means "there is no mesh"."""
         published = {} if self.new_root else await self.published()
         extra_roots = await off_loop(self.extra_roots, partial(load_extra_roots, self.extra_roots))
-        files = self.cacerts
+        files, join_key = self.cacerts, secrets.token_bytes(JOIN_KEY_BYTES)
         if not files and not self.new_root:
             files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
         if not files:
             check_no_mesh(published)
-            state = generated_state(policy, await asyncio.to_thread(meet, first_root(policy, now)), extra_roots, now)
+            root = await asyncio.to_thread(meet, first_root(policy, now))
+            state = generated_state(policy, root, extra_roots, join_key, now)
             log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")
             return state
         material = await load_material(files, self.passphrase_file, policy.trust_domain, now)
         await asyncio.to_thread(prove, material, now)
-        state = adopted_state(policy, material, extra_roots, published, now)
+        state = adopted_state(policy, material, extra_roots, join_key, published, now)
         log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])
         return state

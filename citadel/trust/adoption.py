@@ -1,6 +1,6 @@
 """Makes the first state, from a generated root or from CA files. An existing mesh never gets a new root unasked."""
 
-import secrets
+import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -33,14 +33,15 @@ def check_no_mesh(published: Published) -> None:
         )
 
 
-def generated_state(policy: Policy, root: Signed, extra_roots: Certificates, now: datetime) -> State:
-    return _first_state(policy, *generated_target(root), extra_roots, (), now)
+def generated_state(policy: Policy, root: Signed, extra_roots: Certificates, join_key: bytes, now: datetime) -> State:
+    return _first_state(policy, *generated_target(root), extra_roots, (), join_key, now)
 
 
 def adopted_state(
     policy: Policy,
     material: Material,
     extra_roots: Certificates,
+    join_key: bytes,
     published: Published,
     now: datetime,
     trusted: Certificates = (),
@@ -51,7 +52,7 @@ def adopted_state(
         check_dates(authority.path, now)
     trusted += tuple(root for location, data in published.items() for root in read_certificates(location, data))
     check_material(material, policy, trusted)
-    state = _first_state(policy, Target(authority), material.key, extra_roots, trusted, now)
+    state = _first_state(policy, Target(authority), material.key, extra_roots, trusted, join_key, now)
     check_matches(
         state, published, "supply the CA that the mesh uses, with any other roots as --extra-roots; or pass --new-root"
     )
@@ -77,17 +78,23 @@ def check_matches(state: State, published: Published, fix: str) -> None:
 
 
 def _first_state(
-    policy: Policy, target: Target, key: str, extra_roots: Certificates, trusted: Certificates, now: datetime
+    policy: Policy,
+    target: Target,
+    key: str,
+    extra_roots: Certificates,
+    trusted: Certificates,
+    join_key: bytes,
+    now: datetime,
 ) -> State:
     config = SigningConfig(target.authority, extra_roots=extra_roots)
     state = State(
-        id=secrets.token_hex(8),
+        id=hashlib.sha256(join_key).hexdigest()[:16],
         generation=1,
         policy=policy,
         wanted=target,
         epochs=(Epoch(1, config, opened=now, horizon=now),),
         keys={target.authority.key_id: key},
-        join_key=secrets.token_bytes(32),
+        join_key=join_key,
         extra_roots=extra_roots,
         written=now,
     )

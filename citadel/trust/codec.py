@@ -23,7 +23,7 @@ from citadel.pki.keys import KeyType
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, parse_certificates, parse_crls
 from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
-from citadel.trust.state import Denial, Epoch, Event, Offer, Policy, SigningConfig, State, Target
+from citadel.trust.state import JOIN_KEY_BYTES, Denial, Epoch, Event, Offer, Policy, SigningConfig, State, Target
 
 FORMAT = 2
 """The latest format that this release reads."""
@@ -143,7 +143,7 @@ def _checked(state: State) -> State:
     for authority in (state.wanted.authority, *(epoch.config.authority for epoch in state.epochs)):
         if not authority.path or authority.root not in authority.roots or authority.key_id not in state.keys:
             raise _Inconsistent("a signer lacks its key or its root")
-    if len(state.join_key) < 32 or state.policy.key_type not in get_args(KeyType):
+    if len(state.join_key) < JOIN_KEY_BYTES or state.policy.key_type not in get_args(KeyType):
         raise _Inconsistent("its join key or key type is wrong")
     if any(denial.kind not in ("identity", "namespace", "node") for denial in state.denials):
         raise _Inconsistent("a denial is of an unknown kind")

@@ -49,7 +49,7 @@ Supplies: TypeAlias = Mapping[Need, Signed | Refusal]
 
 
 class Unmet(Exception):
-    """Carries a need from where the planner meets it up to where the planner returns it."""
+    """Raised where the planner lacks a certificate, and caught in `plan`, which returns the need."""
 
     def __init__(self, need: Need) -> None:
         self.need = need

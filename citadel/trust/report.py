@@ -8,7 +8,7 @@ from typing import Any
 from cryptography import x509
 
 from citadel.pki.certificates import fingerprint
-from citadel.pki.keys import describe_key
+from citadel.pki.keys import describe_key, key_id
 from citadel.trust import status
 from citadel.trust.state import State
 from citadel.trust.targets import renewal_time
@@ -47,6 +47,7 @@ def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:
     return {
         "subject": certificate.subject.rfc4514_string(),
         "key": describe_key(certificate.public_key()),
+        "key_id": key_id(certificate.public_key()),
         "fingerprint": fingerprint(certificate),
         "not_after": certificate.not_valid_after_utc,
     }

@@ -13,6 +13,7 @@ from citadel.pki.keys import KeyType
 from citadel.pki.paths import Certificates
 
 MAX_HISTORY = 20
+JOIN_KEY_BYTES = 32
 
 
 @dataclass(frozen=True, slots=True)

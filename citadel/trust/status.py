@@ -100,7 +100,7 @@ def forecast(state: State, now: datetime) -> list[Step]:
         dates = [blocker.until for blocker in blockers(state, now) if blocker.until]
         if not dates:
             break
-        now = max(dates)
+        now = min(dates)
         horizon = max(state.newest.horizon, now + state.policy.lifetime + state.policy.slack)
         state = state.with_epoch(replace(state.newest, horizon=horizon))
     return steps

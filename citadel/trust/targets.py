@@ -1,6 +1,5 @@
 """Changes of the target: the signer that the operator wants. Except in an emergency, the planner does the rest."""
 
-import secrets
 from dataclasses import replace
 from datetime import datetime
 
@@ -180,7 +179,7 @@ def abort(state: State, now: datetime) -> State:
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
 
 
-def emergency(state: State, target: Target, key: str, crls: Crls | None, now: datetime) -> State:
+def emergency(state: State, target: Target, key: str, crls: Crls | None, join_key: bytes, now: datetime) -> State:
     """Makes the target sign at once, and drops and bars every other key. This alone breaks rule 2."""
     state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys))))
     if target.authority.key_id in state.keys:
@@ -197,7 +196,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, now: da
         epochs=(epoch,),
         keys={target.authority.key_id: key},
         moved_keys={},
-        join_key=secrets.token_bytes(32),
+        join_key=join_key,
         extra_roots=extra_roots,
         bridges=(),
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),

@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -157,7 +158,7 @@ def test_no_subject_can_add_a_field(subject):
 
 async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
     state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
-    state = targets.emergency(state, *new_target(state, NOW), None, NOW)
+    state = targets.emergency(state, *new_target(state, NOW), None, os.urandom(32), NOW)
     headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
     async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:
         verdicts = [await gate.verdict(headers=forwarded(header), peer="10.1.2.3") for header in headers]

@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -107,4 +108,4 @@ def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
 
 def test_denials_outlast_an_emergency_rotation(state):
     state = deny_list.with_denial(state, denial("node", "n1"), NOW)
-    assert targets.emergency(state, *new_target(state, NOW), None, NOW).denials == state.denials
+    assert targets.emergency(state, *new_target(state, NOW), None, os.urandom(32), NOW).denials == state.denials

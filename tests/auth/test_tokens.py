@@ -146,7 +146,9 @@ def test_a_key_set_keeps_only_public_signing_keys():
 def test_any_list_of_keys_parses_and_nothing_else_does(entries):
     document = json.loads(json.dumps({"keys": entries}))
     if isinstance(entries, list):
-        assert all(key.algorithm_name in ALGORITHMS for key in KeySet.parse("issuer", document).keys.values())
+        keys = KeySet.parse("issuer", {"keys": [*document["keys"], JWK | {"kid": "sound"}]}).keys
+        assert "sound" in keys
+        assert all(key.algorithm_name in ALGORITHMS for key in keys.values())
     else:
         with pytest.raises(CitadelError, match="not a JWK Set"):
             KeySet.parse("issuer", document)

@@ -1,5 +1,7 @@
 """Whatever a builder gets wrong, nothing leaves the CA, and every signature is in the audit log."""
 
+import shlex
+import subprocess
 from datetime import timedelta
 
 import pytest
@@ -14,7 +16,7 @@ from citadel.pki.keys import generate_key
 from citadel.trust import status, targets
 from tests.testbed.authorities import openssl, pem
 from tests.testbed.ca import Ca, leaf_of
-from tests.testbed.process import wait_for
+from tests.testbed.process import CITADEL, wait_for
 from tests.trust.world import DAY
 
 
@@ -115,3 +117,22 @@ def test_every_use_of_a_key_is_audited_at_any_log_level_with_the_serial_that_ope
 
 def test_a_serial_always_has_forty_digits_and_no_sign_bit():
     assert {f"{builders._serial():040x}"[0] for _ in range(500)} == set("1234567")
+
+
+def test_a_replica_that_cannot_store_a_step_does_not_sign_it_again_and_again(world, key_uses):
+    world.start()
+    new = world.rotate()
+    world.links[0].fault = "read only"
+    for _ in range(5):
+        world.sync()
+    assert key_uses.count("cross") == 1
+    world.links[0].fault = None
+    world.sync()
+    assert world.shape()[0] == new
+
+
+def test_a_command_that_cannot_audit_signs_nothing(tmp_path):
+    with Ca(tmp_path) as ca:
+        command = shlex.join(map(str, [*CITADEL, "root", "rotate", "--same-key", "--yes", *ca.where]))
+        assert subprocess.run(f"{command} 2>&-", shell=True, capture_output=True, timeout=60).returncode == 1
+        assert [event["text"].partition(":")[0] for event in ca.status()["done"]] == ["Generated"]

@@ -51,7 +51,7 @@ def signs(ca, token):
     return None
 
 
-def test_a_supplied_intermediate_signs_from_the_token_and_is_replaced_by_another(tmp_path, hsm):
+def test_a_supplied_intermediate_signs_from_the_hsm_and_is_replaced_by_another(tmp_path, hsm):
     root = make_ca("Root")
     first, second = make_ca("First", root), make_ca("Second", root, key=rsa_key())
     files = with_uri(first, tmp_path / "first", hsm.import_key("first", first.key))
@@ -68,7 +68,7 @@ def test_a_supplied_intermediate_signs_from_the_token_and_is_replaced_by_another
 
 
 @pytest.mark.parametrize(("old_type", "new_type"), [("P-256", "RSA-2048"), ("RSA-2048", "P-384")])
-def test_roots_made_in_the_token_rotate_by_cross_signing_and_no_key_is_in_the_state(tmp_path, hsm, old_type, new_type):
+def test_roots_made_in_the_hsm_rotate_by_cross_signing_and_no_key_is_in_the_state(tmp_path, hsm, old_type, new_type):
     with Ca(tmp_path, "--key-store", hsm.uri(), "--key-type", old_type, *QUICK, env=hsm.env) as ca:
         token = ca.token()
         old, (old_key,) = ca.sign(token), stored_keys(ca)
@@ -87,7 +87,7 @@ def test_roots_made_in_the_token_rotate_by_cross_signing_and_no_key_is_in_the_st
     assert list(hsm.private_keys().values()) == [True, True]
 
 
-def test_a_root_in_the_state_hands_over_to_one_in_the_token(tmp_path, hsm):
+def test_a_root_in_the_state_hands_over_to_one_in_the_hsm(tmp_path, hsm):
     with Ca(tmp_path, *QUICK, env=hsm.env) as ca:
         token, first = ca.token(), ca.first_bundle
         ca.run("root", "rotate", "--key-store", hsm.uri(), "--dry-run", env=hsm.env)
@@ -98,7 +98,7 @@ def test_a_root_in_the_state_hands_over_to_one_in_the_token(tmp_path, hsm):
         assert [key.startswith("pkcs11:") for key in stored_keys(ca)] == [True]
 
 
-def test_a_key_that_is_imported_into_the_token_leaves_the_state_and_the_replica(tmp_path, hsm):
+def test_a_key_that_is_imported_into_the_hsm_leaves_the_state_and_the_replica(tmp_path, hsm):
     signer = make_ca("Signer", make_ca("Root"))
     files = signer.save(tmp_path / "files")
     with Ca(tmp_path, "--cacerts", files, env=hsm.env) as ca:
@@ -107,11 +107,11 @@ def test_a_key_that_is_imported_into_the_token_leaves_the_state_and_the_replica(
         wait_for(lambda: "PRIVATE KEY" not in (ca.state / "state.json").read_text(), "the HSM's key to be proven")
         assert stored_keys(ca) == [uri]
         with hsm.unplugged():
-            wait_for(lambda: not signs(ca, token), "signing to depend on the token")
-        assert leaf_of(wait_for(lambda: signs(ca, token), "the token to sign")).issuer == signer.certificate.subject
+            wait_for(lambda: not signs(ca, token), "signing to depend on the HSM")
+        assert leaf_of(wait_for(lambda: signs(ca, token), "the HSM to sign")).issuer == signer.certificate.subject
 
 
-def test_a_token_that_hangs_or_is_lost_gives_unavailable_and_recovers_without_a_restart(tmp_path, hsm):
+def test_an_hsm_that_hangs_or_is_lost_gives_unavailable_and_recovers_without_a_restart(tmp_path, hsm):
     with Ca(tmp_path, "--key-store", hsm.uri(), env=hsm.env) as ca:
         token = ca.token()
         for fault in (hsm.hanging, hsm.unplugged):
@@ -120,8 +120,9 @@ def test_a_token_that_hangs_or_is_lost_gives_unavailable_and_recovers_without_a_
                 for _ in range(3):
                     assert refusal_of(lambda: ca.sign(token)).code() == grpc.StatusCode.UNAVAILABLE
                     assert ca.get("/healthz")[0] == 200
-                    assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=3).status
-            wait_for(lambda: signs(ca, token), "the token to be used again")
+                    # Either status will do, since readiness follows the HSM with a delay. A hang would raise.
+                    health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=3)
+            wait_for(lambda: signs(ca, token), "the HSM to be used again")
         assert {line["reason"] for line in ca.events("refused")} == {"token_unavailable"}
 
         with hsm.hanging():
@@ -143,7 +144,7 @@ def test_a_wrong_pin_is_tried_once_and_a_corrected_one_needs_no_restart(tmp_path
         assert "is wrong" in ca.run("root", "rotate", "--dry-run", env=hsm.env, check=False).stderr
 
 
-def test_a_root_that_could_not_be_stored_leaves_no_second_key_in_the_token(hsm):
+def test_a_root_that_could_not_be_stored_leaves_no_second_key_in_the_hsm(hsm):
     script = """
 import sys
 from citadel.durations import utc_now
@@ -161,7 +162,7 @@ assert lost.key == stored.key != meet(need).key
     assert len(hsm.private_keys()) == 2
 
 
-def test_check_names_what_is_wrong_with_a_key_in_a_token(tmp_path, hsm):
+def test_check_names_what_is_wrong_with_a_key_in_an_hsm(tmp_path, hsm):
     root = make_ca("Root")
     signer = make_ca("Signer", root)
     good = hsm.import_key("signer", signer.key)

@@ -1,6 +1,7 @@
 """A running CA just after an emergency or a denial, and under an operator's likely mistakes."""
 
 import asyncio
+import os
 from dataclasses import replace
 from urllib.parse import quote
 
@@ -25,7 +26,7 @@ def change(ca, how):
 
 
 def emergency(state, now):
-    return targets.emergency(state, *new_target(state, now), None, now)
+    return targets.emergency(state, *new_target(state, now), None, os.urandom(32), now)
 
 
 def denial(state, now):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def _state(data):
 def _ca_files(name):
     def judge(data):
         material = read_material(_FILES | {name: data}, "cluster.local", NOW)
-        status.warnings(adopted_state(Policy(server_names=("ca.example",)), material, (), {}, NOW), NOW)
+        status.warnings(adopted_state(Policy(server_names=("ca.example",)), material, (), os.urandom(32), {}, NOW), NOW)
 
     return judge
 

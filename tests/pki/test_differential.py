@@ -1,5 +1,6 @@
 """Citadel's verdict on generated CA files, against that of real OpenSSL, Go and Envoy."""
 
+import os
 import random
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -52,7 +53,7 @@ def served(files):
     now, key = datetime.now(UTC), generate_key()
     material = read_material(files, POLICY.trust_domain, now)
     check_dates(material.authority.path, now)
-    state = adopted_state(POLICY, material, (), {}, now)
+    state = adopted_state(POLICY, material, (), os.urandom(32), {}, now)
     issuer = Issuer(state.newest.config, material.key, POLICY.trust_domain, now)
     identity, csr = SpiffeId(POLICY.trust_domain, "shop", "web"), VerifiedCsr(key.public_key(), wants_common_name=True)
     leaf = issuer.sign(identity, csr, now, now + timedelta(hours=1), {})

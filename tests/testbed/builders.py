@@ -1,5 +1,7 @@
 """Citadel's own drafts, signed with a test's key and without the signer's checks."""
 
+import os
+
 from citadel.ca.signer import meet
 from citadel.pki.builders import LeafProfile, draft_copy, draft_root, root_name
 from citadel.pki.keys import signature_hash
@@ -37,7 +39,7 @@ class LeafSigner:
 
 def new_state(policy, now):
     """The state of a mesh that has just generated its root."""
-    return adoption.generated_state(policy, meet(targets.first_root(policy, now)), (), now)
+    return adoption.generated_state(policy, meet(targets.first_root(policy, now)), (), os.urandom(32), now)
 
 
 def new_target(state, now):

@@ -96,6 +96,19 @@ def test_the_forecast_gives_the_dates_that_then_come_true(world, slow):
     assert not world.state.rotating
 
 
+def test_the_forecast_of_a_rotation_within_a_rotation_comes_true_too(world):
+    generated(world)
+    for span in (6 * HOUR, 0 * HOUR):
+        world.rotate()
+        world.sync()
+        world.wait(span)
+    steps, known = status.forecast(world.state, world.now), world.state.history
+    while world.state.rotating:
+        world.wait(20 * MINUTE)
+    taken = [event.text for event in world.state.history if event not in known and event.text.startswith("Epoch")]
+    assert [step.text for step in steps] == taken
+
+
 def test_one_long_leaf_holds_the_rotation_and_the_cross_certificate_is_renewed_meanwhile(world):
     old = generated(world)
     long_lived = world.issue(ttl=90 * DAY)
@@ -212,7 +225,7 @@ def test_an_aborted_root_is_not_trusted_again_by_the_next_rotation(world):
         assert aborted not in world.shape()[2]
 
 
-def test_abort_skips_a_wish_that_never_signed_and_ends_when_the_old_key_is_gone(world):
+def test_abort_skips_a_target_that_never_signed_and_ends_when_the_old_key_is_gone(world):
     first = world.intermediate("A")
     adopt(world, first)
     for name in "BC":
@@ -231,7 +244,7 @@ def test_an_adopted_epoch_is_held_until_released_and_then_lives_one_more_lifetim
     for _ in range(10):
         world.wait(DAY)
     assert (world.shape(), obstacles(world)) == ((new, True, {old, new}), ["hold"])
-    assert all(step.conditional for step in status.forecast(world.state, world.now))
+    assert [step.conditional for step in status.forecast(world.state, world.now)] == [True]
     world.change(holds.release)
     world.wait(DAY + 9 * MINUTE)
     assert obstacles(world) == ["leaves"]

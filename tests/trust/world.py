@@ -1,6 +1,7 @@
 """Real replicas around a store in memory, with a clock that the test moves and faults that it injects."""
 
 import asyncio
+import os
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
@@ -184,7 +185,7 @@ class World:
             material = read_material(to.files() | files, self.policy.trust_domain, self.now, emergency=emergency)
             target, key, crls = targets.supplied_target(self.state, material, cross), material.key, material.crls
         if emergency:
-            self.change(lambda state, now: targets.emergency(state, target, key, crls, now))
+            self.change(lambda state, now: targets.emergency(state, target, key, crls, os.urandom(32), now))
         else:
             self.change(lambda state, now: targets.want(state, target, key, crls, now, "test"))
         return target.authority.root
