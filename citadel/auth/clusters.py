@@ -245,8 +245,9 @@ class ClusterRegistry:
         )
 
     @property
-    def local_id(self) -> str:
-        return self._local.name
+    def local_names(self) -> frozenset[str]:
+        aliases = self._settings.cluster_aliases
+        return frozenset(name for name in (self._local.name, *aliases) if is_local(name, self._settings))
 
     async def run(self) -> None:
         async with self._tasks:

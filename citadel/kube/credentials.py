@@ -214,6 +214,8 @@ def read_kubeconfig(data: bytes) -> Endpoint:
         ) from None
     if not endpoint.server.startswith("https://"):
         raise CitadelError("its kubeconfig names a server without TLS: give an https:// address")
+    if "@" in endpoint.server:  # Errors quote the address.
+        raise CitadelError("its kubeconfig has a user name in the server's address: remove it, and give a token")
     return endpoint
 
 

@@ -159,7 +159,9 @@ def takes_config_maps(namespace: Json) -> bool:
 
 def blocks_of(text: str) -> list[str]:
     """Returns each PEM block, without its white space."""
-    return ["".join(block.split()) for block in _PEM_BLOCK.findall(text)]
+    blocks = ["".join(block.split()) for block in _PEM_BLOCK.findall(text)]
+    # A client may still read a block that is too odd for this pattern, so that must count as a difference.
+    return [*blocks, text] if text.count("-----BEGIN") > len(blocks) else blocks
 
 
 def digest_of(files: Mapping[str, str]) -> str:

@@ -32,10 +32,10 @@ _LONGEST_CAUSE = 1000
 _MOST_CLUSTERS_NAMED = 20
 
 
-def is_owned_by(cluster_id: str, istio_namespace: Json | None) -> bool:
+def is_owned_by(names: frozenset[str], istio_namespace: Json | None) -> bool:
     """Applies istiod's own test to a remote cluster's Istio namespace. Like istiod, it does not trim the names."""
     annotations = (istio_namespace["metadata"].get("annotations") if istio_namespace else None) or {}
-    return not {cluster_id, "*"}.isdisjoint(annotations.get(OWNERS_ANNOTATION, "").split(","))
+    return not {*names, "*"}.isdisjoint(annotations.get(OWNERS_ANNOTATION, "").split(","))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Source:
     """What the publishers of all remote clusters work from."""
 
     scope: Scope
-    cluster_id: str
+    local_names: frozenset[str]
     results: Counter[str]
     current: Callable[[], State]
     """Returns the replica's state, or raises `Unavailable`."""
@@ -99,7 +99,7 @@ class RemoteCluster:
             namespace = await find(self.api, "/api/v1/namespaces", self._source.scope.istio_namespace)
         except ApiError as error:
             raise CitadelError(f"cannot tell which control plane owns it: {error}") from None
-        owned = is_owned_by(self._source.cluster_id, namespace)
+        owned = is_owned_by(self._source.local_names, namespace)
         if owned != self._owned:
             verdict = "publishing to a remote cluster" if owned else "leaving a remote cluster to its own control plane"
             log.info(verdict, cluster=self._name, decided_by=OWNERS_ANNOTATION)
@@ -135,10 +135,18 @@ class RemoteCluster:
         try:
             state = self._source.current()
         except Unavailable:
+            self._changed = True
             return
         surveys = destination.survey(state)
         total = Survey.total(surveys)
         self._lag, self._surveyed = Lag(total.pending, len(total.conflicts), summary(total.problems)), state
+        try:
+            # The change that is about to be undone may be a new owner's.
+            if any(survey.due for survey in surveys) and not await self._is_owned():
+                return
+        except CitadelError as error:
+            self._lag = Lag(total.pending, problem=str(error))
+            return
         await destination.write(state, surveys, lambda: self._source.still_wanted(state))
 
     def _on_change(self, *_: object) -> None:

@@ -62,7 +62,8 @@ class Term:
         self._issued: Mapping[str, str] = {}
 
         self._local = Destination(api, scope, results, self._on_change)
-        self._remotes = Remotes(clusters, Source(scope, clusters.local_id, results, self._current, self._still_wanted))
+        source = Source(scope, clusters.local_names, results, self._current, self._still_wanted)
+        self._remotes = Remotes(clusters, source)
         self._secret_writer = Writer(api, results)
         self._services: Informer[str] = Informer(
             api,

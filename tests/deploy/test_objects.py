@@ -46,6 +46,11 @@ def test_the_order_of_a_chain_counts():
     assert digest_of({"tls.crt": ONE + OTHER}) != digest_of({"tls.crt": OTHER + ONE})
 
 
+def test_a_root_that_only_a_lenient_client_would_read_is_a_difference():
+    odd = OTHER.replace("-----\n", "----- \n", 1)
+    assert digest_of({"root-cert.pem": ONE + odd}) != digest_of({"root-cert.pem": ONE})
+
+
 @given(st.text(), st.text(), st.text())
 def test_no_text_in_a_config_map_passes_for_the_roots(text, state, generation):
     seen = ROOTS.read(config_map(text, state, generation))

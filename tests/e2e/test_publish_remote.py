@@ -174,6 +174,18 @@ def test_a_cluster_of_another_primary_is_left_alone_and_holds_nothing_up_until_i
         assert (remote.roots(remote.system), remote.roots(namespace)) == ([old], None)
 
 
+def test_a_cluster_is_owned_under_an_alias_and_its_next_owners_roots_are_never_undone(remote):
+    remote.join(owners="legacy")
+    with remote.primary_ca("--cluster-aliases", "legacy=west", env={}) as ca:
+        wait_for(lambda: remote.roots(remote.system), "the remote's roots")
+        wait_for(lambda: ca.metric("citadel_publish_pending_objects") == 0, "the cluster to count as current")
+        theirs = make_ca("North").certificate
+        remote.set_owners("north")
+        remote.cluster.request("PATCH", remote.path(remote.system), {"data": {"root-cert.pem": pem(theirs).decode()}})
+        wait_for(lambda: ca.events("leaving a remote cluster to its own control plane"), "the cluster to be given up")
+        assert remote.roots(remote.system) == [theirs]
+
+
 def test_an_account_that_could_only_check_tokens_holds_a_rotation_and_is_told_what_it_lacks(primary, remote):
     remote.join(rules=[rule("authentication.k8s.io", "tokenreviews", "create"), rule("", "pods serviceaccounts")])
     with remote.primary_ca() as ca:
@@ -224,9 +236,9 @@ def test_roots_that_another_owner_keeps_right_are_not_rewritten(primary, remote)
     [("west", True), ("*", True), ("a,west", True), ("a,*", True), ("a, west", False), ("West", False), ("", False)],
 )
 def test_ownership_is_decided_as_istiod_decides_it(owners, owned):
-    assert is_owned_by("west", {"metadata": {"annotations": {OWNERS_ANNOTATION: owners}}}) is owned
+    assert is_owned_by({"west"}, {"metadata": {"annotations": {OWNERS_ANNOTATION: owners}}}) is owned
 
 
 @pytest.mark.parametrize("namespace", [None, {"metadata": {}}])
 def test_a_cluster_that_names_no_owner_is_not_owned(namespace):
-    assert not is_owned_by("west", namespace)
+    assert not is_owned_by({"west"}, namespace)

@@ -43,6 +43,7 @@ def test_inline_data_is_read_and_never_printed():
         (kubeconfig({"certificate-authority": "ca.pem"}), "'certificate-authority'"),
         (kubeconfig({"insecure-skip-tls-verify": True}), "'insecure-skip-tls-verify'"),
         (kubeconfig({"server": "http://east.example"}), "without TLS"),
+        (kubeconfig({"server": "https://bob:hunter2@east.example"}), "user name"),
         (kubeconfig(users=[]), "malformed"),
         (b"token: [hunter2", "malformed"),
         (b"[" * 2000, "malformed"),
