@@ -50,7 +50,9 @@ class Vm(Sidecar):
 
 
 def test_a_vm_joins_renews_lives_through_a_rotation_and_joins_again_once_expired(mesh):
-    ca = mesh.start_citadel("--publish", "--mtls-listen", f"{CITADEL_ADDRESSES[0]}:15013", lifetime=SLOW)
+    # As in real life, the connection must close between renewals: it keeps the certificate of its handshake.
+    flags = ("--publish", "--mtls-listen", f"{CITADEL_ADDRESSES[0]}:15013", "--idle-timeout", "2s")
+    ca = mesh.start_citadel(*flags, lifetime=SLOW)
     old = only_root(ca)
     vm, pod = Vm(mesh, "vm").join(ca), Sidecar(mesh, "web").start(CITADEL, LIFETIME)
     path = Watched(mesh.enter_context(MutualTls(mesh.logs, vm.socket, pod.socket)).ready())
