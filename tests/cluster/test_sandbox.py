@@ -12,8 +12,9 @@ from tests.cluster.machine import REPOSITORY
 from tests.testbed.process import wait_for
 
 _OWNER = """
-import pathlib, sys
+import pathlib, signal, sys
 from tests.cluster.sandbox import open_sandbox
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 with open_sandbox(pathlib.Path(sys.argv[1])) as sandbox:
     sandbox.start("sleep", "600")
     sandbox.run("mkdir", "/sys/fs/cgroup/memory/pod")
