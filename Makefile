@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
-TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6
+TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 vault=2.0.1
 
 .PHONY: run test test-cluster lint setup bench soak fuzz proto docs pins
 
@@ -62,7 +62,7 @@ ifdef CONDA
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.tools --override-channels --channel conda-forge $(TOOLS)
 	touch $@
 else
-	@echo "No micromamba or conda: tests that need Kubernetes, Helm or PostgreSQL will skip."
+	@echo "No micromamba or conda: tests that need Kubernetes, Helm, PostgreSQL or Vault will skip."
 endif
 
 .cluster/done: tests/cluster/fetch.sh
