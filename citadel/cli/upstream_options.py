@@ -1,0 +1,142 @@
+"""The flags that name an upstream CA. `serve` and `doctor` take them."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+from citadel.cli.options import duration_default, duration_option, plain_option
+from citadel.durations import parse_duration
+from citadel.errors import CitadelError
+from citadel.upstream.settings import (
+    POD_TOKEN_FILE,
+    IssuerRef,
+    KubernetesLogin,
+    Program,
+    UpstreamSettings,
+    VaultSettings,
+    parse_vault_address,
+    parse_vault_path,
+)
+
+_TTL, _TIMEOUT, _AUTH_MOUNT = "720h", "30s", "kubernetes"
+_FORMS = "vault:MOUNT, cert-manager:KIND/NAME or exec:PROGRAM"
+
+
+@dataclass(frozen=True)
+class UpstreamOptions:
+    """The flags that say which CA signs Citadel's intermediates, and how to reach it."""
+
+    upstream: Annotated[
+        str, plain_option("--upstream", "CITADEL_UPSTREAM", f"Get and renew an intermediate from {_FORMS}.", "CA")
+    ] = ""
+    upstream_ttl: Annotated[
+        timedelta,
+        duration_option("--upstream-ttl", envvar="CITADEL_UPSTREAM_TTL", help="The life to ask the upstream for."),
+    ] = duration_default(_TTL)
+    upstream_roots: Annotated[
+        Path | None,
+        plain_option("--upstream-roots", "CITADEL_UPSTREAM_ROOTS", "The only roots that the upstream may chain to."),
+    ] = None
+    upstream_timeout: Annotated[
+        timedelta,
+        duration_option(
+            "--upstream-timeout", envvar="CITADEL_UPSTREAM_TIMEOUT", help="The time for one attempt at the upstream."
+        ),
+    ] = duration_default(_TIMEOUT)
+    # Vault's three variables may be set for other programs, so they stay unchecked text until Vault is named.
+    vault_addr: Annotated[str, plain_option("--vault-addr", "VAULT_ADDR", "Where Vault or OpenBao is.", "URL")] = ""
+    vault_cacert: Annotated[
+        str, plain_option("--vault-cacert", "VAULT_CACERT", "Verify Vault by these roots, not the system's.", "PATH")
+    ] = ""
+    vault_namespace: Annotated[
+        str, plain_option("--vault-namespace", "VAULT_NAMESPACE", "The Vault namespace of both mounts.", "NAME")
+    ] = ""
+    vault_issuer: Annotated[
+        str, plain_option("--vault-issuer", "CITADEL_VAULT_ISSUER", "The mount's issuer, if not its default.", "NAME")
+    ] = ""
+    vault_role: Annotated[
+        str, plain_option("--vault-role", "CITADEL_VAULT_ROLE", "Log in by Kubernetes auth, in this role.", "NAME")
+    ] = ""
+    vault_auth_mount: Annotated[
+        str, plain_option("--vault-auth-mount", "CITADEL_VAULT_AUTH_MOUNT", "Where Kubernetes auth is mounted.", "NAME")
+    ] = _AUTH_MOUNT
+    vault_jwt_file: Annotated[
+        Path | None,
+        plain_option(
+            "--vault-jwt-file", "CITADEL_VAULT_JWT_FILE", "The service account token to log in with, if not the pod's."
+        ),
+    ] = None
+    vault_token_file: Annotated[
+        Path | None,
+        plain_option("--vault-token-file", "CITADEL_VAULT_TOKEN_FILE", "Use the Vault token in this file, not a role."),
+    ] = None
+
+    def settings(self) -> UpstreamSettings | None:
+        """Returns None unless --upstream is given."""
+        name = self.upstream.strip()
+        scheme, _, rest = name.partition(":")
+        if name and (scheme not in ("vault", "cert-manager", "exec") or not rest):
+            raise CitadelError(f"--upstream {name[:300]!r} names no upstream: write {_FORMS}")
+        if scheme != "vault":
+            _refuse(self._vault_flags() | self._login_flags(), "--upstream vault:MOUNT")
+        if not name:
+            _refuse(self._common_flags(), "--upstream")
+            return None
+        for flag, duration in (("--upstream-ttl", self.upstream_ttl), ("--upstream-timeout", self.upstream_timeout)):
+            if duration < timedelta(seconds=1):
+                raise CitadelError(f"{flag} is too short to be met: give 1s or more")
+        source = (
+            self._vault(rest) if scheme == "vault" else Program(rest) if scheme == "exec" else IssuerRef.parse(rest)
+        )
+        return UpstreamSettings(name, source, self.upstream_ttl, self.upstream_roots, self.upstream_timeout)
+
+    def _vault(self, mount: str) -> VaultSettings:
+        if not self.vault_addr:
+            raise CitadelError("--upstream names Vault, but not where it is: set VAULT_ADDR or --vault-addr")
+        namespace = self.vault_namespace.strip("/ ")
+        return VaultSettings(
+            address=parse_vault_address(self.vault_addr),
+            mount=parse_vault_path("--upstream", mount),
+            login=self._login(),
+            issuer=self.vault_issuer and parse_vault_path("--vault-issuer", self.vault_issuer),
+            ca_file=Path(self.vault_cacert) if self.vault_cacert else None,
+            namespace=namespace and parse_vault_path("VAULT_NAMESPACE", namespace),
+        )
+
+    def _login(self) -> KubernetesLogin | Path:
+        if bool(self.vault_role) == bool(self.vault_token_file):
+            raise CitadelError("Vault needs one way to log in: give either --vault-role or --vault-token-file")
+        if self.vault_token_file:
+            _refuse(self._login_flags(), "--vault-role")
+            return self.vault_token_file
+        mount = parse_vault_path("--vault-auth-mount", self.vault_auth_mount).removeprefix("auth/")
+        return KubernetesLogin(self.vault_role.strip(), mount, self.vault_jwt_file or POD_TOKEN_FILE)
+
+    def _common_flags(self) -> dict[str, object]:
+        return {
+            "--upstream-ttl": self.upstream_ttl != parse_duration(_TTL),
+            "--upstream-roots": self.upstream_roots,
+            "--upstream-timeout": self.upstream_timeout != parse_duration(_TIMEOUT),
+        }
+
+    def _vault_flags(self) -> dict[str, object]:
+        return {
+            "--vault-addr": self.vault_addr not in ("", os.environ.get("VAULT_ADDR")),
+            "--vault-cacert": self.vault_cacert not in ("", os.environ.get("VAULT_CACERT")),
+            "--vault-namespace": self.vault_namespace not in ("", os.environ.get("VAULT_NAMESPACE")),
+            "--vault-issuer": self.vault_issuer,
+            "--vault-role": self.vault_role,
+            "--vault-token-file": self.vault_token_file,
+        }
+
+    def _login_flags(self) -> dict[str, object]:
+        return {"--vault-auth-mount": self.vault_auth_mount != _AUTH_MOUNT, "--vault-jwt-file": self.vault_jwt_file}
+
+
+def _refuse(flags: dict[str, object], needed: str) -> None:
+    """Raises an error for the first of the flags that was given."""
+    for flag, given in flags.items():
+        if given:
+            raise CitadelError(f"{flag} does nothing without {needed}: add that, or leave {flag} out")
