@@ -38,8 +38,11 @@ class CommandUpstream:
         if status != 0:
             ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
             raise CitadelError(f"{self._name} {ending}: {_reason(output[_STDERR])}")
+        chain = bytes(output[_STDOUT])
+        if chain.count(b"-----BEGIN ") > chain.count(b"-----END "):  # The parser would skip an unfinished last block.
+            raise CitadelError(f"the output of {self._name} is cut short: have it fail when one of its steps does")
         try:
-            return parse_certificates(f"the output of {self._name}", bytes(output[_STDOUT]))
+            return parse_certificates(f"the output of {self._name}", chain)
         except BadFile as error:
             raise CitadelError(f"{error}: have it print the new certificate and its chain, root included") from None
 
