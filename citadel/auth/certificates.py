@@ -17,6 +17,7 @@ from citadel.pki.crl import is_listed
 from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
 from citadel.trust.state import State
+from citadel.trust.stolen import unrevoked
 
 # KEY=VALUE or KEY="VALUE". A comma outside quotes would begin another hop, and does not match.
 _FIELD = re.compile(r'([A-Za-z]+)=(?:"((?:[^"\\]|\\.)*+)"|([^",;]*+))(?:;|\Z)')
@@ -94,6 +95,8 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
         raise _bad_header("holds no certificate to check against the CRL")
     elif state.split_until and now < state.split_until:
         raise _bad_header("holds no certificate, and the gateway may still trust the root that an emergency dropped")
+    elif unrevoked(state, now):
+        raise _bad_header("holds no certificate, and the gateway still accepts the leaves of a stolen intermediate")
     return identity
 
 

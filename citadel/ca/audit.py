@@ -9,7 +9,7 @@ from citadel.errors import Refusal, Unavailable
 from citadel.logs import audit_logger, log_problem
 from citadel.pki.certificates import fingerprint, name_of
 from citadel.trust.extra_roots import extra_root_problems
-from citadel.trust.state import State
+from citadel.trust.state import KeyRequest, State
 
 MAX_TEXT = 1000
 _audit = audit_logger()
@@ -25,6 +25,10 @@ def check_audit_log() -> None:
 def audit_signature(event: str, certificate: x509.Certificate, signer: str, **fields: object) -> None:
     not_after = format_time(certificate.not_valid_after_utc)
     _audit.info(event, serial=f"{certificate.serial_number:x}", not_after=not_after, signer=signer, **fields)
+
+
+def audit_request(request: KeyRequest) -> None:
+    _audit.info("requested", subject=request.csr.subject.rfc4514_string(), signer=request.key_id)
 
 
 def audit_refusal(refusal: Refusal, **fields: object) -> None:

@@ -16,7 +16,8 @@ from citadel.ca.signer import Issuer, check_key_of, meet, meet_if_possible, prov
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
 from citadel.store.base import Conflict, Reading, Store, Stored, update
-from citadel.store.inputs import Inputs, Origin
+from citadel.store.inputs import Inputs
+from citadel.store.origin import Origin
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import lost_denials
@@ -24,9 +25,11 @@ from citadel.trust.holds import check_same_mesh, with_policy
 from citadel.trust.needs import until_met
 from citadel.trust.planner import plan
 from citadel.trust.recovery import recovered_state
+from citadel.trust.renewal import for_upstream, with_answer_taken
+from citadel.trust.requests import waiting_for
 from citadel.trust.revocation import with_crls_rejudged
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
-from citadel.trust.state import Policy, SigningConfig, State
+from citadel.trust.state import Policy, SigningConfig, State, Unstarted
 from citadel.trust.targets import with_moved_key
 
 log = structlog.get_logger()
@@ -75,7 +78,9 @@ class Reconciler:
         self._store, self._origin, self._policy = store, origin, policy
         self._max_staleness, self._clock, self._uptime = max_staleness, clock, uptime
         self._prove = partial(prove_files, trust_domain=policy.trust_domain)
-        self.inputs = Inputs(origin, policy.trust_domain, self._prove)
+        self.inputs = Inputs(
+            origin.cacerts, origin.passphrase_file, origin.extra_roots, policy.trust_domain, self._prove
+        )
         self.snapshot: Snapshot | None = None
         self.problem = ""
         """Why the last pass failed."""
@@ -83,6 +88,7 @@ class Reconciler:
         self._clock_problem: str | None = None
         self._clock_check = ClockCheck()
         self._introduced = False
+        self._unstarted: Unstarted | None = None
         self._unstored_after: str | None = None
         self._overruled_since: datetime | None = None
         self._tried = clock()
@@ -90,6 +96,11 @@ class Reconciler:
         self._wake = asyncio.Event()
         self._next_pass_done = asyncio.Event()
         self._issuer_known = asyncio.Event()
+
+    @property
+    def document(self) -> State | Unstarted | None:
+        """What the store held when it was last read, however long ago that was."""
+        return self.snapshot.state if self.snapshot else self._unstarted
 
     def current(self, now: datetime) -> Snapshot:
         """Returns the snapshot, or raises `Unavailable` if it may not be acted on."""
@@ -165,7 +176,9 @@ class Reconciler:
         if problem := reading.clock_problem(self._clock()):
             self._clock_problem = problem
             raise CitadelError(problem)
-        stored = await self._whole(reading.stored, started)
+        stored = await (
+            self._whole(self.snapshot.state, reading, started) if self.snapshot else self._first(reading, started)
+        )
         self._checked_time(stored.state, reading)
         await self._use(stored.state, started)
 
@@ -193,7 +206,7 @@ class Reconciler:
             self._overruled_since = None
         self.inputs.stored()
 
-    async def _write(self, state: State, over: Stored) -> Stored:
+    async def _write(self, state: State, over: Stored[State]) -> Stored[State]:
         return await self._store.write(replace(state, generation=state.generation + 1), over.version)
 
     def _checked_time(self, state: State, reading: Reading) -> datetime:
@@ -223,22 +236,35 @@ class Reconciler:
             log.warning("another replica has stored other settings or extra roots; these return if this one stays")
         return self._overruled_since is not None and now - self._overruled_since >= _ROLLOUT
 
-    async def _whole(self, stored: Stored | None, now: datetime) -> Stored:
-        """Creates the state, or writes back what the store has lost."""
-        known = self.snapshot.state if self.snapshot else None
-        if known is None:
-            if stored is None:
-                first = await self._origin.first_state(self._policy, meet, self._prove, now)
-                stored = await self._store.write(first, None)
-            check_same_mesh(stored.state.policy, self._policy)
-            return stored
+    async def _first(self, reading: Reading, now: datetime) -> Stored[State]:
+        """Returns the state that this replica starts from, and creates it if there is none."""
+        if reading.stored:
+            check_same_mesh(reading.stored.state.policy, self._policy)
+            return reading.stored
+        unstarted = reading.unstarted.state if reading.unstarted else None
+        # The replica that started last chooses the upstream, so that one with a mistyped name can be replaced.
+        if self._policy.upstream and not (unstarted and self._unstarted):
+            unstarted = for_upstream(unstarted, self._policy)
+        first = await self._origin.first_state(self._policy, unstarted, meet, self._prove, now)
+        if isinstance(first, State):
+            return await self._store.write(first, reading.version)
+        if first != reading.document:
+            await self._store.write(first, reading.version)
+        self._unstarted = first
+        raise CitadelError(f"there is no signer yet: {waiting_for(first)}")
+
+    async def _whole(self, known: State, reading: Reading, now: datetime) -> Stored[State]:
+        """Writes back what the store has lost."""
+        stored = reading.stored
         if stored and stored.state.id != known.id:
             raise CitadelError(
                 f"{self._store} now holds another trust state ({stored.state.id}, not {known.id}): if that is meant, "
                 "restart this replica; if not, delete it, and this replica writes the old one back"
             )
         if recovered := recovered_state(known, stored.state if stored else None, now):
-            return await self._store.write(recovered, stored.version if stored else None)
+            if reading.unstarted and not reading.unstarted.state.renewal:  # `root csr` ran while the state was gone.
+                recovered = replace(recovered, request=reading.unstarted.state.request, renewal=None)
+            return await self._store.write(recovered, reading.version)
         assert stored, "a state that is missing is always recovered"
         for denial in lost_denials(stored.state, known, now):
             log.warning("a denial went while this replica was away; check that it was lifted", denial=denial.value)
@@ -247,7 +273,11 @@ class Reconciler:
     async def _planned(self, state: State, now: datetime) -> State:
         """Takes the steps that are due. If one fails, the present signer goes on and the cause is stored."""
         problem = ""
-        for step in (_with_proven_keys, partial(_proven_plan, clock_in_doubt=bool(self._clock_check.doubt))):
+        for step in (
+            _with_proven_keys,
+            with_answer_taken,
+            partial(_proven_plan, clock_in_doubt=bool(self._clock_check.doubt)),
+        ):
             try:
                 async with asyncio.timeout(_KEY_WAIT_SECONDS):
                     state = await asyncio.to_thread(step, state, now)

@@ -9,21 +9,30 @@ from datetime import datetime, timedelta
 
 from cryptography import x509
 
-from citadel.ca.audit import about_certificate, audit_signature, check_audit_log
+from citadel.ca.audit import about_certificate, audit_request, audit_signature, check_audit_log
 from citadel.errors import CannotSign, Refusal
 from citadel.keys.manager import key_manager
-from citadel.pki.builders import Draft, LeafProfile, Validity, draft_copy, draft_root, root_name
+from citadel.pki.builders import (
+    Draft,
+    LeafProfile,
+    Validity,
+    draft_copy,
+    draft_request,
+    draft_root,
+    intermediate_name,
+    root_name,
+)
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import PrivateKey, PublicKey, check_key, generate_key, in_hsm, key_id, key_pem, signature_hash
-from citadel.pki.lint import Intent, Kind, lint, lint_leaf
+from citadel.pki.lint import Intent, Kind, lint, lint_leaf, lint_request
 from citadel.pki.material import Material
 from citadel.pki.names import host_name
 from citadel.pki.paths import InvalidPath, signer_path, verify_leaf
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.crossing import serving_chain
-from citadel.trust.needs import Copy, Need, Signed
-from citadel.trust.state import SigningConfig, State
+from citadel.trust.needs import Copy, Need, NewRequest, Signed
+from citadel.trust.state import KeyRequest, SigningConfig, State
 
 _THROW_AWAY_KEY = generate_key()
 _TRIAL_LIFETIME = timedelta(seconds=2)
@@ -120,6 +129,23 @@ def rehearse(need: Need) -> Signed:
     return Signed(_rehearsed(*_draft_ca(need, public_key)), reference)
 
 
+def make_request(need: NewRequest) -> KeyRequest:
+    """Makes a key, and signs a CSR with it. Call `keep_key` once the request is stored."""
+    check_audit_log()
+    reference, key = key_manager(need.key_store).generate(need.key_store, need.key_type)
+    subject = need.subject or intermediate_name(key.public_key(), need.trust_domain, need.now)
+    csr = draft_request(subject, ca_extensions=need.ca_extensions).sign(key, signature_hash(key))
+    request = KeyRequest(reference, csr, need.now)
+    audit_request(request)
+    lint_request(csr, subject, key.public_key())
+    return request
+
+
+def keep_key(request: KeyRequest) -> None:
+    """Opens a stored request's key. Until then, an HSM offers it again in place of a new one."""
+    key_manager(request.key).open(request.key, check_key(request.csr.public_key()))
+
+
 def prove_files(material: Material, now: datetime, trust_domain: str) -> None:
     """Has a supplied key in an HSM sign a trial leaf, before the state comes to depend on it."""
     authority = material.authority
@@ -151,7 +177,7 @@ def _rehearsed(draft: Draft, intent: Intent) -> x509.Certificate:
 def _use_key(
     draft: Draft, intent: Intent, key: PrivateKey, check: Callable[[x509.Certificate, Intent], None]
 ) -> x509.Certificate:
-    """The one place where a CA key signs."""
+    """The one place where a CA key signs a certificate."""
     check_audit_log()
     certificate = draft.sign(key, signature_hash(key))
     try:

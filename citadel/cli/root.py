@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from citadel.cli import root_change
+from citadel.cli import root_change, root_csr, root_rotate
 from citadel.cli.options import Output, OutputOption, YesOption, with_option_groups
 from citadel.cli.root_report import print_status, print_status_json
 from citadel.cli.state_options import (
@@ -17,18 +17,21 @@ from citadel.cli.state_options import (
     StateOptions,
     location_option,
 )
-from citadel.cli.terminal import confirm, say
+from citadel.cli.terminal import confirm, print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.files import exists, read_file, write_file
 from citadel.ledger.holders import count_holders
 from citadel.pki.certificates import certificates_pem, name_of
-from citadel.store.backup import export_signer, prepare_restore
+from citadel.store.backup import check_vacant, export_signer, prepare_restore
 from citadel.store.base import load
 from citadel.store.locations import RootNames, open_files
 from citadel.trust.codec import MAX_BYTES, decode, encode
 from citadel.trust.holds import hold_for_export
 from citadel.trust.planner import describe
+from citadel.trust.report import unstarted_json
+from citadel.trust.requests import waiting_for
+from citadel.trust.state import Unstarted
 from citadel.trust.status import warnings
 
 root = typer.Typer(no_args_is_help=True, help="See, change, back up and export the root of trust.")
@@ -38,7 +41,9 @@ root = typer.Typer(no_args_is_help=True, help="See, change, back up and export t
 @with_option_groups
 def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption = Output.TEXT) -> None:
     """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
-    state, now = asyncio.run(where.load()), utc_now()
+    state, now = asyncio.run(where.load_document()), utc_now()
+    if isinstance(state, Unstarted):
+        return print_json(unstarted_json(state)) if output is Output.JSON else say(f"Not started: {waiting_for(state)}")
     problems, holders = warnings(state, now), None
     if state.rotating or (state.split_until and now < state.split_until):
         try:
@@ -46,10 +51,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
                 holders = count_holders(database, state, now) if database else None
         except CitadelError as error:
             problems.append(f"the ledger cannot say who has moved: {error}")
-    if output is Output.JSON:
-        print_status_json(state, holders, problems, now)
-    else:
-        print_status(state, holders, problems, now)
+    return (print_status_json if output is Output.JSON else print_status)(state, holders, problems, now)
 
 
 @root.command()
@@ -65,7 +67,7 @@ def bundle(
     sys.stdout.buffer.write(certificates_pem(config.own_roots if own else config.bundle))
 
 
-for command in (root_change.rotate, root_change.abort, root_change.release, root_change.confirm_clock):
+for command in (root_csr.csr, root_rotate.rotate, root_change.abort, root_change.release, root_change.confirm_clock):
     root.command()(command)
 
 
@@ -107,7 +109,7 @@ def backup(
         raise CitadelError("a backup holds private keys, so it is not shown: pass --to FILE, or redirect the output")
     if to and exists(to):
         raise CitadelError(f"{to} exists, and may hold the only copy of a key: choose a new name")
-    document = encode(asyncio.run(where.load()))
+    document = encode(asyncio.run(where.load_document()))
     if to:
         write_file(to, document)
     else:
@@ -136,12 +138,18 @@ def restore(
 
     async def main() -> None:
         async with where.open() as (store, api):
-            names = RootNames(istio_namespace, root_configmap)
-            state = await prepare_restore(copy, where.location, api, names, force=force)
-            say(f"State {state.id} will be restored: {describe(state.newest)}")
-            say("What was issued since the backup is unknown, so its epochs are held until `citadel root release`.")
-            confirm("Go on?", yes)
-            await store.write(state, None)
+            if isinstance(copy, Unstarted):
+                await check_vacant(store)
+                say(f"This backup is of a CA that had not started: {waiting_for(copy)}")
+                confirm("Go on?", yes)
+                await store.write(copy, None)
+            else:
+                names = RootNames(istio_namespace, root_configmap)
+                state = await prepare_restore(copy, where.location, api, names, force=force)
+                say(f"State {state.id} will be restored: {describe(state.newest)}")
+                say("What was issued since the backup is unknown, so its epochs are held until `citadel root release`.")
+                confirm("Go on?", yes)
+                await store.write(state, None)
             say(f"Restored to {store}.", "green")
 
     asyncio.run(main())

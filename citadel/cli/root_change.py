@@ -1,39 +1,25 @@
-"""`citadel root rotate`, `abort`, `release` and `confirm-clock`. Each says what will happen, asks, and then writes."""
+"""How a command changes trust: it says what will happen, asks, and writes. `abort`, `release` and `confirm-clock`."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
-from citadel.ca import signer
 from citadel.cli.options import YesOption, with_option_groups
 from citadel.cli.root_report import print_plan
-from citadel.cli.state_options import KeyStoreOption, PassphraseOption, StateOptions, location_option
+from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import confirm, console, plain, say, when
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
-from citadel.files import read_file
-from citadel.pki.certificates import name_of
-from citadel.pki.crl import Crls
-from citadel.pki.keys import KeyType
-from citadel.pki.pem import read_certificates
 from citadel.store.base import Store, load, update
-from citadel.store.inputs import load_material
-from citadel.store.locations import open_files
 from citadel.trust import clock, holds, status, targets
-from citadel.trust.crossing import ONLY_AN_EMERGENCY
-from citadel.trust.needs import Need, NewRoot, Signed
 from citadel.trust.planner import describe
-from citadel.trust.state import JOIN_KEY_BYTES, State, Target
-
-if TYPE_CHECKING:
-    from citadel.kube.client import Api
+from citadel.trust.requests import waiting_for
+from citadel.trust.state import State
 
 Change = Callable[[State, datetime], State]
 
@@ -63,6 +49,9 @@ class Procedure:
         for line in preface.splitlines():
             say(line, "bold")
         print_plan(before, after, utc_now())
+        return self.confirmed()
+
+    def confirmed(self) -> bool:
         if self.dry_run:
             say("This was a dry run: nothing was changed.")
             return False
@@ -80,9 +69,22 @@ class Procedure:
 
         state = await update(store, as_agreed)
         if self.wait:
-            await _follow(store, state)
+            await _follow(store, await _await_upstream(store, state))
         else:
             say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
+
+
+async def _await_upstream(store: Store, asked: State) -> State:
+    """Returns the state once the upstream's answer is wanted, and raises at the first failure."""
+    state, reported = asked, ""
+    while asked.renewal and state.renewal:
+        if state.renewal.failures > asked.renewal.failures:
+            raise CitadelError(f"{waiting_for(state)}. Replicas keep trying")
+        if not state.renewal.problem and waiting_for(state) != reported:
+            say(f"Waiting: {(reported := waiting_for(state))}")
+        await asyncio.sleep(1)
+        state = await load(store)
+    return state
 
 
 async def _follow(store: Store, state: State) -> None:
@@ -113,127 +115,6 @@ async def _follow(store: Store, state: State) -> None:
             if state.wanted.authority != wanted:
                 raise CitadelError("another signer is wanted now: see `citadel root status`")
     say("Done: the wanted signer signs, and only its roots are trusted.", "green")
-
-
-_EMERGENCY = """\
-This is an emergency rotation. It breaks connections, and cannot be aborted.
-- Every other key is deleted and barred, and every join token stops working.
-- Stock clients go on trusting the old root until they renew or restart. Until all have, the mesh is split:
-  those with old certificates and those with new ones refuse each other.
-- To end that soon, restart in this order: istiod, ztunnel, gateways, workloads.
-- VMs must join again, with the new root and a new token.
-- A stolen intermediate stays valid under its root. It needs a new root, or a CRL from the old one.
-"""
-
-
-@dataclass(frozen=True)
-class RotateOptions:
-    """The flags that say which signer to move to, and how."""
-
-    to: Annotated[Any, location_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = (
-        None
-    )
-    passphrase_file: PassphraseOption = None
-    cross_cert: Annotated[
-        Path | None,
-        typer.Option("--cross-cert", envvar="CITADEL_CROSS_CERT", help="The new root, signed by the old one."),
-    ] = None
-    same_key: Annotated[
-        bool, typer.Option("--same-key", envvar="CITADEL_SAME_KEY", help="Renew the root with its own key.")
-    ] = False
-    emergency: Annotated[
-        bool, typer.Option("--emergency", envvar="CITADEL_EMERGENCY", help="Drop the old root now. This is an outage.")
-    ] = False
-    key_type: Annotated[
-        KeyType | None,
-        typer.Option(
-            "--key-type", envvar="CITADEL_KEY_TYPE", help="For a generated root. The default is the CA's own."
-        ),
-    ] = None
-    key_store: KeyStoreOption = None
-
-    def __post_init__(self) -> None:
-        if self.same_key and (self.to or self.emergency):
-            raise CitadelError("--same-key keeps the present key, so it goes with neither --to nor --emergency")
-        if self.cross_cert and (not self.to or self.emergency):
-            raise CitadelError("--cross-cert vouches for supplied files: give it with --to, and without --emergency")
-
-    def need(self, state: State, now: datetime) -> Need:
-        """Returns what must be signed when no files are given."""
-        if self.same_key:
-            return targets.renewal(state, now)
-        need = targets.successor(state, now)
-        return replace(need, key_type=self.key_type or need.key_type, key_store=self.key_store or need.key_store)
-
-
-@with_option_groups
-def rotate(where: StateOptions, options: RotateOptions, procedure: Procedure) -> None:
-    """Move to a new root or intermediate, with no failed handshake."""
-
-    def moving_to(target: Target, key: str, crls: Crls | None = None) -> Change:
-        if options.emergency:
-            join_key = secrets.token_bytes(JOIN_KEY_BYTES)
-            return lambda state, now: targets.emergency(state, target, key, crls, join_key, now)
-        return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
-
-    def agreed(state: State, change: Change) -> bool:
-        after = change(state, utc_now())
-        preface = _departure(state, after.wanted) + (_EMERGENCY if options.emergency else _lost_key(state))
-        return procedure.agreed(state, after, preface)
-
-    async def to_files(state: State, api: "Api | None") -> Change | None:
-        domain, path = state.policy.trust_domain, options.cross_cert
-        files = open_files(options.to, api)
-        material = await load_material(files, options.passphrase_file, domain, utc_now(), emergency=options.emergency)
-        signer.check_key_of(material.authority.signer, material.key)
-        cross = read_certificates(str(path), read_file(path))[0] if path else None
-        for warning in (*material.damage, *material.warnings):
-            typer.echo(f"warning: {warning}", err=True)
-        change = moving_to(targets.supplied_target(state, material, cross), material.key, material.crls)
-        if not agreed(state, change):
-            return None
-        signer.prove_files(material, utc_now(), domain)
-        return change
-
-    def to_own_root(state: State) -> Change | None:
-        def moving_to_root(root: Signed) -> Change:
-            target, key = targets.renewed_target(state, root) if options.same_key else targets.generated_target(root)
-            return moving_to(target, key)
-
-        need = options.need(state, utc_now())
-        # A key that only this process has leaves nothing behind, so the plan can show the very root that is stored.
-        is_harmless = isinstance(need, NewRoot) and not need.key_store and not procedure.dry_run
-        shown = moving_to_root(signer.meet(need) if is_harmless else signer.rehearse(need))
-        if not agreed(state, shown):
-            return None
-        return shown if is_harmless else moving_to_root(signer.meet(need))
-
-    async def main() -> None:
-        async with where.open() as (store, api):
-            state = await load(store)
-            if change := await to_files(state, api) if options.to else to_own_root(state):
-                await procedure.carry_out(store, state, change)
-
-    asyncio.run(main())
-
-
-def _lost_key(state: State) -> str:
-    """Returns a warning if the present key is out of reach. It is no error, as replicas may reach its HSM."""
-    try:
-        signer.check_key_of(state.newest.config.authority.signer, state.signing_key)
-    except CitadelError as error:
-        return f"The present key is out of reach here: {error}.\nA safe rotation needs it; {ONLY_AN_EMERGENCY}.\n"
-    return ""
-
-
-def _departure(state: State, target: Target) -> str:
-    if state.wanted.generated or not target.generated:
-        return ""
-    return (
-        f"This leaves the root {name_of(state.wanted.authority.root)} for a new self-signed one.\n"
-        "Whatever trusts only that root, such as other clusters or the company's systems, will refuse this mesh.\n"
-        "To stay under it, get new CA files from its owner and run `citadel root rotate --to FILES`.\n\n"
-    )
 
 
 @with_option_groups

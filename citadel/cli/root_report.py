@@ -11,7 +11,9 @@ from citadel.ledger.holders import Holders
 from citadel.pki.certificates import label_of
 from citadel.pki.keys import describe_key, in_hsm
 from citadel.trust import status
+from citadel.trust.renewal import next_renewal
 from citadel.trust.report import status_json
+from citadel.trust.requests import waiting_for
 from citadel.trust.state import State
 from citadel.trust.targets import renewal_time
 
@@ -37,6 +39,8 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     custody = ", key in an HSM" if in_hsm(state.keys[authority.key_id]) else ""
     say(f"Signer: {label_of(authority.signer)}{custody}")
     say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
+    if waiting := waiting_for(state):
+        say(f"Pending: {waiting}", "yellow")
     for warning in warnings:
         say(f"Warning: {warning}", "bold red")
 
@@ -51,6 +55,8 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     if not state.rotating and (due := renewal_time(state.wanted, state.policy)):
         how = "replaced by a new one" if state.wanted.generated else "renewed with its own key"
         _print_step("next", when(due, now), f"The root is {how}, automatically")
+    if not state.renewal and (due := next_renewal(state)):
+        _print_step("next", when(due, now), f"{state.policy.upstream} is asked for a new intermediate, automatically")
     _print_blockers(state, now)
     if holders and holders.total:
         say()

@@ -34,6 +34,7 @@ from citadel.cli.server_options import (
 from citadel.cli.state_options import (
     StateOptions,
 )
+from citadel.cli.upstream_options import UpstreamOptions
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.files import make_folder, write_file
@@ -52,6 +53,7 @@ def serve(
     where: StateOptions,
     listeners: ListenOptions,
     trust: TrustOptions,
+    upstream: UpstreamOptions,
     auth: AuthOptions,
     ledger: LedgerOptions,
     publishing: PublishOptions,
@@ -61,6 +63,7 @@ def serve(
     renews_by_certificate = listeners.mtls_listen is not None
     auth_settings, publish = auth.settings(client_certificates=renews_by_certificate), publishing.settings()
     istiod_names = (f"istiod.{auth_settings.istio_namespace}.svc", *publish.istiod_hosts) if publish else ()
+    upstream_settings = upstream.settings()
     settings = ServerSettings(
         state=where.location,
         listen=listeners.listen,
@@ -83,6 +86,7 @@ def serve(
             key_store=trust.key_store or "",
             node_proxies=bool(auth_settings.trusted_node_accounts),
             server_names=tuple(sorted({*parse_hostnames(listeners.hostname), *istiod_names})),
+            upstream=upstream_settings.name if upstream_settings else "",
         ),
         cacerts=trust.cacerts,
         passphrase_file=trust.passphrase_file,
@@ -92,6 +96,7 @@ def serve(
         auth=auth_settings,
         ledger=LedgerSettings(ledger.ledger, ledger.ledger_retention),
         publish=publish,
+        upstream=upstream_settings,
     )
 
     async def main() -> None:

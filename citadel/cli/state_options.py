@@ -14,9 +14,9 @@ from citadel.keys.hsm_uri import HsmUri
 from citadel.ledger.database import Database, NoLedger
 from citadel.ledger.location import connector, locate, parse_choice
 from citadel.pki.keys import KeyType
-from citadel.store.base import Store, load
+from citadel.store.base import Store, load, load_document
 from citadel.store.locations import Location, open_store, parse_location
-from citadel.trust.state import State
+from citadel.trust.state import State, Unstarted
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -63,13 +63,21 @@ class StateOptions(ClusterOptions):
         async with self.open() as (store, _):
             return await load(store)
 
+    async def load_document(self) -> State | Unstarted:
+        async with self.open() as (store, _):
+            return await load_document(store)
+
 
 def _hsm(text: str) -> str:
     return str(HsmUri.parse(text).without_key())
 
 
 KeyTypeOption = Annotated[
-    KeyType, typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="The kind of key for roots that it makes.")
+    KeyType, typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="The kind of key for the CAs that it makes.")
+]
+NewKeyTypeOption = Annotated[
+    KeyType | None,
+    typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="For a key that it makes. The default is the CA's own."),
 ]
 KeyStoreOption = Annotated[
     str | None,
@@ -78,7 +86,7 @@ KeyStoreOption = Annotated[
         envvar="CITADEL_KEY_STORE",
         parser=parsed_by(_hsm),
         metavar="URI",
-        help="Generate root keys in the HSM at this PKCS#11 URI, not in the state.",
+        help="Generate CA keys in the HSM at this PKCS#11 URI, not in the state.",
     ),
 ]
 

@@ -108,13 +108,27 @@ class LeafProfile:
 
 
 def root_name(key: PublicKey, trust_domain: str, start: datetime) -> x509.Name:
-    """Each root has a subject of its own, because ztunnel picks a CRL by its issuer's name alone."""
+    return _ca_name("root", key, trust_domain, start)
+
+
+def intermediate_name(key: PublicKey, trust_domain: str, start: datetime) -> x509.Name:
+    return _ca_name("intermediate", key, trust_domain, start)
+
+
+def _ca_name(role: str, key: PublicKey, trust_domain: str, start: datetime) -> x509.Name:
+    """Each CA key has a subject of its own, because ztunnel picks a CRL by its issuer's name alone."""
     return x509.Name(
         [
             x509.NameAttribute(NameOID.ORGANIZATION_NAME, trust_domain[:_MAX_NAME_PART]),
-            x509.NameAttribute(NameOID.COMMON_NAME, f"Citadel root {start:%Y-%m-%d} {key_id(key)[:8]}"),
+            x509.NameAttribute(NameOID.COMMON_NAME, f"Citadel {role} {start:%Y-%m-%d} {key_id(key)[:8]}"),
         ]
     )
+
+
+def draft_request(name: x509.Name, *, ca_extensions: bool) -> x509.CertificateSigningRequestBuilder:
+    """Drafts a CSR for an intermediate that signs leaves and CRLs, and no other CA."""
+    signs_leaves = _extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+    return x509.CertificateSigningRequestBuilder(name, [signs_leaves, _key_usage(ca=True)] if ca_extensions else [])
 
 
 def draft_root(name: x509.Name, key: PublicKey, start: datetime, end: datetime) -> Draft:

@@ -66,6 +66,13 @@ def lint_leaf(certificate: x509.Certificate, intent: Intent) -> None:
     _enforce(_EVERY_LEAF, certificate, intent)
 
 
+def lint_request(csr: x509.CertificateSigningRequest, subject: x509.Name, public_key: PublicKeyTypes) -> None:
+    """Checks a CSR for an intermediate (RFC 2986). Its issuer decides the rest, and that is judged on its return."""
+    asks_only_to_be_a_ca = all(isinstance(each.value, x509.BasicConstraints | x509.KeyUsage) for each in csr.extensions)
+    if not (subject.rdns and (csr.subject, csr.public_key()) == (subject, public_key) and asks_only_to_be_a_ca):
+        raise CannotSign("lint_failed", "the CSR is not the one that was meant", "report this as a fault in Citadel")
+
+
 def _enforce(rules: Sequence[Rule], certificate: x509.Certificate, intent: Intent) -> None:
     if failed := [f"{rule.name} ({rule.source})" for rule in rules if not _passes(rule, certificate, intent)]:
         detail = f"the {intent.kind} certificate breaks these rules: {', '.join(failed)}"

@@ -7,13 +7,13 @@ from datetime import datetime
 
 from cryptography import x509
 
+from citadel.pki.assembly import Names, cautions, find_path
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem, is_self_signed, name_of
 from citadel.pki.crl import Crls, crls_pem, revoked
-from citadel.pki.keys import UnsupportedKey, check_key, in_hsm, key_pem
-from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_ca, signer_path
+from citadel.pki.keys import in_hsm, key_pem
+from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
-from citadel.pki.verdict import explain_gap, path_faults
 from citadel.text import decode_text
 
 ISTIO_GENERATED = "istio-generated"
@@ -81,28 +81,10 @@ def read_material(
     sources = dict.fromkeys(chain, layout.chain) | dict.fromkeys(roots.certificates, layout.roots)
     sources[signer] = layout.signer
     involved = ", ".join(name for name in layout.names if name != layout.key)
-    try:
-        check_ca(signer)
-        # The root file may hold intermediates too. They are anchors only if the path reaches no true root.
-        listed = _with_renewal(roots.certificates, signer)
-        true_roots, links = tuple(filter(is_self_signed, listed)), (*chain, *listed)
-        try:
-            path = _path(signer, links, true_roots, trust_domain, now)
-            anchors = true_roots if layout is _TLS else listed
-        except InvalidPath:
-            path, anchors = _path(signer, links, listed, trust_domain, now), listed
-    except InvalidPath as error:
-        problem = f"{involved}: {error}"
-        if isinstance(error, NoPath):
-            problem = f"{sources[error.highest]}: {explain_gap(error.highest, list(sources), layout.roots)}"
-            if roots.damage:  # What is missing may be in the damaged part, so the only advice is to mend that.
-                problem = problem.rpartition(": ")[0]
-        raise BadFile("; ".join([problem, *roots.damage])) from None
-    for certificate in path:
-        try:
-            check_key(certificate.public_key())
-        except UnsupportedKey as error:
-            raise BadFile(f"{sources[certificate]}: in {name_of(certificate)}, {error}") from None
+    found = find_path(signer, chain, roots, sources, Names(involved, layout.roots), trust_domain, now)
+    path, true_roots = found.path, tuple(filter(is_self_signed, found.roots))
+    # In cert-manager's layout, ca.crt may hold the issuer's chain, which is not meant to be trusted.
+    anchors = true_roots if layout is _TLS and found.root in true_roots else found.roots
     crls, unread = None, []
     try:
         crls = read_crls(CRL_FILE, files[CRL_FILE]) if CRL_FILE in files else None
@@ -114,12 +96,8 @@ def read_material(
         raise BadFile(
             f"{CRL_FILE} revokes {name_of(certificate)}, which these files sign under: use another intermediate"
         )
-    warnings = (
-        *unread,
-        *_warnings(path, chain, anchors),
-        *(fault.text for fault in path_faults(path, trust_domain) if fault.only_webpki),
-    )
-    return Material(Authority(path, anchors), key, crls, roots.damage, warnings, sources)
+    authority = Authority(path, anchors)
+    return Material(authority, key, crls, roots.damage, (*unread, *cautions(authority, chain, trust_domain)), sources)
 
 
 def istio_layout(authority: Authority, bundle: Certificates, key: str, crls: Crls) -> dict[str, bytes]:
@@ -164,43 +142,3 @@ def _key_and_signer(
         if certificate.public_key() == key.public_key():
             return key_pem(key).decode(), certificate
     raise BadFile(f"{layout.key} is not the key of {name_of(candidates[0])} in {layout.signer}: supply a matching pair")
-
-
-def _with_renewal(roots: Certificates, signer: x509.Certificate) -> Certificates:
-    """A renewed root replaces the older copy of itself that was left in the root file."""
-
-    def superseded(root: x509.Certificate) -> bool:
-        return root.public_key() == signer.public_key() and root.not_valid_after_utc < signer.not_valid_after_utc
-
-    if not is_self_signed(signer):
-        return roots
-    return tuple(dict.fromkeys(signer if superseded(root) else root for root in roots))
-
-
-def _path(
-    signer: x509.Certificate, chain: Certificates, roots: Certificates, trust_domain: str, now: datetime
-) -> Certificates:
-    links = [link for link in dict.fromkeys(chain) if not is_self_signed(link)]
-    try:
-        return signer_path(signer, links, roots, trust_domain, now)
-    except InvalidPath:
-        return signer_path(signer, links, roots, trust_domain, None)
-
-
-def _warnings(path: Certificates, chain: Certificates, roots: Certificates) -> tuple[str, ...]:
-    warnings = [
-        f"{name_of(certificate)} is not on the path from the signer to its root, and is left out"
-        for certificate in dict.fromkeys(chain)
-        if certificate not in (*path, *roots) and not is_self_signed(certificate)
-    ]
-    for root in roots:
-        try:
-            check_ca(root)
-        except InvalidPath:
-            warnings.append(f"{name_of(root)} is among the roots, but cannot be a CA for workloads: remove it")
-    if not is_self_signed(path[-1]):
-        warnings.append(
-            f"{name_of(path[-1])} is trusted as a root but is not self-signed, which OpenSSL accepts only with "
-            "-partial_chain: supply the path up to a self-signed root"
-        )
-    return tuple(warnings)

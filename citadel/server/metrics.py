@@ -16,8 +16,11 @@ from citadel.logs import log_lines_lost
 from citadel.pki.certificates import fingerprint
 from citadel.server.tls import OwnCertificate
 from citadel.trust import status
+from citadel.trust.renewal import next_renewal
+from citadel.trust.requests import upstream_of
 from citadel.trust.revocation import crl_problems
-from citadel.trust.state import State
+from citadel.trust.state import State, Unstarted
+from citadel.trust.stolen import unrevoked
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _SIGNING_ERRORS = ("CA_NOT_READY", "CSR_ERROR", "TTL_ERROR", "CERT_GEN_ERROR")
@@ -115,6 +118,8 @@ class TrustMetrics(Collector):
             yield _gauge("state_age_seconds", "Time since the trust state was last read.", age)
             yield from _expiries(snapshot.state, now)
             yield from _rotation(snapshot.state, now)
+        if (document := self._reconciler.document) and upstream_of(document):
+            yield from _upstream(document)
 
 
 def _expiries(state: State, now: datetime) -> Iterator[Metric]:
@@ -132,6 +137,7 @@ def _expiries(state: State, now: datetime) -> Iterator[Metric]:
         labels = [role, certificate.subject.rfc4514_string(), fingerprint(certificate)[:16]]
         each.add_metric(labels, certificate.not_valid_after_utc.timestamp())
     yield each
+    yield _gauge("stolen_intermediates", "Dropped in an emergency, and still accepted.", len(unrevoked(state, now)))
     yield _gauge("crl_problems", "Supplied CRLs that have expired or are withheld.", len(crl_problems(state, now)))
 
 
@@ -149,6 +155,18 @@ def _rotation(state: State, now: datetime) -> Iterator[Metric]:
     yield _gauge(
         "horizon_timestamp_seconds", "No leaf of the newest epoch outlives this.", state.newest.horizon.timestamp()
     )
+
+
+def _upstream(document: State | Unstarted) -> Iterator[Metric]:
+    renewal = document.renewal
+    failed_at = renewal.failed_at.timestamp() if renewal and renewal.failed_at else 0
+    yield _gauge(
+        "upstream_failures", "Attempts at the upstream that failed in a row.", renewal.failures if renewal else 0
+    )
+    yield _gauge("upstream_last_failure_timestamp_seconds", "When the last of those failed; 0 if none.", failed_at)
+    if isinstance(document, State):
+        due = next_renewal(document) or document.newest.opened
+        yield _gauge("upstream_renewal_timestamp_seconds", "When the next renewal is or was due.", due.timestamp())
 
 
 def _one_for(names: Iterable[str], chosen: list[str]) -> dict[str, bool]:

@@ -18,6 +18,7 @@ from citadel.addresses import Address
 from citadel.auth.settings import AuthSettings
 from citadel.ca.issuance import Issuance
 from citadel.ca.reconciler import Reconciler
+from citadel.ca.renewer import Renewer
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.logs import log_problem
@@ -31,10 +32,11 @@ from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.scheduler import Scheduler, next_step
 from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
 from citadel.server.tls import OwnCertificate
-from citadel.store.inputs import Origin
 from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
+from citadel.store.origin import Origin
 from citadel.tasks import background
 from citadel.trust.state import Policy
+from citadel.upstream.settings import UpstreamSettings
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -63,6 +65,7 @@ class ServerSettings:
     auth: AuthSettings = field(default_factory=AuthSettings)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
     publish: PublishSettings | None = None
+    upstream: UpstreamSettings | None = None
 
     def __post_init__(self) -> None:
         if _resolved(self.state) == _resolved(self.cacerts):
@@ -76,6 +79,14 @@ class ServerSettings:
             raise CitadelError(
                 f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
                 f"MAX_WORKLOAD_CERT_TTL ({format_duration(self.max_lifetime)})"
+            )
+        if self.upstream and self.cacerts:
+            raise CitadelError("--upstream and --cacerts both supply the signer: leave --cacerts out to move upstream")
+        # An intermediate is replaced at half of its life, and the other half must hold a leaf.
+        if self.upstream and self.upstream.lifetime < 2 * lifetime:
+            raise CitadelError(
+                f"--upstream-ttl is too short for leaves of {format_duration(lifetime)}: "
+                f"set it to {format_duration(2 * lifetime)} or more"
             )
         # A root is replaced with a fifth of its life left, and that must leave time for a leaf.
         if self.policy.root_lifetime < 5 * lifetime:
@@ -137,6 +148,9 @@ async def running_ca(
             publisher = open_publisher(settings.publish, settings.root_names, api, clusters, reconciler, registry)
             unready.checks.append((await enter(publisher)).unready)
 
+        if settings.upstream:
+            await enter(_renewing(settings, settings.upstream, api, reconciler))
+
         await reconciler.sync()
         if not wait_for_state:
             reconciler.current(utc_now())
@@ -161,6 +175,20 @@ async def running_ca(
             await checks.enter_graceful_shutdown()
             # Once gRPC is told to stop, it cancels the calls that it has not yet handed over.
             await scheduler.drain(MAX_CALL_SECONDS)
+
+
+@asynccontextmanager
+async def _renewing(
+    settings: ServerSettings, upstream: UpstreamSettings, api: "Api | None", reconciler: Reconciler
+) -> AsyncIterator[None]:
+    from citadel.upstream.opening import open_upstream
+
+    state = settings.state
+    namespace = settings.auth.istio_namespace if isinstance(state, Path) else state.namespace
+    async with open_upstream(upstream, api, namespace, owner=str(state)) as opened:
+        renewer = Renewer(open_store(state, api), reconciler, opened, upstream, settings.policy)
+        async with background(renewer.run()):
+            yield
 
 
 def _signs_in_hsm(reconciler: Reconciler) -> bool:

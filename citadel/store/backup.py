@@ -22,17 +22,20 @@ async def prepare_restore(
     backup: State, location: Location, api: "Api | None", names: RootNames, *, force: bool
 ) -> State:
     """Returns the state to write. There must be none yet, and unless forced it must match the mesh's roots."""
-    store = open_store(location, api)
-    try:
-        present = (await store.read()).stored is not None
-    except DamagedState:
-        present = True
-    if present:
-        raise CitadelError(f"there is a state at {store}, which is never overwritten. To replace it, {REPLACING}")
+    await check_vacant(open_store(location, api))
     published = {} if force else await published_roots(location, api, names)
     state = restored_state(backup, published, utc_now())
     check_matches(state, published, "use a newer backup, or pass --force")
     return state
+
+
+async def check_vacant(store: Store) -> None:
+    try:
+        present = (await store.read()).document is not None
+    except DamagedState:
+        present = True
+    if present:
+        raise CitadelError(f"there is a state at {store}, which is never overwritten. To replace it, {REPLACING}")
 
 
 async def export_signer(store: Store, files: Files) -> None:

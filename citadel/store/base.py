@@ -5,12 +5,13 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Protocol
+from typing import Generic, Protocol
 
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.trust.clock import MAX_CLOCK_SKEW
-from citadel.trust.state import State
+from citadel.trust.requests import waiting_for
+from citadel.trust.state import Document, State, Unstarted
 
 _ATTEMPTS = 20
 
@@ -20,10 +21,10 @@ class Conflict(CitadelError):
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class Stored(Generic[Document]):
     """A state, and the version that a write must name to replace it."""
 
-    state: State
+    state: Document
     version: str
 
 
@@ -31,9 +32,27 @@ class Stored:
 class Reading:
     """What one read of the store found."""
 
-    stored: Stored | None
+    stored: Stored[State] | None
     clock: datetime | None = None
     """The time according to the store, if it has a clock of its own."""
+    unstarted: Stored[Unstarted] | None = None
+    """What is there in place of a state."""
+
+    @classmethod
+    def of(cls, document: State | Unstarted, version: str, clock: datetime | None = None) -> "Reading":
+        if isinstance(document, State):
+            return cls(Stored(document, version), clock)
+        return cls(None, clock, Stored(document, version))
+
+    @property
+    def document(self) -> State | Unstarted | None:
+        found = self.stored or self.unstarted
+        return found.state if found else None
+
+    @property
+    def version(self) -> str | None:
+        found = self.stored or self.unstarted
+        return found.version if found else None
 
     def clock_problem(self, now: datetime) -> str | None:
         if self.clock is None or abs(self.clock - now) <= MAX_CLOCK_SKEW:
@@ -47,7 +66,7 @@ class Store(Protocol):
     async def read(self) -> Reading:
         """Reads the state, and raises `DamagedState` for one that is there but cannot be used."""
 
-    async def write(self, state: State, version: str | None) -> Stored:
+    async def write(self, state: Document, version: str | None) -> Stored[Document]:
         """Replaces `version`, or creates the state if that is None. Raises `Conflict` if that is not what is there."""
 
 
@@ -62,33 +81,48 @@ class Files(Protocol):
 
 
 async def load(store: Store) -> State:
-    return _found(store, await store.read()).state
+    return started(store, (await store.read()).document)
+
+
+async def load_document(store: Store) -> State | Unstarted:
+    """Like `load`, for commands that also work before the first signer has come."""
+    document = (await store.read()).document
+    return document if isinstance(document, Unstarted) else started(store, document)
 
 
 async def update(store: Store, change: Callable[[State], State]) -> State:
     """Applies `change` to the latest state, and again if another writer gets there first."""
+    return started(store, await update_document(store, lambda document: change(started(store, document))))
+
+
+async def update_document(
+    store: Store,
+    change: Callable[[State | Unstarted | None], State | Unstarted],
+    clock: Callable[[], datetime] = utc_now,
+) -> State | Unstarted:
+    """Like `update`, for whatever is there."""
     for attempt in range(_ATTEMPTS):
         reading = await store.read()
-        stored = _found(store, reading)
-        if problem := reading.clock_problem(utc_now()):
+        if problem := reading.clock_problem(clock()):
             raise CitadelError(problem)
+        changed = change(reading.document)
         try:
-            return (await _save(store, stored, change(stored.state))).state
+            if changed == reading.document:
+                return changed
+            if isinstance(changed, Unstarted):
+                return (await store.write(changed, reading.version)).state
+            return (await store.write(replace(changed, generation=changed.generation + 1), reading.version)).state
         except Conflict:
             await asyncio.sleep(random.uniform(0, 0.02 * (attempt + 1)))
     raise Conflict(f"{store} keeps changing under other writers: try again")
 
 
-async def _save(store: Store, stored: Stored, changed: State) -> Stored:
-    if changed == stored.state:
-        return stored
-    return await store.write(replace(changed, generation=stored.state.generation + 1), stored.version)
-
-
-def _found(store: Store, reading: Reading) -> Stored:
-    if reading.stored is None:
+def started(store: Store, document: State | Unstarted | None) -> State:
+    if isinstance(document, Unstarted):
+        raise CitadelError(f"the CA at {store} has not started: {waiting_for(document)}")
+    if document is None:
         raise CitadelError(
             f"there is no trust state at {store}: check --state, and the log of `citadel serve`, which creates one; "
             "if it was lost, use `citadel root restore`"
         )
-    return reading.stored
+    return document

@@ -16,7 +16,7 @@ from citadel.pki.material import FILE_NAMES
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.tasks import off_loop
 from citadel.trust.codec import MAX_BYTES, decode, encode
-from citadel.trust.state import State
+from citadel.trust.state import Document, State
 
 STATE_FILE = "state.json"
 ROOTS_FILE = "root-cert.pem"
@@ -35,10 +35,11 @@ class FolderStore:
 
     async def read(self) -> Reading:
         data = await asyncio.to_thread(self._read)
-        return Reading(None if data is None else Stored(decode(data, str(self._file)), _version(data)))
+        return Reading(None) if data is None else Reading.of(decode(data, str(self._file)), _version(data))
 
-    async def write(self, state: State, version: str | None) -> Stored:
-        return await asyncio.to_thread(self._write, state, version)
+    async def write(self, state: Document, version: str | None) -> Stored[Document]:
+        roots = certificates_pem(state.newest.config.bundle) if isinstance(state, State) else None
+        return Stored(state, await asyncio.to_thread(self._write, encode(state), roots, version))
 
     async def published_roots(self) -> dict[str, bytes]:
         """Returns the root file that clients are given, which shows that there is a mesh even if the state is gone."""
@@ -48,9 +49,8 @@ class FolderStore:
     def _read(self) -> bytes | None:
         return read_file(self._file, MAX_BYTES) if exists(self._file) else None
 
-    def _write(self, state: State, version: str | None) -> Stored:
-        data = encode(state)
-        roots, roots_file = certificates_pem(state.newest.config.bundle), self.folder / ROOTS_FILE
+    def _write(self, data: bytes, roots: bytes | None, version: str | None) -> str:
+        roots_file = self.folder / ROOTS_FILE
         make_folder(self.folder)
         with self._locked():
             found = self._read()
@@ -59,9 +59,9 @@ class FolderStore:
             for draft in self.folder.glob(f".{STATE_FILE}.*"):
                 draft.unlink(missing_ok=True)  # left by a crash, with keys in it
             write_file(self._file, data)
-            if not exists(roots_file) or read_file(roots_file) != roots:
+            if roots and (not exists(roots_file) or read_file(roots_file) != roots):
                 write_file(roots_file, roots, mode=0o644)
-        return Stored(state, _version(data))
+        return _version(data)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

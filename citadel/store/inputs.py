@@ -1,12 +1,11 @@
-"""What operators supply to a replica: --cacerts and --extra-roots, and what it looks at when it finds no state.
+"""What operators supply to a replica: --cacerts and --extra-roots.
 
 The files are read again on every pass and compared by content, which notices every way of replacing them.
 """
 
 import asyncio
-import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -22,11 +21,9 @@ from citadel.pki.pem import BadFile, read_certificates
 from citadel.store.base import Files
 from citadel.tasks import off_loop
 from citadel.text import decode_text
-from citadel.trust.adoption import Published, adopted_state, check_no_mesh, generated_state
 from citadel.trust.extra_roots import with_extra_roots, without_barred
-from citadel.trust.needs import Need, Signed
-from citadel.trust.state import JOIN_KEY_BYTES, Offer, Policy, State, Target
-from citadel.trust.targets import first_root, with_offer
+from citadel.trust.state import Offer, State, Target
+from citadel.trust.targets import with_offer
 
 log = structlog.get_logger()
 _READ_SECONDS = 3
@@ -48,12 +45,21 @@ def load_extra_roots(path: Path | None) -> Certificates:
     return _parse_extra_roots(path, read_file(path)) if path else ()
 
 
+def load_certificates(path: Path) -> Certificates:
+    return read_certificates(str(path), read_file(path))
+
+
 class Inputs:
     """Follows the files, and applies what has changed in them to the state."""
 
-    def __init__(self, origin: "Origin", trust_domain: str, prove: Prove) -> None:
-        cacerts, passphrase_file, extra_roots = origin.cacerts, origin.passphrase_file, origin.extra_roots
-
+    def __init__(
+        self,
+        cacerts: Files | None,
+        passphrase_file: Path | None,
+        extra_roots: Path | None,
+        trust_domain: str,
+        prove: Prove,
+    ) -> None:
         async def read_roots() -> bytes:
             return await off_loop(extra_roots, partial(read_file, extra_roots)) if extra_roots else b""
 
@@ -186,34 +192,3 @@ def _parse_extra_roots(path: Path | None, data: bytes) -> Certificates:
     except InvalidPath as error:
         raise BadFile(f"{path}: {error}") from None
     return roots
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a replica's CA files are, and where it looks for signs of a mesh when it finds no state."""
-
-    published: Callable[[], Awaitable[Published]]
-    left_by_istiod: Sequence[Files] = ()
-    cacerts: Files | None = None
-    passphrase_file: Path | None = None
-    extra_roots: Path | None = None
-    new_root: bool = False
-
-    async def first_state(self, policy: Policy, meet: Callable[[Need], Signed], prove: Prove, now: datetime) -> State:
-        """Adopts CA files or generates a root. A failure to look is an error, and never means "there is no mesh"."""
-        published = {} if self.new_root else await self.published()
-        extra_roots = await off_loop(self.extra_roots, partial(load_extra_roots, self.extra_roots))
-        files, join_key = self.cacerts, secrets.token_bytes(JOIN_KEY_BYTES)
-        if not files and not self.new_root:
-            files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
-        if not files:
-            check_no_mesh(published)
-            root = await asyncio.to_thread(meet, first_root(policy, now))
-            state = generated_state(policy, root, extra_roots, join_key, now)
-            log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")
-            return state
-        material = await load_material(files, self.passphrase_file, policy.trust_domain, now)
-        await asyncio.to_thread(prove, material, now)
-        state = adopted_state(policy, material, extra_roots, join_key, published, now)
-        log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])
-        return state

@@ -9,7 +9,7 @@ from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.store.folder import ROOTS_FILE, STATE_FILE
 from citadel.trust.codec import DamagedState, decode, encode
-from citadel.trust.state import State
+from citadel.trust.state import Document
 
 _ISTIO_ROOT_TYPE = "istio.io/ca-root"
 
@@ -41,9 +41,9 @@ class SecretStore(_Secret):
         document = _decoded(reply.body).get(STATE_FILE)
         if document is None:
             raise DamagedState(f"{self} has no key {STATE_FILE}, and is left as it is: give --state another name")
-        return Reading(Stored(decode(document, str(self)), reply.body["metadata"]["resourceVersion"]), reply.date)
+        return Reading.of(decode(document, str(self)), reply.body["metadata"]["resourceVersion"], reply.date)
 
-    async def write(self, state: State, version: str | None) -> Stored:
+    async def write(self, state: Document, version: str | None) -> Stored[Document]:
         files = {STATE_FILE: encode(state)}
         try:
             if version is None:

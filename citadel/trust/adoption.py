@@ -13,8 +13,9 @@ from citadel.pki.pem import read_certificates
 from citadel.trust.admission import check_first_state, check_material
 from citadel.trust.needs import Signed
 from citadel.trust.planner import describe
+from citadel.trust.requests import signed_material, with_origin
 from citadel.trust.revocation import with_crls
-from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
+from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target, Unstarted
 from citadel.trust.targets import generated_target
 
 Published = Mapping[str, bytes]
@@ -24,12 +25,16 @@ Published = Mapping[str, bytes]
 class ExistingMesh(CitadelError):
     """A first state or a restored one would split the mesh that is running."""
 
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}: {fix}")
+        self.cause = cause
+
 
 def check_no_mesh(published: Published) -> None:
     for location in published:
         raise ExistingMesh(
-            f"there is no trust state, but {location} shows that a mesh exists, and a new root would split it: use "
-            "`citadel root restore`, or give `citadel serve` its CA with --cacerts, or --new-root to start over"
+            f"there is no trust state, but {location} shows that a mesh exists, and a new root would split it",
+            "use `citadel root restore`, or give `citadel serve` its CA with --cacerts, or --new-root to start over",
         )
 
 
@@ -60,6 +65,22 @@ def adopted_state(
     return replace(with_crls(state, material.crls, now), seen=(material.digest, authority.digest))
 
 
+def requested_state(
+    policy: Policy,
+    unstarted: Unstarted,
+    extra_roots: Certificates,
+    join_key: bytes,
+    published: Published,
+    now: datetime,
+) -> State:
+    """Returns a first state for the certificate that came back for a request. It is judged as CA files are."""
+    material = signed_material(unstarted)
+    state = adopted_state(policy, material, extra_roots, join_key, published, now)
+    # No other CA has this key, so there is something to hold only if a mesh was there before.
+    state = state.with_epoch(replace(state.newest, held=bool(published)))
+    return replace(state, wanted=with_origin(state.wanted, unstarted.renewal, now), seen=())
+
+
 def check_matches(state: State, published: Published, fix: str) -> None:
     """Refuses a state whose signer clients do not trust, or that lacks a root which they have been given."""
     config = state.newest.config
@@ -69,12 +90,12 @@ def check_matches(state: State, published: Published, fix: str) -> None:
             signer_path(config.authority.signer, config.chain, theirs, state.policy.trust_domain, None)
         except InvalidPath:
             raise ExistingMesh(
-                f"{location} does not hold {name_of(config.authority.root)}, so the mesh would refuse what it signs: "
-                f"{fix}"
+                f"{location} does not hold {name_of(config.authority.root)}, so the mesh would refuse what it signs",
+                fix,
             ) from None
         for root in theirs:
             if not any(same_authority(root, ours) for ours in config.bundle):
-                raise ExistingMesh(f"{location} also holds {name_of(root)}, which the mesh would stop trusting: {fix}")
+                raise ExistingMesh(f"{location} also holds {name_of(root)}, which the mesh would stop trusting", fix)
 
 
 def _first_state(

@@ -14,6 +14,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.errors import CitadelError
 from citadel.pki.authority import Authority
@@ -23,7 +24,21 @@ from citadel.pki.keys import KeyType
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, parse_certificates, parse_crls
 from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
-from citadel.trust.state import JOIN_KEY_BYTES, Denial, Epoch, Event, Offer, Policy, SigningConfig, State, Target
+from citadel.trust.state import (
+    JOIN_KEY_BYTES,
+    Denial,
+    Epoch,
+    Event,
+    KeyRequest,
+    Offer,
+    Policy,
+    Renewal,
+    SigningConfig,
+    State,
+    Target,
+    Unstarted,
+    Urgency,
+)
 
 FORMAT = 2
 """The latest format that this release reads."""
@@ -47,16 +62,23 @@ class _Optional(NamedTuple):
     decode: Callable[[Any], Any]
     format: int = 1
     """The earliest format in which it is safe."""
+    encode: Callable[[Any], object] = lambda value: value
 
 
 def format_of(state: State) -> int:
     """The earliest format that holds the state safely."""
-    return max([1, *(field.format for name, field in _OPTIONAL.items() if getattr(state, name))])
+    is_corporate = any(target and target.corporate for target in (state.wanted, state.previous))
+    return max([2 if is_corporate else 1, *(field.format for name, field in _OPTIONAL.items() if getattr(state, name))])
 
 
-def encode(state: State) -> bytes:
+def encode(state: State | Unstarted) -> bytes:
+    document = _encode_state(state) if isinstance(state, State) else _encode_unstarted(state)
+    return json.dumps(document, indent=1, default=datetime.isoformat).encode() + b"\n"
+
+
+def _encode_state(state: State) -> dict[str, object]:
     policy = state.policy
-    document = {
+    return {
         "format": format_of(state),
         "id": state.id,
         "generation": state.generation,
@@ -70,6 +92,7 @@ def encode(state: State) -> bytes:
             "key_type": policy.key_type,
             "key_store": policy.key_store,
             **_if_set(aliases=policy.aliases, node_proxies=policy.node_proxies, server_names=policy.server_names),
+            **_if_set(upstream=policy.upstream),
         },
         "wanted": _encode_target(state.wanted),
         "previous": _maybe(_encode_target, state.previous),
@@ -86,18 +109,17 @@ def encode(state: State) -> bytes:
         "publication_problem": state.publication_problem,
         "denials": [asdict(denial) for denial in state.denials],
         "history": [asdict(event) for event in state.history],
-        **_if_set(**{name: getattr(state, name) for name in _OPTIONAL}),
+        **_encode_optional(state, _OPTIONAL),
     }
-    return json.dumps(document, indent=1, default=datetime.isoformat).encode() + b"\n"
 
 
 @lru_cache(maxsize=1)  # a replica reads the same bytes many times
-def decode(data: bytes, location: str, fix: str = REPLACING) -> State:
+def decode(data: bytes, location: str, fix: str = REPLACING) -> State | Unstarted:
     try:
         document = json.loads(data)
         if _typed(int, document["format"]) > FORMAT:
             raise DamagedState(f"{location} is in format {document['format']}, from a later Citadel: upgrade this one")
-        state = _checked(_decode_state(document))
+        state = _decode_unstarted(document) if "unstarted" in document else _checked(_decode_state(document))
         if document["format"] > 1 and _has_more(document, json.loads(encode(state))):
             raise DamagedState(f"{location} has a field from a later Citadel: upgrade this one")
         return state
@@ -167,6 +189,7 @@ def _decode_state(document: Any) -> State:
             key_store=_text(policy["key_store"]),
             node_proxies=_typed(bool, policy.get("node_proxies", False)),
             server_names=_each(_text, policy.get("server_names", [])),
+            upstream=_text(policy.get("upstream", "")),
         ),
         wanted=_decode_target(document["wanted"]),
         previous=_maybe(_decode_target, document["previous"]),
@@ -183,18 +206,74 @@ def _decode_state(document: Any) -> State:
         publication_problem=_text(document["publication_problem"]),
         denials=_each(_decode_denial, document["denials"]),
         history=_each(lambda event: Event(_time(event["at"]), _text(event["text"])), document["history"]),
-        **{name: field.decode(document[name]) for name, field in _OPTIONAL.items() if name in document},
+        **_decode_optional(document),
+    )
+
+
+def _encode_unstarted(unstarted: Unstarted) -> dict[str, object]:
+    about = {"trust_domain": unstarted.trust_domain}
+    return {"format": 2, "unstarted": about, **_encode_optional(unstarted, ("request", "renewal"))}
+
+
+def _decode_unstarted(document: Any) -> Unstarted:
+    return Unstarted(check_trust_domain(document["unstarted"]["trust_domain"]), **_decode_optional(document))
+
+
+def _encode_optional(state: State | Unstarted, names: Iterable[str]) -> dict[str, object]:
+    return {name: _OPTIONAL[name].encode(value) for name in names if (value := getattr(state, name))}
+
+
+def _decode_optional(document: Any) -> dict[str, Any]:
+    return {name: field.decode(document[name]) for name, field in _OPTIONAL.items() if name in document}
+
+
+def _encode_request(request: KeyRequest) -> dict[str, object]:
+    csr, signed = request.csr.public_bytes(Encoding.PEM).decode(), request.signed
+    return {"key": request.key, "csr": csr, "made": request.made, "signed": signed and _encode_signer(signed, None)}
+
+
+def _decode_request(fields: Any) -> KeyRequest:
+    csr = x509.load_pem_x509_csr(_text(fields["csr"]).encode())
+    signed = _maybe(lambda signer: _decode_signer(signer)[0], fields["signed"])
+    request = KeyRequest(_text(fields["key"]), csr, _time(fields["made"]), signed)
+    if not csr.is_signature_valid or (signed and (not signed.path or signed.key_id != request.key_id)):
+        raise _Inconsistent("its pending request is damaged")
+    return request
+
+
+def _decode_renewal(fields: Any) -> Renewal:
+    if fields["urgency"] not in get_args(Urgency):
+        raise _Inconsistent("its renewal is of an unknown kind")
+    return Renewal(
+        upstream=_text(fields["upstream"]),
+        urgency=fields["urgency"],
+        claimed_until=_maybe(_time, fields["claimed_until"]),
+        retry_at=_maybe(_time, fields["retry_at"]),
+        order=_typed(int, fields["order"]),
+        undecided=_text(fields["undecided"]),
+        failures=_typed(int, fields["failures"]),
+        failed_at=_maybe(_time, fields["failed_at"]),
+        problem=_text(fields["problem"]),
     )
 
 
 def _encode_target(target: Target) -> dict[str, object]:
     signer = _encode_signer(target.authority, target.cross)
-    return {**signer, "generated": target.generated, "signs_from": target.signs_from}
+    origin = _if_set(corporate=target.corporate, upstream=target.upstream, renews_at=target.renews_at)
+    return {**signer, "generated": target.generated, "signs_from": target.signs_from, **origin}
 
 
 def _decode_target(target: Any) -> Target:
     authority, cross = _decode_signer(target)
-    return Target(authority, _typed(bool, target["generated"]), cross, _maybe(_time, target["signs_from"]))
+    return Target(
+        authority=authority,
+        generated=_typed(bool, target["generated"]),
+        cross=cross,
+        signs_from=_maybe(_time, target["signs_from"]),
+        corporate=_typed(bool, target.get("corporate", False)),
+        upstream=_text(target.get("upstream", "")),
+        renews_at=_maybe(_time, target.get("renews_at")),
+    )
 
 
 def _encode_epoch(epoch: Epoch) -> dict[str, object]:
@@ -279,4 +358,9 @@ _OPTIONAL = {
     "retired": _Optional(partial(_each, _text)),
     "extra_roots_empty": _Optional(partial(_typed, bool)),
     "planning_problem": _Optional(_text),
+    "request": _Optional(_decode_request, 2, _encode_request),
+    "renewal": _Optional(_decode_renewal, 2, asdict),
+    "stolen": _Optional(
+        partial(_each, lambda path: parse_certificates("a path", path.encode())), 1, lambda paths: [*map(_pem, paths)]
+    ),
 }

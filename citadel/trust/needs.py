@@ -24,6 +24,19 @@ class NewRoot:
 
 
 @dataclass(frozen=True, slots=True)
+class NewRequest:
+    """A new key, and a CSR for it. Commands and renewals need this, and the planner never does."""
+
+    trust_domain: str
+    key_type: KeyType
+    key_store: str
+    now: datetime
+    subject: x509.Name | None = None
+    """The default is a subject that no other key has."""
+    ca_extensions: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class Copy:
     """The name and key of `root`, signed by `issuer`: a renewal if the two are one, and else a cross-certificate."""
 

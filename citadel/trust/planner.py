@@ -113,7 +113,8 @@ def _renew_when_due(state: State, now: datetime, supplies: Supplies) -> State:
     if due is None or now < due:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
-    if state.wanted.generated and now < state.wanted.authority.expiry:
+    # A mesh that is on its way to an upstream gets no other root meanwhile.
+    if state.wanted.generated and not state.policy.upstream and now < state.wanted.authority.expiry:
         target, key = generated_target(supplied(successor(state, now), supplies))
     else:
         target, key = renewed_target(state, supplied(renewal(state, now), supplies))
@@ -187,4 +188,5 @@ def _retire(state: State, now: datetime, supplies: Supplies) -> State:
         state = state.noting(now, f"The last leaf of {label_of(authority.signer)} is gone; its key is dropped")
     left = [key_id(epoch.config.authority.root.public_key()) for epoch in ended]
     retired = tuple(dict.fromkeys((*state.retired, *left)))[-_MAX_RETIRED:]
-    return without_unused_keys(replace(state, epochs=live, retired=retired))
+    stolen = tuple(path for path in state.stolen if now < path[0].not_valid_after_utc)
+    return without_unused_keys(replace(state, epochs=live, retired=retired, stolen=stolen))

@@ -8,10 +8,11 @@ from typing import Any
 from cryptography import x509
 
 from citadel.pki.certificates import fingerprint
-from citadel.pki.keys import describe_key, key_id
+from citadel.pki.keys import describe_key, in_hsm, key_id
 from citadel.trust import status
-from citadel.trust.state import State
-from citadel.trust.targets import renewal_time
+from citadel.trust.requests import upstream_of, waiting_for
+from citadel.trust.state import State, Unstarted
+from citadel.trust.stolen import serial_of, unrevoked
 
 
 def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> di
         "phase": status.phase(state, now),
         "signer": certificate_json(state.newest.config.authority.signer),
         "wanted": certificate_json(state.wanted.authority.signer),
-        "renews_at": renewal_time(state.wanted, state.policy),
+        "renews_at": status.renews_at(state),
         "can_abort": state.previous is not None,
         "done": [asdict(event) for event in state.history],
         "to_come": [asdict(step) for step in steps],
@@ -40,6 +41,38 @@ def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> di
             }
             for epoch in state.live(now)
         ],
+        "stolen": [{**certificate_json(each), "serial": serial_of(each)} for each in unrevoked(state, now)],
+        **_request_json(state),
+    }
+
+
+def unstarted_json(unstarted: Unstarted) -> dict[str, Any]:
+    about = {"trust_domain": unstarted.trust_domain, "phase": "unstarted", "warnings": [waiting_for(unstarted)]}
+    return about | _request_json(unstarted)
+
+
+def _request_json(document: State | Unstarted) -> dict[str, Any]:
+    request, renewal = document.request, document.renewal
+    return {
+        "upstream": upstream_of(document) or None,
+        "request": request
+        and {
+            "subject": request.csr.subject.rfc4514_string(),
+            "key": describe_key(request.csr.public_key()),
+            "key_id": request.key_id,
+            "in_hsm": in_hsm(request.key),
+            "made": request.made,
+            "signed": request.signed is not None,
+        },
+        "renewal": renewal
+        and {
+            "urgency": renewal.urgency,
+            "undecided": renewal.undecided,
+            "failures": renewal.failures,
+            "failed_at": renewal.failed_at,
+            "problem": renewal.problem,
+            "retry_at": renewal.retry_at,
+        },
     }
 
 

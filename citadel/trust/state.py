@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Literal, TypeAlias, TypeVar
 
 from cryptography import x509
 
 from citadel.pki.authority import Authority
 from citadel.pki.crl import Crls
-from citadel.pki.keys import KeyType
+from citadel.pki.keys import KeyType, key_id
 from citadel.pki.paths import Certificates
 
 MAX_HISTORY = 20
@@ -36,6 +36,8 @@ class Policy:
     """Whether ztunnel is served, so that its verifier's verdict counts."""
     server_names: tuple[str, ...] = ()
     """The names that clients dial the CA and istiod by, which name constraints must allow."""
+    upstream: str = ""
+    """The CA that replicas ask for their intermediate, as --upstream names it."""
 
     @property
     def slack(self) -> timedelta:
@@ -58,6 +60,12 @@ class Target:
     """Supplied by the operator, when Citadel does not have the old root's key."""
     signs_from: datetime | None = None
     """Set when proxies first need time to receive the signer's CRL."""
+    corporate: bool = False
+    """It was signed for a request of Citadel's, or follows one that was. Only an explicit flag leaves it for a root."""
+    upstream: str = ""
+    """The upstream that signed it, if one did."""
+    renews_at: datetime | None = None
+    """When that upstream is asked for the next one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +164,51 @@ class Denial:
 
 
 @dataclass(frozen=True, slots=True)
+class KeyRequest:
+    """A new key, and the CSR that asks another CA to make it an intermediate."""
+
+    key: str = field(repr=False)
+    csr: x509.CertificateSigningRequest
+    made: datetime
+    signed: Authority | None = None
+    """What came back, checked, until a replica takes it up."""
+
+    @property
+    def key_id(self) -> str:
+        return key_id(self.csr.public_key())
+
+
+Urgency: TypeAlias = Literal["scheduled", "now", "emergency"]
+
+
+@dataclass(frozen=True, slots=True)
+class Renewal:
+    """The job of getting an intermediate from an upstream. It lasts until the answer is wanted."""
+
+    upstream: str
+    urgency: Urgency
+    claimed_until: datetime | None = None
+    """Until then, one replica is asking and the others leave it alone."""
+    retry_at: datetime | None = None
+    order: int = 1
+    """Rises when the upstream's word on an order is final, so that it is not read again."""
+    undecided: str = ""
+    """What the upstream is waiting for."""
+    failures: int = 0
+    failed_at: datetime | None = None
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Unstarted:
+    """Stands in the place of the trust state while another CA signs the first signer."""
+
+    trust_domain: str
+    request: KeyRequest | None = None
+    renewal: Renewal | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class State:
     """Everything that the replicas of one CA share."""
 
@@ -195,6 +248,10 @@ class State:
     """A replica was given --extra-roots, and found nothing in the file."""
     planning_problem: str = ""
     """Why a replica could not take the next step."""
+    request: KeyRequest | None = None
+    renewal: Renewal | None = None
+    stolen: tuple[Certificates, ...] = ()
+    """The path of each intermediate that was dropped in an emergency, and is still valid under a trusted root."""
 
     @property
     def newest(self) -> Epoch:
@@ -241,3 +298,7 @@ class State:
     def noting(self, now: datetime, text: str) -> "State":
         """Adds a line to the history. A note is no evidence that the clock is right, so `last_written` stays."""
         return replace(self, written=self.last_written, history=(*self.history, Event(now, text))[-MAX_HISTORY:])
+
+
+Document = TypeVar("Document", State, Unstarted)
+"""Either of the two things that a store can hold."""

@@ -15,9 +15,11 @@ from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
+from citadel.trust.renewal import next_renewal, renewal_problems
 from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Epoch, SigningConfig, State
+from citadel.trust.stolen import to_revoke, unrevoked
 from citadel.trust.targets import renewal_time, unfit_to_sign
 
 Phase: TypeAlias = Literal["steady", "pending", "announcing", "overlapping", "draining"]
@@ -128,12 +130,18 @@ def warnings(state: State, now: datetime) -> list[str]:
         *crl_cautions(state),
         *extra_root_problems(state),
         *_ztunnel_restart(state, now),
+        *renewal_problems(state, now),
+        *(
+            f"proxies accept a stolen intermediate: {to_revoke(each)}; then supply that CRL"
+            for each in unrevoked(state, now)
+        ),
     ]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
+        effect = "hold leaves of the dropped signer" if state.stolen else "trust the old root and refuse the rest"
         found.append(
-            f"after the emergency, workloads that have not renewed or restarted trust the old root and refuse the "
-            f"rest, until {format_time(state.split_until)} at the latest"
+            f"after the emergency, workloads that have not renewed or restarted {effect}, until "
+            f"{format_time(state.split_until)} at the latest"
         )
     if state.written and (is_silent(state, now) or now < state.written - MAX_CLOCK_SKEW):
         found.append(
@@ -147,7 +155,8 @@ def warnings(state: State, now: datetime) -> list[str]:
         found.append("no replica has written the state lately: check that one is running, and may write it")
     for certificate in dict.fromkeys((*wanted.path, *wanted.roots, *state.extra_roots)):
         expiry = certificate.not_valid_after_utc
-        renews_itself = certificate == wanted.root and (due := renewal_time(state.wanted, state.policy)) and now < due
+        # A renewal that fails has a warning of its own, so an upstream's signer needs this one only if nobody asks.
+        renews_itself = certificate == wanted.signer and (due := renews_at(state)) and (now < due or state.renewal)
         if expiry < now + _EXPIRY_WARNING and not renews_itself:
             found.append(f"{name_of(certificate)} {'expired' if expiry <= now else 'expires'} at {format_time(expiry)}")
     if state.offer and state.offer.problem:
@@ -168,6 +177,11 @@ def warnings(state: State, now: datetime) -> list[str]:
     if state.publication_problem:
         found.append(f"publishing: {state.publication_problem}")
     return found
+
+
+def renews_at(state: State) -> datetime | None:
+    """Returns when the wanted signer is replaced or renewed unasked, if it ever is."""
+    return next_renewal(state) or renewal_time(state.wanted, state.policy)
 
 
 def format_warning(before: State, after: State) -> list[str]:

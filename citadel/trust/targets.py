@@ -28,6 +28,7 @@ from citadel.trust.revocation import (
     with_emergency_crls,
 )
 from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
+from citadel.trust.stolen import stolen_after
 
 MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
@@ -64,7 +65,8 @@ def renewal(state: State, now: datetime) -> Copy:
     authority = state.wanted.authority
     if not authority.is_root:
         raise CitadelError(
-            f"{name_of(authority.signer)} is an intermediate, which only its issuer can renew: use --to with new files"
+            f"{name_of(authority.signer)} is an intermediate, which only its issuer can renew: use `citadel root csr`, "
+            "or --to with new files"
         )
     key, end = state.keys[authority.key_id], now + state.policy.root_lifetime
     return Copy(authority.root, authority.root, key, state.surely_past(now), end)
@@ -85,7 +87,7 @@ def supplied_target(state: State, material: Material, cross: x509.Certificate | 
         check_supplied_cross(state, cross, authority)
     if authority == state.wanted.authority:
         return replace(state.wanted, cross=cross or state.wanted.cross)
-    return Target(authority, cross=cross)
+    return Target(authority, cross=cross, corporate=state.wanted.corporate and not authority.is_root)
 
 
 def check_no_root_lost(state: State, material: Material) -> None:
@@ -174,14 +176,34 @@ def abort(state: State, now: datetime) -> State:
         raise CitadelError(
             "the previous root is near its end, and would be replaced again at once: let this one finish"
         )
+    if upstream := state.policy.upstream:
+        state, previous = _without_renewal(state), _with_respite(previous, upstream, now)
     # Nothing is left as previous, so that a second abort does not start the rotation again.
     state = replace(with_crls_rejudged(state, now), wanted=previous, previous=None)
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
 
 
+def _without_renewal(state: State) -> State:
+    if state.renewal and state.renewal.urgency == "emergency":
+        raise CitadelError("an emergency is under way, and cannot be aborted: see `citadel root status`")
+    return replace(state, request=None, renewal=None)
+
+
+def _with_respite(previous: Target, upstream: str, now: datetime) -> Target:
+    """Puts the next renewal off, or replicas would undo an abort within seconds."""
+    if previous.upstream != upstream:
+        raise CitadelError(f"replicas would move to {upstream} again at once: first take --upstream off them")
+    return replace(previous, renews_at=half_life(previous.authority, now))
+
+
+def half_life(authority: Authority, now: datetime) -> datetime:
+    return now + (authority.expiry - now) / 2
+
+
 def emergency(state: State, target: Target, key: str, crls: Crls | None, join_key: bytes, now: datetime) -> State:
     """Makes the target sign at once, and drops and bars every other key. This alone breaks rule 2."""
-    state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys))))
+    pending = [state.request.key_id] if state.request else []
+    state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys, *pending))))
     if target.authority.key_id in state.keys:
         raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
     if problem := unfit_to_sign(state, target.authority, now):
@@ -199,6 +221,9 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
         join_key=join_key,
         extra_roots=extra_roots,
         bridges=(),
+        request=None,
+        renewal=None,
+        stolen=stolen_after(state, config.bundle, now),
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
     text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is barred"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -88,6 +89,12 @@ def make_ca(name, parent=None, *, key=None, now=None, start=None, life=10 * YEAR
 
 def cross_certificate(new_root, old_root, **options):
     return make_ca(new_root.certificate.subject, old_root, key=new_root.key, **options).certificate
+
+
+def sign_request(csr, issuer, *, subject=None, **options):
+    """The intermediate that `issuer` makes of a CSR, and then its chain."""
+    public_only = SimpleNamespace(public_key=csr.public_key)
+    return make_ca(subject or csr.subject, issuer, key=public_only, **options).path
 
 
 def openssl(*args, stdin=b"", cwd=None):

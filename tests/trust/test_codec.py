@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from citadel.trust import codec, status
 from citadel.trust.codec import FORMAT, DamagedState, decode, encode
+from citadel.trust.state import Renewal
 from tests.trust.world import DAY
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -73,14 +74,13 @@ def test_any_changed_field_gives_a_message_or_a_state_that_can_be_stored(data):
         assert decode(encode(state), "again") == state
 
 
-def test_a_field_that_safety_depends_on_moves_the_state_to_format_2_while_it_is_set(monkeypatch):
+def test_only_a_field_that_safety_depends_on_moves_the_state_to_format_2_and_only_while_it_is_set():
     plain = decode(FORMAT_1, "fixture")
-    marked = replace(plain, retired=("a key",))
-    assert (json.loads(encode(marked))["format"], status.format_warning(plain, marked)) == (1, [])
-    monkeypatch.setitem(codec._OPTIONAL, "retired", codec._OPTIONAL["retired"]._replace(format=2))
-    assert [json.loads(encode(state))["format"] for state in (plain, marked)] == [1, 2]
-    assert decode(encode(marked), "here") == marked
-    assert "replicas of an earlier release will stop" in status.format_warning(plain, marked)[0]
+    harmless, pending = replace(plain, retired=("a key",)), replace(plain, renewal=Renewal("vault:pki", "now"))
+    assert [json.loads(encode(state))["format"] for state in (harmless, pending, plain)] == [1, 2, 1]
+    assert decode(encode(pending), "here") == pending
+    assert status.format_warning(plain, harmless) == []
+    assert "replicas of an earlier release will stop" in status.format_warning(plain, pending)[0]
 
 
 @pytest.mark.parametrize("where", [[], ["policy"], ["wanted"], ["epochs", 1], ["denials", 0]], ids=str)
@@ -90,3 +90,19 @@ def test_an_unknown_field_is_dropped_from_format_1_and_refused_from_format_2_on(
     assert decode(json.dumps(document).encode(), "here") == decode(FORMAT_1, "fixture")
     with pytest.raises(DamagedState, match="from a later Citadel: upgrade"):
         decode(json.dumps(document | {"format": 2}).encode(), "here")
+
+
+def test_format_2_opens_whole():
+    """An emergency, and then a renewal whose answer waits. Never regenerate the fixture."""
+    stored = (FIXTURES / "state-2.json").read_bytes()
+    state = decode(stored, "fixture")
+    assert json.loads(encode(state)) == json.loads(stored)
+    assert (state.wanted.corporate, state.wanted.upstream, state.policy.upstream) == (True, *2 * ["exec:corporation"])
+    assert (state.request.signed.key_id, state.renewal.failures, len(state.stolen)) == (state.request.key_id, 1, 1)
+
+
+def test_a_request_from_before_the_first_start_opens_whole():
+    stored = (FIXTURES / "unstarted-2.json").read_bytes()
+    unstarted = decode(stored, "fixture")
+    assert json.loads(encode(unstarted)) == json.loads(stored)
+    assert unstarted.request.csr.subject.rfc4514_string() == "CN=Mesh CA,O=Example"

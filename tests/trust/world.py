@@ -4,22 +4,25 @@ import asyncio
 import os
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
 from cryptography import x509
 from cryptography.x509 import verification
 
 from citadel.ca.reconciler import Reconciler
+from citadel.ca.renewer import Renewer
 from citadel.errors import CitadelError
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material
 from citadel.pki.spiffe import SpiffeId
 from citadel.store.base import Conflict, Reading, Stored
-from citadel.store.inputs import Origin
+from citadel.store.origin import Origin
 from citadel.trust import rules, targets
 from citadel.trust.codec import decode, encode
 from citadel.trust.state import Policy
-from tests.testbed.authorities import make_ca
+from citadel.upstream.settings import Program, UpstreamSettings
+from tests.testbed.authorities import make_ca, sign_request
 from tests.testbed.builders import new_target
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -84,8 +87,8 @@ class Link:
         if self.fault == "cut off":
             raise CitadelError("cut off")
         world = self.world
-        stored = world.document and Stored(decode(world.document, "store"), str(world.version))
-        return Reading(stored, world.now + self.skew if world.store_has_clock else None)
+        clock = world.now + self.skew if world.store_has_clock else None
+        return Reading.of(world.state, str(world.version), clock) if world.document else Reading(None, clock)
 
     async def write(self, state, version):
         world = self.world
@@ -99,13 +102,44 @@ class Link:
         return Stored(state, str(world.version))
 
 
+class Corporation:
+    """An upstream that signs with `issuer`, unless `fault` is an error to raise or a function that gives the answer."""
+
+    takes_ca_extensions = True
+
+    def __init__(self, world):
+        self.world, self.issuer = world, world.ca("corporate root")
+        self.fault, self.orders, self.signed = None, [], []
+
+    async def sign(self, order):
+        self.orders.append(order)
+        if isinstance(self.fault, Exception):
+            raise self.fault
+        answer = self.fault(order) if self.fault else self.answer(order)
+        self.signed.append(answer[0])
+        return answer
+
+    def answer(self, order, **options):
+        return sign_request(order.csr, self.issuer, **{"now": self.world.now, "life": order.lifetime} | options)
+
+
 class World:
     def __init__(self, **policy):
         self.now, self.policy = START, Policy(**policy)
         self.clock_error, self.store_has_clock = timedelta(0), True
         self.document, self.version, self.published = None, 0, {}
-        self.replicas, self.links = [], []
+        self.replicas, self.links, self.renewers = [], [], {}
+        self.upstream = UpstreamSettings("exec:corporation", Program("corporation"))
         self._loop = asyncio.new_event_loop()
+
+    @cached_property
+    def corporation(self):
+        return Corporation(self)
+
+    def add_upstream(self, **settings):
+        """Gives --upstream to the replicas that start from now on."""
+        self.upstream = replace(self.upstream, **settings)
+        self.policy = replace(self.policy, upstream=self.upstream.name)
 
     def close(self):
         self._loop.run_until_complete(self._loop.shutdown_default_executor())
@@ -137,12 +171,17 @@ class World:
         clocks = self.wall, lambda: self.now - START
         replica = Reconciler(self.links[at], Origin(published, **origin), self.policy, max_staleness, *clocks)
         self.replicas[at : at + 1] = [replica]
+        if self.policy.upstream:
+            asks = self.corporation, self.upstream, self.policy, self.wall
+            self.renewers[replica] = Renewer(self.links[at], replica, *asks)
         self.sync(replica)
         return replica
 
     def sync(self, *replicas):
         for replica in replicas or self.replicas:
             self.run(replica.sync())
+            if replica in self.renewers:
+                self.run(self.renewers[replica].look())
 
     def settle(self):
         """Long enough for a changed file to count."""

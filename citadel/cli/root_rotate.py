@@ -1,0 +1,265 @@
+"""`citadel root rotate`: finds the signer to move to, and says what the move will cost."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from cryptography import x509
+
+from citadel.ca import signer
+from citadel.cli.options import plain_option, with_option_groups
+from citadel.cli.root_change import Change, Procedure
+from citadel.cli.root_csr import FirstSignerOptions
+from citadel.cli.state_options import KeyStoreOption, NewKeyTypeOption, PassphraseOption, StateOptions, location_option
+from citadel.cli.terminal import plain
+from citadel.durations import format_time, utc_now
+from citadel.errors import CitadelError
+from citadel.pki.answers import Named
+from citadel.pki.certificates import name_of
+from citadel.pki.crl import Crls
+from citadel.pki.material import Material
+from citadel.store.base import load_document, started
+from citadel.store.inputs import load_certificates, load_material
+from citadel.store.locations import open_files
+from citadel.trust import renewal, requests, targets
+from citadel.trust.crossing import ONLY_AN_EMERGENCY
+from citadel.trust.needs import Need, NewRoot, Signed
+from citadel.trust.state import JOIN_KEY_BYTES, State, Target, Unstarted
+
+if TYPE_CHECKING:
+    from citadel.kube.client import Api
+
+_EMERGENCY = """\
+This is an emergency rotation. It breaks connections, and cannot be aborted.
+- Every other key is deleted and barred, and every join token stops working.
+- Stock clients go on trusting the old root until they renew or restart. Until all have, the mesh is split:
+  those with old certificates and those with new ones refuse each other.
+- To end that soon, restart in this order: istiod, ztunnel, gateways, workloads.
+- VMs must join again, with the new root and a new token.
+- A stolen intermediate stays valid under its root. It needs a new root, or a CRL from the old one.
+"""
+_EMERGENCY_UNDER_ONE_ROOT = """\
+This is an emergency rotation. It cannot be aborted.
+- Every join token stops working, and every other key is deleted and barred as soon as the new intermediate is here.
+- VMs must join again, with a new token.
+- Under the same root, no connection breaks. If the root is another, the mesh is split until every workload restarts.
+- The stolen intermediate stays valid until the CA above revokes it. Its serial is below.
+"""
+
+
+@dataclass(frozen=True)
+class RotateOptions:
+    """The flags that say which signer to move to, and how."""
+
+    to: Annotated[Any, location_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = (
+        None
+    )
+    signed: Annotated[
+        Path | None,
+        plain_option("--signed", "CITADEL_SIGNED", "The certificate for `citadel root csr`, with its chain.", "FILE"),
+    ] = None
+    roots: Annotated[
+        Path | None, plain_option("--roots", "CITADEL_ROOTS", "The roots to trust with --signed.", "FILE")
+    ] = None
+    passphrase_file: PassphraseOption = None
+    cross_cert: Annotated[
+        Path | None,
+        typer.Option("--cross-cert", envvar="CITADEL_CROSS_CERT", help="The new root, signed by the old one."),
+    ] = None
+    same_key: Annotated[
+        bool, typer.Option("--same-key", envvar="CITADEL_SAME_KEY", help="Renew the root with its own key.")
+    ] = False
+    self_signed: Annotated[
+        bool, plain_option("--self-signed", "CITADEL_SELF_SIGNED", "Leave a corporate root for a generated one.")
+    ] = False
+    emergency: Annotated[
+        bool, typer.Option("--emergency", envvar="CITADEL_EMERGENCY", help="Drop the old root now. This is an outage.")
+    ] = False
+    key_type: NewKeyTypeOption = None
+    key_store: KeyStoreOption = None
+
+    def __post_init__(self) -> None:
+        if self.same_key and (self.to or self.emergency):
+            raise CitadelError("--same-key keeps the present key, so it goes with neither --to nor --emergency")
+        if len(self.sources) > 1:
+            raise CitadelError(f"{' and '.join(self.sources)} each name the next signer: give only one")
+        if self.cross_cert and (not (self.to or self.signed) or self.emergency):
+            raise CitadelError(
+                "--cross-cert vouches for supplied files: give it with --to or --signed, and without --emergency"
+            )
+        if self.roots and not self.signed:
+            raise CitadelError("--roots goes with --signed: give that too")
+
+    @property
+    def sources(self) -> list[str]:
+        given = {
+            "--to": self.to,
+            "--signed": self.signed,
+            "--same-key": self.same_key,
+            "--self-signed": self.self_signed,
+        }
+        return [flag for flag, value in given.items() if value]
+
+    def check_allowed(self, state: State) -> None:
+        """Refuses what would leave a corporate root by accident, or what the replicas would undo."""
+        if self.sources and not self.emergency:
+            requests.check_no_upstream(state, self.sources[0])
+        if not self.sources and not state.policy.upstream and state.wanted.corporate:
+            raise CitadelError(
+                f"this mesh is under {name_of(state.wanted.authority.root)}, and no replica has --upstream. To renew, "
+                f"{requests.BY_HAND}{' --emergency' if self.emergency else ''}. To leave that root, pass --self-signed"
+            )
+
+    def need(self, state: State, now: datetime) -> Need:
+        """Returns what must be signed for a root of Citadel's own."""
+        if self.same_key:
+            return targets.renewal(state, now)
+        need = targets.successor(state, now)
+        return replace(need, key_type=self.key_type or need.key_type, key_store=self.key_store or need.key_store)
+
+    def cross(self) -> x509.Certificate | None:
+        return load_certificates(self.cross_cert)[0] if self.cross_cert else None
+
+    def answer(self, document: State | Unstarted, trust_domain: str) -> Material:
+        assert self.signed
+        answer, roots = (path and Named(str(path), load_certificates(path)) for path in (self.signed, self.roots))
+        assert answer
+        return _checked(requests.by_hand(document, answer, roots or None, trust_domain, utc_now()))
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    """One run of the command. Each way returns the change to store, or None after a dry run."""
+
+    state: State
+    options: RotateOptions
+    procedure: Procedure
+    join_key: bytes | None
+    """Set in an emergency."""
+
+    async def to_files(self, api: "Api | None") -> Change | None:
+        options, domain = self.options, self.state.policy.trust_domain
+        files = open_files(options.to, api)
+        material = await load_material(files, options.passphrase_file, domain, utc_now(), emergency=options.emergency)
+        target = targets.supplied_target(self.state, _checked(material), options.cross())
+        return self._proven(self._moving_to(target, material.key, material.crls), material)
+
+    def to_signed(self) -> Change | None:
+        material, cross = self.options.answer(self.state, self.state.policy.trust_domain), self.options.cross()
+
+        def change(state: State, now: datetime) -> State:
+            return requests.rotate_to_signed(state, material, now, cross=cross, emergency_join_key=self.join_key)
+
+        return self._proven(change, material)
+
+    def to_upstream(self) -> Change | None:
+        if self.options.key_type or self.options.key_store:
+            raise CitadelError("replicas make the key for an upstream: give --key-type and --key-store to them")
+
+        def change(state: State, now: datetime) -> State:
+            if not state.policy.upstream:
+                raise CitadelError("no replica has --upstream any more: look again, then try again")
+            return renewal.ask_in_emergency(state, self.join_key, now) if self.join_key else renewal.ask(state, now)
+
+        return change if self._agreed(change) else None
+
+    def to_own_root(self) -> Change | None:
+        def moving_to(root: Signed) -> Change:
+            same_key = self.options.same_key
+            return self._moving_to(
+                *targets.renewed_target(self.state, root) if same_key else targets.generated_target(root)
+            )
+
+        need = self.options.need(self.state, utc_now())
+        # A key that only this process has leaves nothing behind, so the plan can show the very root that is stored.
+        is_harmless = isinstance(need, NewRoot) and not need.key_store and not self.procedure.dry_run
+        shown = moving_to(signer.meet(need) if is_harmless else signer.rehearse(need))
+        if not self._agreed(shown):
+            return None
+        return shown if is_harmless else moving_to(signer.meet(need))
+
+    def _moving_to(self, target: Target, key: str, crls: Crls | None = None) -> Change:
+        if join_key := self.join_key:
+            return lambda state, now: targets.emergency(state, target, key, crls, join_key, now)
+        return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
+
+    def _proven(self, change: Change, material: Material) -> Change | None:
+        if not self._agreed(change):
+            return None
+        signer.prove_files(material, utc_now(), self.state.policy.trust_domain)
+        return change
+
+    def _agreed(self, change: Change) -> bool:
+        before, after = self.state, change(self.state, utc_now())
+        preface = _emergency(before, after) if self.join_key else _lost_key(before)
+        return self.procedure.agreed(before, after, _departure(before, after.wanted) + preface)
+
+
+@with_option_groups
+def rotate(where: StateOptions, options: RotateOptions, first: FirstSignerOptions, procedure: Procedure) -> None:
+    """Move to a new root or intermediate, with no failed handshake."""
+
+    async def main() -> None:
+        async with where.open() as (store, api):
+            document = await load_document(store)
+            if isinstance(document, Unstarted) and options.signed:
+                requests.check_no_upstream(document, "--signed")
+                material = options.answer(document, first.domain_of(document))
+                return await first.store_first(store, where.location, api, material, document, procedure)
+            state = started(store, document)
+            options.check_allowed(state)
+            rotation = _Rotation(
+                state, options, procedure, secrets.token_bytes(JOIN_KEY_BYTES) if options.emergency else None
+            )
+            if options.to:
+                change = await rotation.to_files(api)
+            elif options.signed:
+                change = rotation.to_signed()
+            else:
+                change = (
+                    rotation.to_upstream() if state.policy.upstream and not options.sources else rotation.to_own_root()
+                )
+            return await procedure.carry_out(store, state, change) if change else None
+
+    asyncio.run(main())
+
+
+def _checked(material: Material) -> Material:
+    signer.check_key_of(material.authority.signer, material.key)
+    for warning in (*material.damage, *material.warnings):
+        typer.echo(plain(f"warning: {warning}").plain, err=True)
+    return material
+
+
+def _emergency(before: State, after: State) -> str:
+    keeps_root = after.wanted.authority.root in before.newest.config.bundle and not after.wanted.authority.is_root
+    text = _EMERGENCY_UNDER_ONE_ROOT if keeps_root else _EMERGENCY
+    if before.request and before.request.key_id == after.wanted.authority.key_id:
+        made = format_time(before.request.made)
+        text += (
+            f"- The new key has been stored since {made}. If it may be stolen too, use `citadel root csr --new-key`.\n"
+        )
+    return text
+
+
+def _lost_key(state: State) -> str:
+    """Returns a warning if the present key is out of reach. It is no error, as replicas may reach its HSM."""
+    try:
+        signer.check_key_of(state.newest.config.authority.signer, state.signing_key)
+    except CitadelError as error:
+        return f"The present key is out of reach here: {error}.\nA safe rotation needs it; {ONLY_AN_EMERGENCY}.\n"
+    return ""
+
+
+def _departure(state: State, target: Target) -> str:
+    if state.wanted.generated or not target.generated:
+        return ""
+    return (
+        f"This leaves the root {name_of(state.wanted.authority.root)} for a new self-signed one.\n"
+        "Whatever trusts only that root, such as other clusters or the company's systems, will refuse this mesh.\n"
+        "To stay under it, get new CA files from its owner and run `citadel root rotate --to FILES`.\n\n"
+    )

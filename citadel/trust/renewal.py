@@ -1,0 +1,221 @@
+"""When replicas ask the upstream for an intermediate, which of them does, and what becomes of the answer.
+
+A renewal is claimed, given a key, answered, and taken up. Each of those steps is stored before the next, so any
+replica can carry on from there. A failure changes nothing but the renewal itself.
+"""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from citadel.durations import format_duration, format_time
+from citadel.errors import CitadelError
+from citadel.pki.answers import Named, read_answer, roots_in
+from citadel.pki.authority import Authority
+from citadel.pki.certificates import name_of
+from citadel.pki.paths import Certificates
+from citadel.pki.pem import BadFile
+from citadel.trust import requests
+from citadel.trust.clock import MAX_CLOCK_SKEW
+from citadel.trust.state import Document, Policy, Renewal, State, Unstarted
+from citadel.trust.stolen import stolen_after
+
+_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=2), timedelta(minutes=5)
+_UNDECIDED_PAUSE = timedelta(seconds=30)
+_SLOW_CLOCKS = timedelta(minutes=2)
+_MAX_PROBLEM = 1000
+
+
+def for_upstream(unstarted: Unstarted | None, policy: Policy) -> Unstarted:
+    """Returns what a replica with --upstream stores where there is no state."""
+    if unstarted and requests.upstream_of(unstarted) == policy.upstream:
+        return unstarted
+    return Unstarted(policy.trust_domain, renewal=Renewal(policy.upstream, "now"))
+
+
+def next_renewal(state: State) -> datetime | None:
+    """Returns when the upstream is next asked, if the wanted signer came from it."""
+    return state.wanted.renews_at if state.policy.upstream and state.wanted.upstream == state.policy.upstream else None
+
+
+def due(document: State | Unstarted, now: datetime) -> Renewal | None:
+    """Returns the renewal that is under way, or should be."""
+    if isinstance(document, Unstarted) or (document.renewal and document.renewal.upstream == document.policy.upstream):
+        return document.renewal
+    if not document.policy.upstream:
+        return None
+    if (at := next_renewal(document)) is None:
+        return Renewal(document.policy.upstream, "now")
+    return Renewal(document.policy.upstream, "scheduled") if now >= at else None
+
+
+def may_claim(document: State | Unstarted, upstream: str, term: timedelta, started: datetime, now: datetime) -> bool:
+    """A replica that `started` after the last failure does not wait out the pause, as its settings may mend it."""
+    renewal = due(document, now)
+    if renewal is None or renewal.upstream != upstream:
+        return False
+    if renewal == document.renewal and document.request and document.request.signed:
+        return False
+
+    def is_ahead(moment: datetime | None, at_most: timedelta) -> bool:
+        # A later one was written under a wrong clock, and must not hold the renewal up.
+        return moment is not None and now < moment <= now + at_most + MAX_CLOCK_SKEW
+
+    is_fresh = renewal.failed_at is not None and renewal.failed_at < started <= now and not renewal.undecided
+    return not is_ahead(renewal.claimed_until, term) and (is_fresh or not is_ahead(renewal.retry_at, _LONGEST_PAUSE))
+
+
+def claimed(document: Document, until: datetime, now: datetime) -> Document:
+    renewal = due(document, now)
+    assert renewal, "`may_claim` is asked first"
+    # A request that was made for someone else may have been signed by them, or be of a form that this one refuses.
+    request = document.request if renewal == document.renewal else None
+    return replace(document, request=request, renewal=replace(renewal, claimed_until=until))
+
+
+def order_name(document: State | Unstarted) -> str:
+    assert document.renewal
+    return f"citadel-{requests.pending(document).key_id[:16]}-{document.renewal.order}"
+
+
+def answered(document: Document, answer: Certificates, pinned: Certificates, policy: Policy, now: datetime) -> Document:
+    """Stores the upstream's answer if it can serve, and else the failure."""
+    assert document.renewal
+    request, named = requests.pending(document), Named("its answer", answer)
+    roots = Named("--upstream-roots", pinned or roots_in(named).certificates)
+    try:
+        if not roots.certificates:
+            raise BadFile("its answer has no root: supply that with --upstream-roots")
+        material = read_answer(named, roots, request.csr, request.key, policy.trust_domain, now)
+        _check_life(material.authority, policy, now)
+    except CitadelError as error:
+        return failed(document, str(error), policy, now, final=True)
+    document = replace(document, renewal=replace(document.renewal, claimed_until=None, retry_at=None, undecided=""))
+    return requests.with_signed(document, requests.with_known_roots(document, material))
+
+
+def undecided(document: Document, text: str, policy: Policy, now: datetime) -> Document:
+    assert document.renewal
+    retry_at = now + min(_UNDECIDED_PAUSE, _longest_pause(policy))
+    renewal = replace(document.renewal, claimed_until=None, retry_at=retry_at, undecided=text[:_MAX_PROBLEM])
+    return replace(document, renewal=renewal)
+
+
+def failed(document: Document, problem: str, policy: Policy, now: datetime, *, final: bool) -> Document:
+    """Stores a failure and when to try again. The key stays, so that failures do not fill an HSM with keys."""
+    before = document.renewal
+    assert before
+    renewal = replace(
+        before,
+        claimed_until=None,
+        retry_at=now + min(_FIRST_PAUSE * 2 ** min(before.failures, 10), _longest_pause(policy)),
+        order=before.order + final,
+        undecided="",
+        failures=before.failures + 1,
+        failed_at=now,
+        problem=problem[:_MAX_PROBLEM],
+    )
+    return replace(document, request=document.request and replace(document.request, signed=None), renewal=renewal)
+
+
+def is_ripe(document: State | Unstarted, now: datetime) -> bool:
+    """Whether an answer is stored, and may be taken up now."""
+    if not (document.request and document.request.signed):
+        return False
+    start = _start(document.request.signed)
+    if isinstance(document, State) and document.renewal and document.renewal.urgency == "scheduled":
+        # Some CAs do not backdate, and a peer with a slow clock would refuse what has only just begun.
+        lifetime = document.policy.lifetime
+        start = max(
+            start, min(start + min(_SLOW_CLOCKS, lifetime / 10), document.newest.config.authority.expiry - lifetime)
+        )
+    return now >= start
+
+
+def with_answer_taken(state: State, now: datetime) -> State:
+    """Wants the stored answer once it is ripe. A renewal from an upstream that is no longer named is dropped."""
+    renewal = state.renewal
+    if renewal and renewal.upstream != state.policy.upstream:
+        return _abandoned(state, renewal, now)
+    if not is_ripe(state, now):
+        return state
+    # The command that asked for an emergency has already replaced the join key.
+    join_key = state.join_key if renewal and renewal.urgency == "emergency" else None
+    try:
+        return requests.rotate_to_signed(
+            state, requests.signed_material(state), now, renewal=renewal, emergency_join_key=join_key
+        )
+    except CitadelError as error:
+        if renewal is None:
+            raise
+        return failed(state, f"its answer is refused: {error}", state.policy, now, final=True)
+
+
+def ask(state: State, now: datetime) -> State:
+    """Has the replicas renew at once, without waiting out a pause."""
+    renewal = due(state, now) or Renewal(state.policy.upstream, "now")
+    request = state.request if renewal == state.renewal else None
+    renewal = replace(renewal, urgency="emergency" if renewal.urgency == "emergency" else "now", retry_at=None)
+    return replace(state, request=request, renewal=renewal).noting(now, f"{renewal.upstream} is to be asked now")
+
+
+def ask_in_emergency(state: State, join_key: bytes, now: datetime) -> State:
+    """Starts again with a new key, as a pending one was in the state too. The present signer goes on meanwhile."""
+    request, upstream = state.request, state.policy.upstream
+    roots = (*state.newest.config.bundle, *state.wanted.authority.roots)
+    return replace(
+        state,
+        request=None,
+        renewal=Renewal(upstream, "emergency"),
+        join_key=join_key,
+        barred=(*state.barred, request.key_id) if request else state.barred,
+        stolen=stolen_after(state, roots, now),
+    ).noting(now, f"Emergency: join tokens stop working, and {upstream} is asked for a new intermediate")
+
+
+def renewal_problems(state: State, now: datetime) -> list[str]:
+    renewal, signer, policy = state.renewal, state.newest.config.authority, state.policy
+    left = (
+        f"the signer has {format_duration(signer.expiry - now)} left"
+        if now < signer.expiry
+        else "the signer has expired"
+    )
+    problems = []
+    if renewal and renewal.problem:
+        problems.append(f"asking {renewal.upstream} failed (attempt {renewal.failures}), and {left}: {renewal.problem}")
+    if renewal and renewal.urgency == "emergency":
+        problems.append(f"an emergency waits for {renewal.upstream}, and the stolen signer signs until it answers")
+    if state.wanted.upstream and not policy.upstream:
+        problems.append(f"no replica has --upstream, so nothing renews the intermediate, and {left}")
+    if (at := next_renewal(state)) and state.wanted.authority.expiry - at < policy.reach:
+        problems.append(
+            f"{name_of(state.wanted.authority.signer)} is so short-lived that a change of root could not finish before "
+            f"it expires: have the upstream grant {format_duration(2 * policy.reach)} or more"
+        )
+    return problems
+
+
+def _abandoned(state: State, renewal: Renewal, now: datetime) -> State:
+    """An emergency outlasts a change of upstream, since the stolen signer must still go."""
+    upstream = state.policy.upstream
+    if renewal.urgency != "emergency":
+        return replace(state, request=None, renewal=None).noting(now, f"{renewal.upstream} is no longer asked")
+    return replace(state, request=None, renewal=Renewal(upstream, "emergency")) if upstream else state
+
+
+def _check_life(authority: Authority, policy: Policy, now: datetime) -> None:
+    name = name_of(authority.signer)
+    if _start(authority) > now + MAX_CLOCK_SKEW:
+        raise BadFile(f"the path of {name} is not valid until {format_time(_start(authority))}: check both clocks")
+    if authority.expiry < now + policy.lifetime:
+        raise BadFile(
+            f"the path of {name} expires at {format_time(authority.expiry)}, within one leaf lifetime "
+            f"({format_duration(policy.lifetime)}): raise the upstream's limit, or renew the upstream's own certificate"
+        )
+
+
+def _start(authority: Authority) -> datetime:
+    return max(certificate.not_valid_before_utc for certificate in authority.path)
+
+
+def _longest_pause(policy: Policy) -> timedelta:
+    return max(_FIRST_PAUSE, min(_LONGEST_PAUSE, policy.lifetime / 10))
