@@ -8,11 +8,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from citadel.ca.signer import meet
+from citadel.ca.signer import make_request, meet
 from citadel.errors import CitadelError, Refusal
-from citadel.trust import holds, planner, rules, status, targets
+from citadel.pki.answers import Named
+from citadel.trust import holds, planner, renewal, requests, rules, status, targets
 from citadel.trust.clock import ClockCheck
-from tests.testbed.authorities import cross_certificate
+from citadel.upstream.base import Undecided
+from tests.testbed.authorities import cross_certificate, sign_request
 from tests.trust.world import DAY, HOUR, MINUTE, Holder, Mount, World
 
 REPLICAS = st.integers(0, 2)
@@ -21,6 +23,7 @@ SPANS = st.sampled_from(
 )
 FAULTS = st.sampled_from(["cut off", None, "read only", "replies lost"])
 CLOCK_ERRORS = st.sampled_from([365 * DAY, -2 * DAY, 2 * DAY, HOUR, -HOUR, 9 * 365 * DAY, 11 * 365 * DAY])
+UPSTREAM_FAULTS = st.sampled_from([None, None, None, CitadelError("sealed"), Undecided("approval")])
 LIFETIMES = st.sampled_from([HOUR, DAY, DAY, 5 * DAY])
 
 
@@ -42,7 +45,7 @@ class Mesh(RuleBasedStateMachine):
         self.finished = False
 
     @initialize(
-        origin=st.sampled_from(["generated", "root", "intermediate"]),
+        origin=st.sampled_from(["generated", "root", "intermediate", "upstream"]),
         staleness=st.sampled_from([10**6, 10]),
         fault=FAULTS,
         store_has_clock=st.sampled_from([False, False, True]),
@@ -51,12 +54,14 @@ class Mesh(RuleBasedStateMachine):
         world = self.world
         world.store_has_clock = store_has_clock
         self.options = {"max_staleness": staleness * MINUTE}
-        if origin != "generated":
+        if origin == "upstream":
+            world.add_upstream(lifetime=8 * DAY)
+        elif origin != "generated":
             root = self._outside_root()
             self.options["cacerts"] = Mount((root if origin == "root" else world.ca("first", root)).files())
         for _ in range(3):
             world.start(**self.options)
-        if origin != "generated":
+        if "cacerts" in self.options:
             self.istiod = world.replicas[0].snapshot.issuer
         self.link_changes(2, fault, 5 * DAY)
 
@@ -123,6 +128,37 @@ class Mesh(RuleBasedStateMachine):
         world.sync(world.replicas[first])
         self._everyone_issues(DAY)
 
+    @rule(fault=UPSTREAM_FAULTS, new_root=st.booleans(), asked=st.booleans())
+    def upstream_renews(self, fault, new_root, asked):
+        """The first time, this also moves the mesh to the upstream."""
+        world = self.world
+        world.corporation.fault = fault
+        if new_root:
+            world.corporation.issuer = self._outside_root()
+        if not world.policy.upstream:
+            self.options.pop("cacerts", None)
+            world.add_upstream(lifetime=8 * DAY)
+            self.replica_crashes(0), self.replica_crashes(1)
+        elif asked and world.state.policy.upstream:
+            world.change(renewal.ask)
+        world.settle()
+        self._everyone_issues(DAY)
+
+    @rule(same_root=st.booleans())
+    def operator_has_a_request_signed(self, same_root):
+        world = self.world
+        if world.state.policy.upstream:
+            return
+        request = make_request(requests.request_need(world.state, world.policy, world.now))
+        world.change(lambda state, now: requests.with_request(state, request, now))
+        ours = self.outside_roots.get(world.state.newest.config.authority.root)
+        chain = sign_request(request.csr, ours if ours and same_root else self._outside_root(), now=world.now)
+        material = requests.by_hand(world.state, Named("chain", chain), None, "cluster.local", world.now)
+        with suppress(CitadelError):
+            world.change(lambda state, now: requests.rotate_to_signed(state, material, now))
+        world.sync()
+        self._everyone_issues(DAY)
+
     @rule(first=REPLICAS)
     def operator_aborts(self, first):
         with suppress(CitadelError):
@@ -160,7 +196,8 @@ class Mesh(RuleBasedStateMachine):
         if self.world.document:
             state = self.world.state
             assert len(state.epochs) <= targets.MAX_EPOCHS + 4
-            assert len(state.keys) <= len(state.epochs) + 2
+            # Commands add keys, and only a replica that can write drops them.
+            assert len(state.keys) <= len(state.epochs) + 2 or any(each.problem for each in self.world.replicas)
             assert len(self.world.document) < 512 * 1024
 
     def teardown(self):
@@ -174,7 +211,7 @@ class Mesh(RuleBasedStateMachine):
         world, policy = self.world, self.world.policy
         for link in world.links:
             link.fault = None
-        self.istiod, world.policy = None, replace(policy, hold=False, publishing=False)
+        self.istiod, world.policy = None, replace(policy, hold=False, publishing=False, upstream="")
         for number in range(3):
             self.replica_crashes(number)
         while holds.oldest_held(world.state, world.now):
