@@ -33,6 +33,39 @@ ca:
   # Names by which clients reach the CA, beyond those of its Service.
   hostnames: []
 
+# A corporate CA that signs and renews Citadel's intermediate: see docs/corporate-root.md. Turn on at most one, by setting
+# vault.address, certManager.name or command.program.
+upstream:
+  # The life to ask for, at least twice ca.defaultTTL. The intermediate is renewed at half of what it gets.
+  ttl: 720h
+  timeout: 30s
+  # A ConfigMap whose root-cert.pem holds the only roots that the upstream may chain to.
+  rootsConfigMap: ""
+  vault:
+    address: ""
+    mount: pki
+    # The mount's default issuer if empty.
+    issuer: ""
+    namespace: ""
+    # A ConfigMap whose ca.crt verifies Vault's own certificate. The image's public roots do if this is empty.
+    caConfigMap: ""
+    # Log in by Kubernetes auth, in this role.
+    role: ""
+    authMount: kubernetes
+    # Empty gives Vault a token that the API server accepts too, which Vault needs if it has no reviewer token of its own.
+    # That token can read the signing key for ten minutes. If Vault does have one, set the role's audience here.
+    audience: ""
+    # In place of a role: a Secret whose key `token` holds a Vault token. Something else must keep that valid.
+    tokenSecret: ""
+  certManager:
+    # An Issuer must be in the release's namespace.
+    name: ""
+    kind: ClusterIssuer
+    group: cert-manager.io
+  command:
+    # A path in the image or in one of extraVolumes. The image has Python and no shell.
+    program: ""
+
 auth:
   # local or review.
   tokenCheck: local

@@ -11,10 +11,12 @@ from citadel.cli.options import ClusterOptions, Output, OutputOption, with_optio
 from citadel.cli.server_options import AuthOptions, HostnameOption, TrustBundleOption, parse_hostnames
 from citadel.cli.state_options import RootConfigMapOption, StateOptions, location_option
 from citadel.cli.terminal import plain, print_checks, print_json, say
+from citadel.cli.upstream_options import UpstreamOptions
 from citadel.diagnose.census import take_census
 from citadel.diagnose.doctor import Checkup, Finding
 from citadel.diagnose.explain import Diagnosis, diagnose
 from citadel.diagnose.heartbeat import check_replicas
+from citadel.diagnose.upstream import check_upstream, compare_upstreams
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.publish.objects import root_config_maps, trust_bundle
@@ -69,6 +71,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 def doctor(
     where: StateOptions,
     auth: AuthOptions,
+    upstream: UpstreamOptions,
     hostname: HostnameOption = None,
     root_configmap: RootConfigMapOption = "istio-ca-root-cert",
     cluster_trust_bundle: TrustBundleOption = False,
@@ -77,15 +80,28 @@ def doctor(
     """Compare the CA with the live mesh. Give the server's settings. It changes nothing, and exits 1 on a failure."""
     settings, hostnames = auth.settings(), parse_hostnames(hostname)
     roots = trust_bundle(RootNames().trust_bundle) if cluster_trust_bundle else root_config_maps(root_configmap)
+    asked = upstream.settings()
 
     async def examine() -> list[Finding]:
         async with where.open() as (store, api):
+            found = [await check_upstream(asked, api, where.location, settings.istio_namespace)] if asked else []
             if api is None:
+                if asked:  # Outside Kubernetes there is nothing else to compare.
+                    return found
                 raise CitadelError("the mesh is in a cluster: pass --kubeconfig FILE or --in-cluster")
             census = await take_census(api, settings.istio_namespace, roots)
-            state = await load(store)
-            findings = Checkup(census, state, settings, hostnames, roots, utc_now()).findings()
-            return [*findings, await check_replicas(api, settings.istio_namespace, state)]
+            try:
+                state = await load(store)
+            except CitadelError as error:
+                if asked:  # The upstream may be the reason why there is no state yet.
+                    return [*found, Finding("trust state", "failed", str(error))]
+                raise
+            return [
+                *Checkup(census, state, settings, hostnames, roots, utc_now()).findings(),
+                await check_replicas(api, settings.istio_namespace, state),
+                *found,
+                *compare_upstreams(asked, state.policy.upstream),
+            ]
 
     findings = asyncio.run(examine())
     passed = all(finding.verdict != "failed" for finding in findings)

@@ -24,6 +24,7 @@ EVERYTHING = {
     "nodeSelector": {"pool": "system"},
     "tolerations": [{"key": "system", "operator": "Exists"}],
 }
+VAULT = {"address": "https://vault.example", "role": "citadel"}
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,36 @@ def test_the_chart_passes_helms_lint_and_has_the_packages_version():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
 
 
-def test_every_variable_that_the_chart_sets_is_one_that_the_server_reads(pod):
+def variables(values):
+    (container,) = only(render(values=values), "Deployment")["spec"]["template"]["spec"]["containers"]
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
+
+
+@pytest.mark.parametrize("values", [EVERYTHING, {"upstream": {"vault": VAULT | {"issuer": "a", "namespace": "b"}}}])
+def test_every_variable_that_the_chart_sets_is_one_that_the_server_reads(values):
     read = {option.envvar for option in typer.main.get_command(build_app(["serve"])).commands["serve"].params}
-    assert {variable["name"] for variable in pod["spec"]["containers"][0]["env"]} - read == set()
+    assert set(variables(values)) - read == set()
+
+
+@pytest.mark.parametrize(
+    ("upstream", "name"),
+    [
+        ({"vault": VAULT | {"mount": None}, "ttl": None, "certManager": None, "command": None}, "vault:pki"),
+        ({"certManager": {"name": "a", "kind": "Issuer"}}, "cert-manager:Issuer/a"),
+        (
+            {"certManager": {"name": "a", "kind": "Pca", "group": "b.cert-manager.io"}},
+            "cert-manager:Pca.b.cert-manager.io/a",
+        ),
+        ({"command": {"program": "/opt/sign: it"}}, "exec:/opt/sign: it"),
+    ],
+)
+def test_each_upstream_is_named_to_the_server_with_the_default_lifetime(upstream, name):
+    found = variables({"upstream": upstream})
+    assert (found["CITADEL_UPSTREAM"], found["CITADEL_UPSTREAM_TTL"]) == (name, "720h")
+
+
+def test_without_an_upstream_vaults_variables_are_free_for_other_uses():
+    assert variables({"extraEnv": [{"name": "VAULT_ADDR", "value": "other"}]})["VAULT_ADDR"] == "other"
 
 
 def test_the_pods_stay_outside_the_mesh_whatever_labels_are_added(pod):
@@ -75,7 +103,7 @@ def test_added_containers_and_account_annotations_are_used_as_written():
 
 def test_the_chart_renders_without_the_values_that_an_upgrade_with_reuse_values_lacks():
     objects = render(
-        values={"initContainers": None, "extraContainers": None, "serviceAccount": None, "externalService": None}
+        values=dict.fromkeys(("initContainers", "extraContainers", "serviceAccount", "externalService", "upstream"))
     )
     assert "annotations" not in only(objects, "ServiceAccount")["metadata"]
 
@@ -163,6 +191,16 @@ def test_the_values_for_istios_charts_name_this_charts_service():
         ({"externalService": {"enabled": True, "type": "NodePort", "sourceRanges": ["::/0"]}}, "signingFrom too"),
         ({"replicas": 9, "autoscaling": {"enabled": True}}, "maxReplicas"),
         ({"auth": {"clientCertificates": True}, "service": {"port": 15013}}, "mtlsPort"),
+        ({"upstream": {"vault": VAULT, "command": {"program": "sign"}}}, "set only one of"),
+        ({"upstream": {"vault": {"role": "citadel"}}}, "without upstream.vault.address"),
+        ({"upstream": {"vault": VAULT | {"tokenSecret": "token"}}}, "one way to log in"),
+        ({"upstream": {"vault": VAULT | {"role": ""}}}, "one way to log in"),
+        ({"upstream": {"vault": VAULT | {"address": "http://vault.example"}}}, "address"),
+        ({"upstream": {"vault": VAULT, "ttl": "47h"}}, "below twice ca.defaultTTL"),
+        ({"upstream": {"vault": VAULT, "timeout": "5ms"}}, "1s or more"),
+        ({"upstream": {"vault": VAULT}, "ca": {"cacertsSecret": "files"}}, "both supply the signer"),
+        ({"upstream": {"certManager": {"name": "a", "kind": "Pca"}}}, "upstream.certManager.group"),
+        ({"upstream": {"rootsConfigMap": "roots"}}, "without an upstream"),
     ],
 )
 def test_a_mistaken_value_is_refused_by_name(values, named):

@@ -9,10 +9,12 @@ from cryptography import x509
 
 from tests.testbed.authorities import make_ca, openssl_accepts, pem
 from tests.testbed.ca import leaf_of, sign
+from tests.testbed.cert_manager import Issuer, install_crds
 from tests.testbed.chart import CHART, ChartPod, helm, render
 from tests.testbed.kube import Cluster, unique
 from tests.testbed.mesh import add_pod, certificates, istio_pod
 from tests.testbed.process import wait_for
+from tests.testbed.repeating import Repeating
 
 BUNDLE = "/apis/certificates.k8s.io/v1beta1/clustertrustbundles/istio.io:istiod-ca:root-cert"
 
@@ -52,6 +54,10 @@ class Release:
     def add_secret(self, name, files):
         data = {key: base64.b64encode(value).decode() for key, value in files.items()}
         path = f"/api/v1/namespaces/{self.namespace}/secrets"
+        self.cluster.request("POST", path, {"metadata": {"name": name}, "data": data})
+
+    def add_config_map(self, name, data):
+        path = f"/api/v1/namespaces/{self.namespace}/configmaps"
         self.cluster.request("POST", path, {"metadata": {"name": name}, "data": data})
 
     def config_map(self, name):
@@ -141,8 +147,7 @@ def test_an_ambient_install_does_all_its_work_and_uses_every_permission(release)
 def test_a_migration_install_adopts_istiods_root_and_uses_every_permission(release):
     theirs = make_ca("istiod")
     release.add_secret("istio-ca-secret", theirs.files())
-    config_map = {"metadata": {"name": release.roots_name}, "data": {"root-cert.pem": pem(theirs.certificate).decode()}}
-    release.cluster.request("POST", f"/api/v1/namespaces/{release.namespace}/configmaps", config_map)
+    release.add_config_map(release.roots_name, {"root-cert.pem": pem(theirs.certificate).decode()})
     files = ("values-migration.yaml", "values-openshift.yaml")
     with release.install(*files, istiod_signs=True, auth={"tokenCheck": "review"}) as ca:
         ca.first_bundle = pem(theirs.certificate)
@@ -177,3 +182,46 @@ def test_an_install_with_a_trust_bundle_outside_istiods_namespace_uses_every_per
         wait_for(lambda: release.cluster.get(istiod_tls)["data"] != before, "istiod-tls to follow the signer")
     # Admission asks for `attest` when a bundle that names a signer is written. It is no request, so it is not logged.
     assert release.unused_permissions() == {(None, "certificates.k8s.io", "signers", "istio.io/istiod-ca", "attest")}
+
+
+def upstream_finding(ca):
+    (found,) = (
+        each for each in json.loads(ca.run("doctor", "-o", "json").stdout)["checks"] if each["check"] == "upstream"
+    )
+    return found["verdict"], found["detail"]
+
+
+@pytest.mark.parametrize("login", ["an audience of Vault's own", "a token"])
+def test_an_install_under_vault_logs_in_with_the_volumes_and_permissions_that_it_is_given(release, vault, login):
+    cluster, mount = release.cluster, vault.mount_pki()
+    root, path = vault.new_root(mount, "corporate"), f"{mount}/root/sign-intermediate"
+    release.add_config_map("vault-ca", {"ca.crt": vault.ca_file.read_text()})
+    release.add_config_map("corporate", {"root-cert.pem": pem(root).decode()})
+    settings = {"address": vault.address, "mount": mount, "caConfigMap": "vault-ca"}
+    if login == "a token":
+        release.add_secret("vault", {"token": vault.token(path).encode()})
+        settings["tokenSecret"] = "vault"
+    else:
+        auth_mount = vault.trust_cluster(cluster, token_reviewer_jwt=cluster.admin_token)
+        vault.add_role(auth_mount, release.namespace, "citadel", path, audience="vault")
+        settings |= {"role": "citadel", "authMount": auth_mount, "audience": "vault"}
+    with release.install(upstream={"vault": settings, "rootsConfigMap": "corporate"}) as ca:
+        release.see_mended(release.config_map(release.roots_name), "root-cert.pem")
+        assert upstream_finding(ca) == ("ok", f"logged in at {vault.address}, and may sign under 'CN=corporate'")
+        assert (ca.bundle(), len(vault.signed(mount))) == (pem(root), 1)
+    assert all(allowed for allowed, *_ in release.requests())
+    restricted = cluster.create_namespace(labels={"pod-security.kubernetes.io/enforce": "restricted"})
+    add_pod(cluster, restricted, {"metadata": {"name": "citadel"}, "spec": ca.template["spec"]})
+
+
+def test_an_install_under_cert_manager_uses_every_permission_that_this_adds(release):
+    install_crds(release.cluster)
+    issuer = Issuer(release.cluster, release.namespace)
+    issuer.create("Issuer", "corporate")
+    upstream = {"certManager": {"kind": "Issuer", "name": "corporate"}}
+    with Repeating(issuer.sign_all, 0.2), release.install(upstream=upstream) as ca:
+        release.see_mended(release.config_map(release.roots_name), "root-cert.pem")
+        assert upstream_finding(ca)[1].endswith("; Issuer/corporate is ready")
+        ca.run("root", "rotate", "--yes")
+        wait_for(lambda: len(issuer.signed) == 2 and len(issuer.requests()) == 1, "a renewal")
+    assert [each for each in release.unused_permissions() if each[1] == "cert-manager.io"] == []

@@ -46,7 +46,7 @@ def dashboard_queries():
 
 
 class ChartPod(Ca):
-    """The installed Deployment's arguments, variables and account. Only its addresses are changed, to loopback."""
+    """The installed Deployment's arguments, variables and account. Only its addresses and mounts are moved."""
 
     def __init__(self, cluster, namespace, folder):
         super().__init__(folder, state="in the cluster")
@@ -62,6 +62,28 @@ class ChartPod(Ca):
             "CITADEL_LISTEN": self.address,
             "CITADEL_MONITORING": self.monitoring,
         }
+        volumes = {volume["name"]: volume for volume in self.template["spec"]["volumes"]}
+        for mount in self.container["volumeMounts"]:
+            if projected := volumes[mount["name"]].get("projected"):
+                (moved := self.folder / mount["name"]).mkdir(exist_ok=True)
+                for source in projected["sources"]:
+                    for name, data in self._projected(cluster, namespace, source).items():
+                        (moved / name).write_bytes(data)
+                self.env = {name: text.replace(mount["mountPath"], str(moved)) for name, text in self.env.items()}
+
+    def _projected(self, cluster, namespace, source):
+        """The files that one source of a projected volume gives."""
+        ((kind, spec),) = source.items()
+        if kind == "serviceAccountToken":
+            audiences = [spec["audience"]] if "audience" in spec else []
+            token = cluster.token(namespace, self.template["spec"]["serviceAccountName"], audiences=audiences)
+            return {spec["path"]: token.encode()}
+        if kind == "secret":
+            data = cluster.secret(namespace, spec["name"])
+        else:
+            texts = cluster.get(f"/api/v1/namespaces/{namespace}/configmaps/{spec['name']}")["data"]
+            data = {key: text.encode() for key, text in texts.items()}
+        return {item["path"]: data[item["key"]] for item in spec["items"]}
 
     def start(self, wait=True):
         self.process = Process([*self._command, *self.container["args"]], self.folder / "ca.log", self.env)

@@ -97,7 +97,11 @@ class Vault:
 
     def mount_pki(self, name=None):
         name = name or unique("pki")
-        self.request("POST", f"sys/mounts/{name}", {"type": "pki", "config": {"max_lease_ttl": "87600h"}})
+        self.request(
+            "POST",
+            f"sys/mounts/{name}",
+            {"type": "pki", "config": {"max_lease_ttl": "87600h", "default_lease_ttl": "1s"}},
+        )
         return name
 
     def new_root(self, mount, name, **options):
@@ -122,12 +126,12 @@ class Vault:
     def token(self, path):
         return self.request("POST", "auth/token/create", {"policies": [self.policy(path)]})["auth"]["client_token"]
 
-    def trust_cluster(self, cluster):
-        """Mounts Kubernetes auth with no reviewer token, so that Vault asks the API server as the caller."""
+    def trust_cluster(self, cluster, **options):
+        """Mounts Kubernetes auth. Unless it is given a reviewer token, Vault asks the API server as the caller."""
         mount = unique("kubernetes")
         self.request("POST", f"sys/auth/{mount}", {"type": "kubernetes"})
         config = {"kubernetes_host": cluster.url, "kubernetes_ca_cert": cluster.certificate_file.read_text()}
-        self.request("POST", f"auth/{mount}/config", config | {"disable_local_ca_jwt": True})
+        self.request("POST", f"auth/{mount}/config", config | {"disable_local_ca_jwt": True, **options})
         return mount
 
     def add_role(self, auth_mount, namespace, account, path, **options):

@@ -127,7 +127,7 @@ async def test_a_named_issuer_signs_though_it_is_not_the_default(vault, by_token
 
 
 async def test_vaults_warning_that_it_cut_the_lifetime_is_logged(vault, by_token, mount):
-    vault.request("POST", f"sys/mounts/{mount}/tune", {"max_lease_ttl": "48h", "default_lease_ttl": "48h"})
+    vault.request("POST", f"sys/mounts/{mount}/tune", {"max_lease_ttl": "48h"})
     with capture_logs() as lines:
         signer, _ = await VaultUpstream(by_token).sign(make_order())
     assert signer.not_valid_after_utc < utc_now() + timedelta(hours=49)

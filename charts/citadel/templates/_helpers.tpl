@@ -80,4 +80,5 @@ PILOT_ENABLE_CA_CRL: {{ not (empty .publish.crlConfigMap) }}
 PILOT_CRL_CONFIGMAP: {{ .publish.crlConfigMap | quote }}
 ISTIOD_CUSTOM_HOST: {{ join "," .publish.istiodHosts | quote }}
 {{- end }}
+{{- include "citadel.upstreamVariables" . }}
 {{- end }}

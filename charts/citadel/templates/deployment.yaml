@@ -1,4 +1,6 @@
 {{- include "citadel.checks" . -}}
+{{- include "citadel.upstreamChecks" . -}}
+{{- $upstreamFiles := include "citadel.upstreamFiles" . | trim -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -129,6 +131,11 @@ spec:
           volumeMounts:
             - name: tmp
               mountPath: /tmp
+            {{- if $upstreamFiles }}
+            - name: citadel-upstream
+              mountPath: {{ include "citadel.upstreamFolder" . }}
+              readOnly: true
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -139,6 +146,12 @@ spec:
         # In memory, because a remote cluster's client key passes through it.
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- with $upstreamFiles }}
+        - name: citadel-upstream
+          projected:
+            sources:
+              {{- . | nindent 14 }}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -8,6 +8,8 @@
 {{- if $publish.enabled }}
 {{- $written = compact (list (ternary "" .Values.mesh.rootConfigMap $publish.clusterTrustBundle) $publish.crlConfigMap) }}
 {{- end }}
+{{- $issuer := (include "citadel.upstream" . | fromYaml).certManager }}
+{{- $ownKind := ternary $issuer.kind "" (and (not (empty $issuer.name)) (eq $issuer.group "cert-manager.io")) }}
 {{- $clusterRole := printf "%s-in-%s" .Release.Name .Release.Namespace }}
 {{- $stateRole := printf "%s-state" .Release.Name }}
 {{- $meshRole := printf "%s-mesh" .Release.Name }}
@@ -74,6 +76,13 @@ rules:
     resourceNames: [istio.io/istiod-ca]
     verbs: [attest]
   {{- end }}
+  {{- if eq $ownKind "ClusterIssuer" }}
+  # `citadel doctor` reads whether the issuer is ready.
+  - apiGroups: [cert-manager.io]
+    resources: [clusterissuers]
+    resourceNames: [{{ $issuer.name | quote }}]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -95,6 +104,18 @@ rules:
     {{- $supplied := compact (list .Values.ca.cacertsSecret) | default (list "cacerts" "istio-ca-secret") }}
     resourceNames: {{ concat $supplied .Values.ca.readableSecrets | toJson }}
     verbs: [get]
+  {{- if $issuer.name }}
+  # Each renewal makes a request with a new name, and deletes the one before. Citadel cannot approve its own.
+  - apiGroups: [cert-manager.io]
+    resources: [certificaterequests]
+    verbs: [create, get, list, delete]
+  {{- end }}
+  {{- if eq $ownKind "Issuer" }}
+  - apiGroups: [cert-manager.io]
+    resources: [issuers]
+    resourceNames: [{{ $issuer.name | quote }}]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
