@@ -16,6 +16,7 @@ from citadel.pki.certificates import UNREADABLE, name_of
 from citadel.pki.crl import is_listed
 from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+from citadel.trust.revoked import is_revoked, revoked_leaves
 from citadel.trust.state import State
 from citadel.trust.stolen import unrevoked
 
@@ -65,6 +66,9 @@ def check_client_certificate(leaf: x509.Certificate, state: State, settings: Aut
         identity = SpiffeId.of(leaf)
     except InvalidIdentity as error:
         raise _unusable(error) from None
+    if is_revoked(state, leaf.serial_number):
+        detail = f"the certificate of {identity} with serial {leaf.serial_number:x} is revoked"
+        raise Unauthenticated("certificate_revoked", detail, _JOIN_AGAIN)
     for certificate in (leaf, *path):
         for crl in state.crls:
             serial = certificate.serial_number
@@ -91,7 +95,7 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
     if encoded := fields.get("chain") or fields.get("cert"):
         if check_client_certificate(_forwarded_leaf(encoded[0], now), state, settings, now) != identity:
             raise _bad_header("holds the certificate of another identity")
-    elif any(len(crl) for crl in state.crls):
+    elif any(len(crl) for crl in state.crls) or revoked_leaves(state):
         raise _bad_header("holds no certificate to check against the CRL")
     elif state.split_until and now < state.split_until:
         raise _bad_header("holds no certificate, and the gateway may still trust the root that an emergency dropped")

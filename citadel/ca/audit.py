@@ -2,13 +2,16 @@
 
 import structlog
 from cryptography import x509
+from cryptography.hazmat.primitives import hashes
 
 from citadel.auth.caller import Grant
 from citadel.durations import format_time
 from citadel.errors import Refusal, Unavailable
 from citadel.logs import audit_logger, log_problem
 from citadel.pki.certificates import fingerprint, name_of
+from citadel.pki.crl import number_of
 from citadel.trust.extra_roots import extra_root_problems
+from citadel.trust.revoked import revoked_leaves
 from citadel.trust.state import KeyRequest, State
 
 MAX_TEXT = 1000
@@ -29,6 +32,19 @@ def audit_signature(event: str, certificate: x509.Certificate, signer: str, **fi
 
 def audit_request(request: KeyRequest) -> None:
     _audit.info("requested", subject=request.csr.subject.rfc4514_string(), signer=request.key_id)
+
+
+def audit_crl(crl: x509.CertificateRevocationList, signer: str) -> None:
+    digest, until = crl.fingerprint(hashes.SHA256()).hex(), crl.next_update_utc and format_time(crl.next_update_utc)
+    _audit.info("crl", number=number_of(crl), entries=len(crl), not_after=until, signer=signer, fingerprint=digest)
+
+
+def _audit_revocations(before: State | None, state: State) -> None:
+    """Records each entry that is new to this replica, as a line of the history has no room for serials."""
+    known = {(leaf.serial, leaf.signer) for leaf in revoked_leaves(before)} if before else set()
+    for leaf in revoked_leaves(state):
+        if (leaf.serial, leaf.signer) not in known:
+            _audit.info("revoked", serial=f"{leaf.serial:x}", not_after=format_time(leaf.expires), signer=leaf.signer)
 
 
 def audit_refusal(refusal: Refusal, **fields: object) -> None:
@@ -57,6 +73,7 @@ def audit_changes(before: State | None, state: State) -> None:
     for event in state.history:
         if event not in known:
             _audit.info("trust", step=event.text, state=state.id, generation=state.generation)
+    _audit_revocations(before, state)
     wanted = state.wanted.authority
     if before and before.wanted.authority != wanted:
         audit_signature("wanted", wanted.signer, wanted.key_id, **about_certificate(wanted.signer))

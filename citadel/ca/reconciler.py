@@ -12,13 +12,14 @@ from functools import partial
 import structlog
 
 from citadel.ca.audit import audit_changes
-from citadel.ca.signer import Issuer, check_key_of, meet, meet_if_possible, prove_files
+from citadel.ca.signer import Issuer, check_key_of, meet, meet_if_possible, prove_files, sign_crl
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
 from citadel.store.base import Conflict, Reading, Store, Stored, update
 from citadel.store.inputs import Inputs
 from citadel.store.origin import Origin
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
+from citadel.trust.crl_planner import Outlook, plan_crls
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import lost_denials
 from citadel.trust.holds import check_same_mesh, with_policy
@@ -38,6 +39,7 @@ _PASS_SECONDS = 1.0
 _HORIZON_WAIT_SECONDS = 3.0
 _KEY_WAIT_SECONDS = 10.0
 _ROLLOUT = timedelta(minutes=5)
+_SHORTEST_ABSENCE = timedelta(seconds=5)
 _HSM_CHECK_INTERVAL = timedelta(seconds=10)
 
 
@@ -79,7 +81,7 @@ class Reconciler:
         self._max_staleness, self._clock, self._uptime = max_staleness, clock, uptime
         self._prove = partial(prove_files, trust_domain=policy.trust_domain)
         self.inputs = Inputs(
-            origin.cacerts, origin.passphrase_file, origin.extra_roots, policy.trust_domain, self._prove
+            origin.cacerts, origin.passphrase_file, origin.extra_roots, origin.crls, policy.trust_domain, self._prove
         )
         self.snapshot: Snapshot | None = None
         self.problem = ""
@@ -91,6 +93,7 @@ class Reconciler:
         self._unstarted: Unstarted | None = None
         self._unstored_after: str | None = None
         self._overruled_since: datetime | None = None
+        self._in_step_at: timedelta | None = None
         self._tried = clock()
         self._room_needed = timedelta(0)
         self._wake = asyncio.Event()
@@ -197,11 +200,13 @@ class Reconciler:
         if not self._clock_check.doubt:
             state = stamped(stored.state, raise_horizon(state, state.policy.lifetime, now), now)
         if state != stored.state or not self._introduced:
-            if (state.newest.config, state.keys) != (stored.state.newest.config, stored.state.keys):
+            if _signed_parts(state) != _signed_parts(stored.state):
                 self._unstored_after = stored.version
             stored = await self._write(state, stored)
             await self._use(stored.state, started)
         self._introduced = True
+        if not self._clock_check.doubt:
+            self._in_step_at = self._uptime()
         if insist:
             self._overruled_since = None
         self.inputs.stored()
@@ -272,11 +277,14 @@ class Reconciler:
 
     async def _planned(self, state: State, now: datetime) -> State:
         """Takes the steps that are due. If one fails, the present signer goes on and the cause is stored."""
-        problem = ""
+        problem, in_doubt = "", bool(self._clock_check.doubt)
+        absence = max(state.policy.margin / 2, _SHORTEST_ABSENCE)
+        was_away = self._in_step_at is None or self._uptime() - self._in_step_at > absence
         for step in (
             _with_proven_keys,
             with_answer_taken,
-            partial(_proven_plan, clock_in_doubt=bool(self._clock_check.doubt)),
+            partial(_with_own_crls, outlook=Outlook(self._max_staleness, in_doubt, was_away)),
+            partial(_proven_plan, clock_in_doubt=in_doubt),
         ):
             try:
                 async with asyncio.timeout(_KEY_WAIT_SECONDS):
@@ -332,6 +340,14 @@ def _proven_plan(state: State, now: datetime, *, clock_in_doubt: bool) -> State:
                 raise CitadelError(f"it needs the signer's key: {refusal.detail}; {ONLY_AN_EMERGENCY}") from None
             raise
     return planned
+
+
+def _with_own_crls(state: State, now: datetime, *, outlook: Outlook) -> State:
+    return until_met(partial(plan_crls, state, now, outlook), sign_crl)
+
+
+def _signed_parts(state: State) -> object:
+    return state.newest.config, state.keys, state.revocations.crls if state.revocations else ()
 
 
 def _with_proven_keys(state: State, now: datetime) -> State:

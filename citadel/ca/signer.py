@@ -4,12 +4,12 @@ A key may be in an HSM, so any function here may block. Only `Issuer.sign` witho
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from cryptography import x509
 
-from citadel.ca.audit import about_certificate, audit_request, audit_signature, check_audit_log
+from citadel.ca.audit import about_certificate, audit_crl, audit_request, audit_signature, check_audit_log
 from citadel.errors import CannotSign, Refusal
 from citadel.keys.manager import key_manager
 from citadel.pki.builders import (
@@ -17,6 +17,7 @@ from citadel.pki.builders import (
     LeafProfile,
     Validity,
     draft_copy,
+    draft_crl,
     draft_request,
     draft_root,
     intermediate_name,
@@ -25,13 +26,13 @@ from citadel.pki.builders import (
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import PrivateKey, PublicKey, check_key, generate_key, in_hsm, key_id, key_pem, signature_hash
-from citadel.pki.lint import Intent, Kind, lint, lint_leaf, lint_request
+from citadel.pki.lint import CrlIntent, Intent, Kind, lint, lint_crl, lint_leaf, lint_request
 from citadel.pki.material import Material
 from citadel.pki.names import host_name
 from citadel.pki.paths import InvalidPath, signer_path, verify_leaf
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.crossing import serving_chain
-from citadel.trust.needs import Copy, Need, NewRequest, Signed
+from citadel.trust.needs import Copy, Need, NewCrl, NewRequest, Signed
 from citadel.trust.state import KeyRequest, SigningConfig, State
 
 _THROW_AWAY_KEY = generate_key()
@@ -118,6 +119,22 @@ def meet_if_possible(need: Need) -> Signed | Refusal:
         return refusal
 
 
+def sign_crl(need: NewCrl) -> x509.CertificateRevocationList | Refusal:
+    """Lints a rehearsal, signs, audits and lints the result. A refusal is returned, as other signers may still sign."""
+    check_audit_log()
+    draft = draft_crl(need.issuer, need.number, need.entries, need.start, need.end)
+    intent = CrlIntent(issuer=need.issuer, number=need.number, serials=dict(need.entries), now=need.start)
+    try:
+        lint_crl(draft.sign(_THROW_AWAY_KEY, signature_hash(_THROW_AWAY_KEY)), intent)
+        key = _open(need.issuer_key, need.issuer)
+        crl = draft.sign(key, signature_hash(key))
+        audit_crl(crl, key_id(key.public_key()))
+        lint_crl(crl, intent)
+    except Refusal as refusal:
+        return refusal
+    return crl
+
+
 def rehearse(need: Need) -> Signed:
     """Meets a need for a plan that is only shown. No CA key signs, and none is made in an HSM."""
     if isinstance(need, Copy):
@@ -197,7 +214,8 @@ def _draft_ca(need: Need, issuer_key: PublicKey) -> tuple[Draft, Intent]:
     if isinstance(need, Copy):
         kind: Kind = "root" if need.root == need.issuer else "cross"
         intent = _intent(kind, need.issuer, check_key(need.root.public_key()), need.start, need.end, (), need.root)
-        return draft_copy(need.root, need.issuer, need.start, need.end), intent
+        draft = draft_copy(need.root, need.issuer, need.start, need.end, adds_crl_sign=need.adds_crl_sign)
+        return draft, replace(intent, adds_crl_sign=need.adds_crl_sign)
     name = root_name(issuer_key, need.trust_domain, need.start)
     intent = Intent(kind="root", issuer=name, public_key=issuer_key, now=need.start, latest_end=need.end)
     return draft_root(name, issuer_key, need.start, need.end), intent

@@ -26,6 +26,8 @@ COMMANDS = {
     "doctor": "diagnose",
     "certs": "certs",
     "deny": "deny",
+    "revoke": "revoke",
+    "crl": "revoke",
 }
 
 

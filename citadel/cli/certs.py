@@ -1,8 +1,9 @@
 """`citadel certs`."""
 
+import asyncio
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from itertools import chain, islice
@@ -30,8 +31,9 @@ from citadel.errors import CitadelError
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import gaps_between
 from citadel.ledger.queries import PAGE, Search, find
+from citadel.trust.revoked import revoked_leaves
 
-_HEADINGS = ("IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES")
+_HEADINGS = ("IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES", "REVOKED")
 
 
 def _filter(name: str, parse: Callable[[str], object], metavar: str, text: str) -> Any:
@@ -86,12 +88,13 @@ def certs(
     """List the certificates that were issued and are still valid, newest first."""
     search = filters.search(expired, utc_now())
     with ledger.open(where.location) as database:
+        revoked = asyncio.run(_revoked(where))
         gaps = gaps_between(database, search.since, search.until) if search.since or search.until else []
         found = find(database, search, limit + 1)
         shown = islice(found, limit)
         if output is Output.JSON:
-            _print_json(shown)
-        elif not _print_table(shown):
+            _print_json(shown, revoked)
+        elif not _print_table(shown, revoked):
             print("No valid certificate matches: --all shows expired ones." if search.valid_at else "Nothing matches.")
         has_more = next(found, None) is not None
     for gap in gaps:
@@ -100,19 +103,31 @@ def certs(
         print(f"warning: more match than the {limit} shown: narrow the search, or raise --limit", file=sys.stderr)
 
 
-def _print_json(entries: Iterator[Entry]) -> None:
+async def _revoked(where: StateOptions) -> dict[str, datetime]:
+    """Returns when each serial was revoked. A ledger can be read without the state, so that is only a warning."""
+    try:
+        async with where.open() as (store, _):
+            stored = (await store.read()).stored
+        return {f"{leaf.serial:x}": leaf.revoked for leaf in revoked_leaves(stored.state)} if stored else {}
+    except CitadelError as error:
+        print(f"warning: revoked certificates are not marked: {error}", file=sys.stderr)
+        return {}
+
+
+def _print_json(entries: Iterator[Entry], revoked: Mapping[str, datetime]) -> None:
     """Prints one array, an entry at a time."""
     before = "[\n"
     for entry in entries:
         fields = {**entry._asdict(), "issued_at": time_of(entry.issued_at), "expires_at": time_of(entry.expires_at)}
+        fields["revoked_at"] = revoked.get(entry.serial)
         print(before, indent(json.dumps(fields, indent=2, default=format_time), "  "), sep="", end="")
         before = ",\n"
     print("[]" if before == "[\n" else "\n]")
 
 
-def _print_table(entries: Iterator[Entry]) -> bool:
+def _print_table(entries: Iterator[Entry], revoked: Mapping[str, datetime]) -> bool:
     """Prints each entry on one line, however narrow the terminal, and says whether there was any."""
-    rows = map(_cells, entries)
+    rows = (_cells(entry, revoked.get(entry.serial)) for entry in entries)
     first = [list(_HEADINGS), *islice(rows, PAGE)]
     if len(first) == 1:
         return False
@@ -122,7 +137,8 @@ def _print_table(entries: Iterator[Entry]) -> bool:
     return True
 
 
-def _cells(entry: Entry) -> list[str]:
+def _cells(entry: Entry, revoked: datetime | None) -> list[str]:
     pod = entry.pod if entry.caller == entry.identity else f"via {entry.pod}"
-    times = (format_time(time_of(moment)) for moment in (entry.issued_at, entry.expires_at))
+    moments = time_of(entry.issued_at), time_of(entry.expires_at), revoked
+    times = (format_time(moment) if moment else "" for moment in moments)
     return [plain(cell).plain or "-" for cell in (entry.identity, pod, entry.node, entry.serial, entry.issuer, *times)]

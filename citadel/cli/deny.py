@@ -103,8 +103,7 @@ def add(
 ) -> None:
     """Stop new certificates. Those already issued stay valid, and this says until when."""
     kind, value = subject.chosen()
-    if len(reason) > MAX_REASON or not reason.isprintable():
-        raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
+    check_reason(reason)
     state, now, key = asyncio.run(where.load()), utc_now(), denial_key(kind, value)
     denial = Denial(kind, value, reason, now, expires)
     with_denial(state, denial, now)  # a full list is refused before the question
@@ -151,6 +150,11 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
         console.print(rows)
 
 
+def check_reason(reason: str) -> None:
+    if len(reason) > MAX_REASON or not reason.isprintable():
+        raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
+
+
 def _store(where: StateOptions, change: Callable[[State], State]) -> State:
     async def main() -> State:
         async with where.open() as (store, _):
@@ -165,6 +169,7 @@ def _print_bound(state: State) -> None:
     live = state.live(now)
     bound = max(now, *(epoch.horizon for epoch in live))
     say(f"Certificates already issued stay valid, until {when(bound, now)} at the latest.", "bold")
+    say("`citadel revoke` takes them back sooner.")
     if any(epoch.held for epoch in live):
         say("An epoch is held: neither this denial nor that date binds istiod or another CA with this root.", "red")
 

@@ -157,7 +157,9 @@ def parse_node(text: str) -> str:
 
 
 def parse_serial(text: str) -> str:
-    return _hex(text.strip().removeprefix("serial="), "a serial number").lstrip("0") or "0"
+    """OpenSSL wraps a long serial over lines, and Windows puts spaces between its octets and a mark before them."""
+    bare = re.sub(r"[\s\u200e]", "", text).removeprefix("serial=")
+    return _hex(bare, "a serial number").lstrip("0") or "0"
 
 
 def parse_fingerprint(text: str) -> str:

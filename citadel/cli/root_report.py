@@ -14,6 +14,7 @@ from citadel.trust import status
 from citadel.trust.renewal import next_renewal
 from citadel.trust.report import status_json
 from citadel.trust.requests import waiting_for
+from citadel.trust.revocation_status import revocation_summary
 from citadel.trust.state import State
 from citadel.trust.targets import renewal_time
 
@@ -41,6 +42,8 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
     if waiting := waiting_for(state):
         say(f"Pending: {waiting}", "yellow")
+    if summary := revocation_summary(state, now):
+        say(summary, "yellow")
     for warning in warnings:
         say(f"Warning: {warning}", "bold red")
 

@@ -71,7 +71,10 @@ class RotateOptions:
         typer.Option("--cross-cert", envvar="CITADEL_CROSS_CERT", help="The new root, signed by the old one."),
     ] = None
     same_key: Annotated[
-        bool, typer.Option("--same-key", envvar="CITADEL_SAME_KEY", help="Renew the root with its own key.")
+        bool,
+        typer.Option(
+            "--same-key", envvar="CITADEL_SAME_KEY", help="Renew the root with its own key, and with cRLSign."
+        ),
     ] = False
     self_signed: Annotated[
         bool, plain_option("--self-signed", "CITADEL_SELF_SIGNED", "Leave a corporate root for a generated one.")
@@ -117,7 +120,7 @@ class RotateOptions:
     def need(self, state: State, now: datetime) -> Need:
         """Returns what must be signed for a root of Citadel's own."""
         if self.same_key:
-            return targets.renewal(state, now)
+            return replace(targets.renewal(state, now), adds_crl_sign=True)
         need = targets.successor(state, now)
         return replace(need, key_type=self.key_type or need.key_type, key_store=self.key_store or need.key_store)
 

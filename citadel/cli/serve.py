@@ -81,6 +81,8 @@ def serve(
             # istiod must be restarted before a VM shows it a chain under a new root.
             hold=trust.hold_rotations or renews_by_certificate,
             publishing=publish is not None,
+            publish_revocations=publishing.publish_revocations,
+            crl_file=trust.crls is not None,
             root_lifetime=trust.root_ttl,
             key_type=trust.key_type,
             key_store=trust.key_store or "",
@@ -91,6 +93,7 @@ def serve(
         cacerts=trust.cacerts,
         passphrase_file=trust.passphrase_file,
         extra_roots=trust.extra_roots,
+        crls=trust.crls,
         new_root=trust.new_root,
         root_names=RootNames(auth_settings.istio_namespace, trust.root_configmap),
         auth=auth_settings,

@@ -244,6 +244,14 @@ class PublishOptions:
     crl_configmap: Annotated[
         str, plain_option("--crl-configmap", "PILOT_CRL_CONFIGMAP", "The ConfigMap that gives pods the CRLs.", "NAME")
     ] = "istio-ca-crl"
+    publish_revocations: Annotated[
+        bool,
+        plain_option(
+            "--publish-revocations",
+            "CITADEL_PUBLISH_REVOCATIONS",
+            "Put Citadel's own CRLs there too, while something is revoked. That breaks sidecars' TLS origination.",
+        ),
+    ] = False
     istiod_hosts: Annotated[
         str,
         plain_option(
@@ -253,6 +261,8 @@ class PublishOptions:
 
     def settings(self) -> PublishSettings | None:
         """Returns None unless --publish is given."""
+        if self.publish_revocations and not (self.publish and self.publish_crl):
+            raise CitadelError("--publish-revocations needs the CRL ConfigMaps: give --publish, and keep --publish-crl")
         if not self.publish:
             return None
         if not _OBJECT_NAME.fullmatch(self.crl_configmap):
@@ -313,6 +323,10 @@ class TrustOptions:
         typer.Option(
             "--extra-roots", envvar="CITADEL_EXTRA_ROOTS", help="A file of roots to trust but not sign under."
         ),
+    ] = None
+    crls: Annotated[
+        Path | None,
+        typer.Option("--crls", envvar="CITADEL_CRLS", help="A file of other CAs' CRLs, where there is no --cacerts."),
     ] = None
     new_root: Annotated[
         bool,

@@ -16,6 +16,8 @@ from citadel.pki.paths import Certificates, issued_by
 from citadel.publish.istiod import chain_in, hosts_of
 from citadel.publish.objects import Family, blocks_of
 from citadel.trust import status
+from citadel.trust.handout import Coverage
+from citadel.trust.revocation_status import stock_obstacles
 from citadel.trust.state import State
 
 Verdict: TypeAlias = Literal["ok", "warning", "failed"]
@@ -58,6 +60,7 @@ class Checkup:
             ("istiod", self._istiod(), "Citadel publishes" if self.state.policy.publishing else "istiod publishes"),
             ("revisions", self._revisions(), revisions),
             ("published roots", self._roots(), f"objects checked: {len(census.roots)}"),
+            ("revocation", self._revocation(), self._revocation_reach()),
             ("trust state", self._state(), status.phase(self.state, self.now)),
         ]
         return [
@@ -191,6 +194,23 @@ class Checkup:
             in_use = sorted(set(foreign) & set(needed))
             detail = f"{family.kind} {_some(in_use or foreign)}: lacks the CA's root, or has one that it does not trust"
             yield "failed" if in_use else "warning", detail, fix
+
+    def _revocation(self) -> _Problems:
+        """Warns of what could not be mended quickly in an incident, or stops what was asked for."""
+        coverage, publishes = Coverage(self.state, self.now), self.state.policy.publish_revocations
+        for obstacle in coverage.obstacles(stock=True) if publishes else coverage.signer_faults():
+            cause, _, fix = obstacle.rpartition(": ")
+            yield "warning", f"a revocation would not reach proxies: {cause or fix}", fix if cause else ""
+
+    def _revocation_reach(self) -> str:
+        verdicts = {
+            "Citadel's agents": Coverage(self.state, self.now).obstacles(stock=False),
+            "sidecars and ztunnels with peerCaCrl": stock_obstacles(self.state, self.now),
+        }
+        return ". ".join(
+            f"It would not reach {who}: {'; '.join(obstacles)}" if obstacles else f"It would reach {who}"
+            for who, obstacles in verdicts.items()
+        )
 
     def _state(self) -> _Problems:
         for warning in status.warnings(self.state, self.now):

@@ -1,4 +1,4 @@
-"""Drafts of every certificate that Citadel makes. A draft needs no private key: only the signer in `ca/` signs one."""
+"""Drafts of every certificate and CRL. A draft needs no private key: only the signer in `ca/` signs one."""
 
 import secrets
 from collections.abc import Sequence
@@ -135,7 +135,9 @@ def draft_root(name: x509.Name, key: PublicKey, start: datetime, end: datetime) 
     return _draft(name, name, key, [_IS_A_CA, _key_usage(ca=True), _subject_key(key)], start - _CA_BACKDATING, end)
 
 
-def draft_copy(root: x509.Certificate, issuer: x509.Certificate, start: datetime, end: datetime) -> Draft:
+def draft_copy(
+    root: x509.Certificate, issuer: x509.Certificate, start: datetime, end: datetime, *, adds_crl_sign: bool = False
+) -> Draft:
     """Drafts a root's renewal if it is its own issuer, and else a cross-certificate for it.
 
     The subject, key and key identifier stay, so that whatever the root signed verifies under the copy.
@@ -143,10 +145,43 @@ def draft_copy(root: x509.Certificate, issuer: x509.Certificate, start: datetime
     extensions = [each for each in root.extensions if isinstance(each.value, _OWN_EXTENSIONS)]
     if root.version is x509.Version.v1:  # The copy is of version 3, and must say that it is a CA.
         extensions = [_IS_A_CA]
+    if adds_crl_sign:
+        extensions = [_with_crl_sign(each) for each in extensions]
     if issuer != root:
-        derived = x509.SubjectKeyIdentifier.from_public_key(check_key(issuer.public_key()))
-        extensions.append(_authority_key(extension(issuer, x509.SubjectKeyIdentifier) or derived))
+        extensions.append(_key_of(issuer))
     return _draft(issuer.subject, root.subject, check_key(root.public_key()), extensions, start - _CA_BACKDATING, end)
+
+
+def draft_crl(
+    issuer: x509.Certificate, number: int, entries: Sequence[tuple[int, datetime]], start: datetime, end: datetime
+) -> x509.CertificateRevocationListBuilder:
+    """It is backdated, since Envoy refuses every peer under a CRL that has not begun."""
+    extensions = [_key_of(issuer), _extension(x509.CRLNumber(number), critical=False)]
+    revoked = [x509.RevokedCertificateBuilder(serial, date).build() for serial, date in entries]
+    builder = x509.CertificateRevocationListBuilder(issuer.subject, extensions=extensions, revoked_certificates=revoked)
+    return builder.last_update(start - _CA_BACKDATING).next_update(end)
+
+
+def _key_of(issuer: x509.Certificate) -> x509.Extension[x509.ExtensionType]:
+    derived = x509.SubjectKeyIdentifier.from_public_key(check_key(issuer.public_key()))
+    return _authority_key(extension(issuer, x509.SubjectKeyIdentifier) or derived)
+
+
+def _with_crl_sign(original: x509.Extension[x509.ExtensionType]) -> x509.Extension[x509.ExtensionType]:
+    if not isinstance(old := original.value, x509.KeyUsage):
+        return original
+    usage = x509.KeyUsage(
+        digital_signature=old.digital_signature,
+        content_commitment=old.content_commitment,
+        key_encipherment=old.key_encipherment,
+        data_encipherment=old.data_encipherment,
+        key_agreement=old.key_agreement,
+        key_cert_sign=old.key_cert_sign,
+        crl_sign=True,
+        encipher_only=old.key_agreement and old.encipher_only,
+        decipher_only=old.key_agreement and old.decipher_only,
+    )
+    return _extension(usage, critical=original.critical)
 
 
 def _draft(

@@ -1,6 +1,6 @@
-"""Checks the CRLs that an operator supplies, and whom they cover, as a proxy would."""
+"""Checks CRLs, and whom they cover, as a proxy would."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import lru_cache
 from itertools import pairwise
@@ -106,13 +106,31 @@ def is_listed(crl: x509.CertificateRevocationList, serial: int) -> bool:
     return crl.get_revoked_certificate_by_serial_number(serial) is not None
 
 
+def entries_of(crl: x509.CertificateRevocationList) -> Mapping[int, datetime]:
+    """Returns each listed serial, and when it was revoked."""
+    return _entries_of(crl.public_bytes(Encoding.DER))
+
+
+@lru_cache(maxsize=32)
+def _entries_of(der: bytes) -> Mapping[int, datetime]:
+    return {entry.serial_number: entry.revocation_date_utc for entry in x509.load_der_x509_crl(der)}
+
+
+def number_of(crl: x509.CertificateRevocationList) -> int:
+    return next((item.value.crl_number for item in crl.extensions if isinstance(item.value, x509.CRLNumber)), 0)
+
+
+def may_sign_crls(ca: x509.Certificate) -> bool:
+    usage = extension(ca, x509.KeyUsage)
+    return usage is None or usage.crl_sign
+
+
 def crls_pem(crls: Iterable[x509.CertificateRevocationList]) -> bytes:
     return b"".join(crl.public_bytes(Encoding.PEM) for crl in crls)
 
 
 def _gap(crls: Crls, ca: x509.Certificate) -> str | None:
-    usage = extension(ca, x509.KeyUsage)
-    if usage and not usage.crl_sign:
+    if not may_sign_crls(ca):
         return f"{name_of(ca)} may not sign CRLs, so Envoy would refuse its peers: have it reissued with cRLSign"
     faults = []
     for crl in crls:

@@ -1,13 +1,13 @@
-"""Checks a certificate that was built against what its signer meant to sign.
+"""Checks a certificate or CRL that was built against what its signer meant to sign.
 
 It shares no code with the builders, so that one mistake cannot be in both. No rule looks at the signature, so a
 rehearsal that a throw-away key signed gets the same verdict as the real certificate. "X509-SVID" is the SPIFFE
 specification of that name.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from cryptography import x509
@@ -43,8 +43,20 @@ class Intent:
     """A leaf's subject alternative names, in order."""
     original: x509.Certificate | None = None
     """The CA certificate that a renewal or a cross-certificate copies."""
+    adds_crl_sign: bool = False
+    """The copy is to have cRLSign, whether or not the original has."""
     now: datetime
     latest_end: datetime
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CrlIntent:
+    """The CRL that the signer means to sign."""
+
+    issuer: x509.Certificate
+    number: int
+    serials: Collection[int]
+    now: datetime
 
 
 class Rule(NamedTuple):
@@ -71,6 +83,13 @@ def lint_request(csr: x509.CertificateSigningRequest, subject: x509.Name, public
     asks_only_to_be_a_ca = all(isinstance(each.value, x509.BasicConstraints | x509.KeyUsage) for each in csr.extensions)
     if not (subject.rdns and (csr.subject, csr.public_key()) == (subject, public_key) and asks_only_to_be_a_ca):
         raise CannotSign("lint_failed", "the CSR is not the one that was meant", "report this as a fault in Citadel")
+
+
+def lint_crl(crl: x509.CertificateRevocationList, intent: CrlIntent) -> None:
+    """Runs every rule for a CRL, and raises `CannotSign` with the names of those that fail."""
+    if failed := [f"{name} ({source})" for name, source, holds in CRL_RULES if not holds(crl, intent)]:
+        detail = f"the CRL breaks these rules: {', '.join(failed)}"
+        raise CannotSign("lint_failed", detail, "report this as a fault in Citadel")
 
 
 def _enforce(rules: Sequence[Rule], certificate: x509.Certificate, intent: Intent) -> None:
@@ -196,6 +215,48 @@ def _keeps(kind: type[x509.ExtensionType]) -> Callable[[x509.Certificate, Intent
     return holds
 
 
+def _keeps_key_usage(copy: x509.Certificate, intent: Intent) -> bool:
+    before = _value(intent.original, x509.KeyUsage) if intent.original else None
+    if not (intent.adds_crl_sign and before):
+        return _keeps(x509.KeyUsage)(copy, intent)
+    after = _value(copy, x509.KeyUsage)
+    others = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
+    return bool(after and after.crl_sign and all(getattr(after, use) == getattr(before, use) for use in others))
+
+
+def _has_its_number(crl: x509.CertificateRevocationList, intent: CrlIntent) -> bool:
+    return x509.CRLNumber(intent.number) in [each.value for each in crl.extensions] and intent.number < 1 << 159
+
+
+def _names_its_signers_key(crl: x509.CertificateRevocationList, intent: CrlIntent) -> bool:
+    own = _value(intent.issuer, x509.SubjectKeyIdentifier)
+    return any(
+        isinstance(named := each.value, x509.AuthorityKeyIdentifier)
+        and named == x509.AuthorityKeyIdentifier(own.digest if own else named.key_identifier or b"", None, None)
+        for each in crl.extensions
+    )
+
+
+def _is_a_whole_crl(crl: x509.CertificateRevocationList, _: CrlIntent) -> bool:
+    known = all(isinstance(each.value, x509.CRLNumber | x509.AuthorityKeyIdentifier) for each in crl.extensions)
+    return known and not any(each.critical for each in crl.extensions) and not any(entry.extensions for entry in crl)
+
+
+def _spans_its_signer(crl: x509.CertificateRevocationList, intent: CrlIntent) -> bool:
+    """A proxy with a slow clock must find it begun, and no outage of the CA may see it end."""
+    is_backdated = crl.last_update_utc <= intent.now - timedelta(minutes=5)
+    return is_backdated and crl.next_update_utc == intent.issuer.not_valid_after_utc
+
+
+def _lists_its_serials(crl: x509.CertificateRevocationList, intent: CrlIntent) -> bool:
+    return sorted(entry.serial_number for entry in crl) == sorted(intent.serials)
+
+
+def _may_be_signed(_: x509.CertificateRevocationList, intent: CrlIntent) -> bool:
+    usage = _value(intent.issuer, x509.KeyUsage)
+    return usage is None or usage.crl_sign
+
+
 _LEAVES: tuple[Kind, ...] = ("workload", "server")
 _CAS: tuple[Kind, ...] = ("root", "cross")
 _ALL = _LEAVES + _CAS
@@ -224,6 +285,17 @@ RULES = (
     Rule("same-ca", "RFC 5280 4.1.2.6, 4.2.1.2", _CAS, _is_the_same_ca),
     Rule("copy-path-length", "RFC 5280 4.2.1.9", _CAS, _keeps_path_length),
     Rule("copy-name-constraints", "RFC 5280 4.2.1.10", _CAS, _keeps(x509.NameConstraints)),
-    Rule("copy-key-usage", "RFC 5280 4.2.1.3", _CAS, _keeps(x509.KeyUsage)),
+    Rule("copy-key-usage", "RFC 5280 4.2.1.3", _CAS, _keeps_key_usage),
     Rule("copy-purposes", "RFC 5280 4.2.1.12", _CAS, _keeps(x509.ExtendedKeyUsage)),
+)
+CRL_RULES: tuple[tuple[str, str, Callable[[x509.CertificateRevocationList, CrlIntent], bool]], ...] = (
+    # The version is the first field, after a header of 2 to 5 octets. The value 1 means version 2.
+    ("crl-version", "RFC 5280 5.1.2.1", lambda crl, _: b"\x02\x01\x01\x30" in crl.tbs_certlist_bytes[2:9]),
+    ("crl-issuer", "RFC 5280 5.1.2.3", lambda crl, to: crl.issuer.public_bytes() == to.issuer.subject.public_bytes()),
+    ("crl-dates", "RFC 5280 5.1.2.4, 5.1.2.5", _spans_its_signer),
+    ("crl-entries", "RFC 5280 5.1.2.6", _lists_its_serials),
+    ("crl-authority-key-id", "RFC 5280 5.2.1", _names_its_signers_key),
+    ("crl-number", "RFC 5280 5.2.3", _has_its_number),
+    ("crl-extensions", "RFC 5280 5.2, 5.3", _is_a_whole_crl),
+    ("crl-signer", "RFC 5280 4.2.1.3", _may_be_signed),
 )

@@ -13,7 +13,7 @@ from citadel.pki.crl import crls_pem
 from citadel.publish.objects import Desired, Family, crl_config_maps, takes_config_maps
 from citadel.publish.settings import PublishSettings
 from citadel.publish.writer import Survey, Writer
-from citadel.trust.revocation import crls_in_force
+from citadel.trust.handout import crls_to_publish
 from citadel.trust.state import State
 
 # An older cache is no proof that the objects in it are current.
@@ -66,7 +66,7 @@ class Destination:
     def _desired(self, family: Family, state: State) -> Desired:
         # Withdrawn CRLs leave an empty file, as with istiod: pilot-agent tells Envoy of the file only if it exists.
         is_roots = family == self._scope.roots
-        contents = certificates_pem(state.newest.config.bundle) if is_roots else crls_pem(crls_in_force(state))
+        contents = certificates_pem(state.newest.config.bundle) if is_roots else crls_pem(crls_to_publish(state))
         return Desired(family, {family.keys[0]: contents.decode()}, state.id, state.generation)
 
     def _namespaces_of(self, family: Family) -> list[str]:

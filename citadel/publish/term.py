@@ -20,8 +20,8 @@ from citadel.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, is
 from citadel.publish.objects import Desired, Observed
 from citadel.publish.remotes import Lag, Remotes, Source
 from citadel.publish.writer import BATCH, Survey, Writer, summary
+from citadel.trust.handout import crls_to_publish
 from citadel.trust.holds import mark_published, mark_unpublished
-from citadel.trust.revocation import crls_in_force
 from citadel.trust.state import State
 
 log = structlog.get_logger()
@@ -146,7 +146,8 @@ class Term:
         def confirmed(latest: State) -> State:
             return mark_published(latest, state.newest.number, utc_now()) if _publish_alike(state, latest) else latest
 
-        if state.publication_problem or any(epoch.published for epoch in state.epochs):
+        awaited = state.revocations and state.revocations.unpublished
+        if awaited or state.publication_problem or any(epoch.published for epoch in state.epochs):
             await self._reconciler.update(confirmed)
 
     async def _report(self, state: State, problems: list[str], remote: Lag) -> None:
@@ -169,7 +170,7 @@ class Term:
 
 def _publish_alike(one: State, other: State) -> bool:
     def sources(state: State) -> tuple[object, ...]:
-        newest = state.newest
-        return state.id, state.policy.publishing, newest.number, newest.config, state.bridges, crls_in_force(state)
+        newest, crls = state.newest, (crls_to_publish(state), state.revocations and state.revocations.announced)
+        return state.id, state.policy.publishing, newest.number, newest.config, state.bridges, crls
 
     return one is other or sources(one) == sources(other)

@@ -19,6 +19,7 @@ from citadel.trust import status
 from citadel.trust.renewal import next_renewal
 from citadel.trust.requests import upstream_of
 from citadel.trust.revocation import crl_problems
+from citadel.trust.revocation_status import count_revoked, revocation_problems
 from citadel.trust.state import State, Unstarted
 from citadel.trust.stolen import unrevoked
 
@@ -139,6 +140,9 @@ def _expiries(state: State, now: datetime) -> Iterator[Metric]:
     yield each
     yield _gauge("stolen_intermediates", "Dropped in an emergency, and still accepted.", len(unrevoked(state, now)))
     yield _gauge("crl_problems", "Supplied CRLs that have expired or are withheld.", len(crl_problems(state, now)))
+    yield _gauge("revoked_certificates", "Revoked leaves that have not expired.", count_revoked(state, now))
+    problems = revocation_problems(state, now)
+    yield _gauge("revocation_problems", "Reasons why a revocation does not reach proxies.", len(problems))
 
 
 def _rotation(state: State, now: datetime) -> Iterator[Metric]:

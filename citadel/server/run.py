@@ -21,12 +21,14 @@ from citadel.ca.reconciler import Reconciler
 from citadel.ca.renewer import Renewer
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
+from citadel.ledger.location import locate
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
 from citadel.pki.keys import in_hsm
 from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
 from citadel.server.listener import listening
+from citadel.server.lookups import Lookups
 from citadel.server.metrics import RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.scheduler import Scheduler, next_step
@@ -60,6 +62,7 @@ class ServerSettings:
     cacerts: Location | None = None
     passphrase_file: Path | None = None
     extra_roots: Path | None = None
+    crls: Path | None = None
     new_root: bool = False
     root_names: RootNames = field(default_factory=RootNames)
     auth: AuthSettings = field(default_factory=AuthSettings)
@@ -80,6 +83,8 @@ class ServerSettings:
                 f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
                 f"MAX_WORKLOAD_CERT_TTL ({format_duration(self.max_lifetime)})"
             )
+        if self.crls and self.cacerts:
+            raise CitadelError("--crls and --cacerts both supply CRLs: put them in ca-crl.pem among the CA files")
         if self.upstream and self.cacerts:
             raise CitadelError("--upstream and --cacerts both supply the signer: leave --cacerts out to move upstream")
         # An intermediate is replaced at half of its life, and the other half must hold a leaf.
@@ -156,6 +161,8 @@ async def running_ca(
             reconciler.current(utc_now())
         await enter(background(reconciler.run(), _keep_up(reconciler, own, checks, unready)))
         await own.first()
+        lookups = Lookups(reconciler, locate(settings.ledger.choice, settings.state), settings.auth.max_staleness)
+        await enter(background(lookups.run()))
 
         issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime, next_step)
         scheduler = Scheduler(settings.max_calls, partial(_signs_in_hsm, reconciler))
@@ -209,6 +216,7 @@ def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:
         cacerts=open_files(settings.cacerts, api) if settings.cacerts else None,
         passphrase_file=settings.passphrase_file,
         extra_roots=settings.extra_roots,
+        crls=settings.crls,
         new_root=settings.new_root,
     )
     return Reconciler(open_store(settings.state, api), origin, settings.policy, settings.auth.max_staleness)

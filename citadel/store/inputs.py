@@ -1,4 +1,4 @@
-"""What operators supply to a replica: --cacerts and --extra-roots.
+"""What operators supply to a replica: --cacerts, --extra-roots and --crls.
 
 The files are read again on every pass and compared by content, which notices every way of replacing them.
 """
@@ -15,13 +15,15 @@ import structlog
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.files import read_file, read_secret
-from citadel.pki.material import Material, read_material
+from citadel.pki.crl import Crls
+from citadel.pki.material import CRL_FILE, Material, read_material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
-from citadel.pki.pem import BadFile, read_certificates
+from citadel.pki.pem import BadFile, read_certificates, read_crls
 from citadel.store.base import Files
 from citadel.tasks import off_loop
 from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
+from citadel.trust.revocation import with_crls
 from citadel.trust.state import Offer, State, Target
 from citadel.trust.targets import with_offer
 
@@ -57,6 +59,7 @@ class Inputs:
         cacerts: Files | None,
         passphrase_file: Path | None,
         extra_roots: Path | None,
+        crls: Path | None,
         trust_domain: str,
         prove: Prove,
     ) -> None:
@@ -73,7 +76,11 @@ class Inputs:
                 return material
 
             self._cacerts = _Watched("--cacerts", partial(_read_ca_files, cacerts, passphrase_file), parse)
-        self._watched = [watched for watched in (self._extra_roots, self._cacerts) if watched]
+        self._crls: _Watched[bytes, Crls] | None = None
+        if crls:
+            read = partial(off_loop, crls, partial(read_file, crls))
+            self._crls = _Watched("--crls", read, lambda data, _: read_crls(str(crls), data))
+        self._watched = [watched for watched in (self._extra_roots, self._cacerts, self._crls) if watched]
         self._has_extra_roots = extra_roots is not None
         self._first = True
         self._refused_under: Target | None = None
@@ -82,6 +89,7 @@ class Inputs:
         return {
             "cacerts": bool(self._cacerts and self._cacerts.problem),
             "extra-roots": bool(self._extra_roots.problem),
+            **({"crls": bool(self._crls.problem)} if self._crls else {}),
         }
 
     async def read(self, now: datetime) -> None:
@@ -96,7 +104,15 @@ class Inputs:
 
     def apply(self, state: State, now: datetime, *, insist: bool) -> State:
         """Applies what this replica has seen change, and no more, so that two with different mounts take no turns."""
-        roots, cacerts = self._extra_roots, self._cacerts
+        roots, cacerts, crls = self._extra_roots, self._cacerts, self._crls
+        # Refused CRLs are tried again: one may list a signer that an emergency is about to drop.
+        if crls and crls.value is not None and (crls.is_news or crls.problem or insist):
+            try:
+                state = with_crls(state, crls.value, now)
+                crls.is_news, crls.problem = True, ""
+            except CitadelError as error:
+                if (problem := str(error).replace(CRL_FILE, "--crls")) != crls.problem:
+                    crls.reject(CitadelError(problem))
         # Refused roots are tried again, as what stood in their way may have gone: a missing CRL, or a namesake.
         if roots.value is not None and (roots.is_news or roots.problem or insist):
             try:

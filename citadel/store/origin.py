@@ -34,6 +34,7 @@ class Origin:
     passphrase_file: Path | None = None
     extra_roots: Path | None = None
     new_root: bool = False
+    crls: Path | None = None
 
     async def first_state(
         self, policy: Policy, unstarted: Unstarted | None, meet: Callable[[Need], Signed], prove: Prove, now: datetime

@@ -9,8 +9,10 @@ import base64
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
-from datetime import datetime, timedelta
+from dataclasses import fields as fields_of
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
+from math import ceil
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from cryptography import x509
@@ -30,9 +32,12 @@ from citadel.trust.state import (
     Epoch,
     Event,
     KeyRequest,
+    Lookup,
     Offer,
     Policy,
     Renewal,
+    Revocations,
+    RevokedLeaf,
     SigningConfig,
     State,
     Target,
@@ -44,6 +49,7 @@ FORMAT = 2
 """The latest format that this release reads."""
 MAX_BYTES = 16 << 20
 _ROOM = (1024 - 256 - 64) * 1024  # a Secret, less a full deny list and the history
+_CRL_ENTRY_BYTES, _EMPTY_CRL_BYTES = 55, 2048
 REPLACING = (
     "keep the replicas running, copy it and delete it, and a replica writes its own back; "
     "only if none does, use `citadel root restore`"
@@ -93,6 +99,7 @@ def _encode_state(state: State) -> dict[str, object]:
             "key_store": policy.key_store,
             **_if_set(aliases=policy.aliases, node_proxies=policy.node_proxies, server_names=policy.server_names),
             **_if_set(upstream=policy.upstream),
+            **_if_set(publish_revocations=policy.publish_revocations, crl_file=policy.crl_file),
         },
         "wanted": _encode_target(state.wanted),
         "previous": _maybe(_encode_target, state.previous),
@@ -138,9 +145,19 @@ def check_room(state: State) -> State:
         *state.newest.config.bundle,
         *state.extra_roots,
     )
-    if len(encode(replace(state, denials=()))) + 3 * len(certificates_pem(roots)) > _ROOM:
+    bare = replace(state, denials=(), revocations=state.revocations and replace(state.revocations, crls=()))
+    if len(encode(bare)) + _own_crl_bytes(state) + 3 * len(certificates_pem(roots)) > _ROOM:
         raise CitadelError("the trust state would outgrow its limit of 1 MiB: supply fewer roots, or shorter CRLs")
     return state
+
+
+def _own_crl_bytes(state: State) -> int:
+    """The most that Citadel's CRLs will take once they are signed. Each repeats the one supplied for its signer."""
+    if not state.revocations:
+        return 0
+    signers = {each.signer.subject for each in (state.wanted.authority, *(e.config.authority for e in state.epochs))}
+    repeated = sum(len(crl) for crl in state.crls if crl.issuer in signers)
+    return _CRL_ENTRY_BYTES * (len(state.revocations.leaves) + repeated) + _EMPTY_CRL_BYTES * (len(state.keys) + 1)
 
 
 def _if_set(**fields: object) -> dict[str, object]:
@@ -188,6 +205,8 @@ def _decode_state(document: Any) -> State:
             key_type=policy["key_type"],
             key_store=_text(policy["key_store"]),
             node_proxies=_typed(bool, policy.get("node_proxies", False)),
+            publish_revocations=_typed(bool, policy.get("publish_revocations", False)),
+            crl_file=_typed(bool, policy.get("crl_file", False)),
             server_names=_each(_text, policy.get("server_names", [])),
             upstream=_text(policy.get("upstream", "")),
         ),
@@ -313,6 +332,49 @@ def _decode_signer(fields: Any) -> tuple[Authority, x509.Certificate | None]:
     return authority, next(iter(_certificates(fields["cross"])), None)
 
 
+def _encode_revocations(record: Revocations) -> dict[str, object]:
+    plain = {field.name: getattr(record, field.name) for field in fields_of(record)}
+    return plain | {
+        # A line for each leaf takes half the room of an object.
+        "leaves": [
+            f"{leaf.serial:x} {leaf.signer} {leaf.revoked.timestamp():.0f} {ceil(leaf.expires.timestamp())}"
+            for leaf in record.leaves
+        ],
+        "lookups": [asdict(lookup) for lookup in record.lookups],
+        "crls": crls_pem(record.crls).decode(),
+    }
+
+
+def _decode_revocations(record: Any) -> Revocations:
+    return Revocations(
+        judged=_time(record["judged"]),
+        leaves=_each(_decode_revoked_leaf, record["leaves"]),
+        lookups=_each(_decode_lookup, record["lookups"]),
+        crls=parse_crls(record["crls"].encode()),
+        sole_issuer=_each(_text, record["sole_issuer"]),
+        withdrawn=_typed(bool, record["withdrawn"]),
+        announced=_text(record["announced"]),
+        settles=_maybe(_time, record["settles"]),
+        unpublished=_typed(bool, record["unpublished"]),
+        overflowed=_typed(bool, record["overflowed"]),
+        problem=_text(record["problem"]),
+    )
+
+
+def _decode_revoked_leaf(line: Any) -> RevokedLeaf:
+    serial, signer, *times = _text(line).split(" ")
+    revoked, expires = (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=int(each)) for each in times)
+    if not 0 < int(serial, 16) < 1 << 159:
+        raise _Inconsistent("a revoked serial is out of range")
+    return RevokedLeaf(int(serial, 16), signer, revoked, expires)
+
+
+def _decode_lookup(lookup: Any) -> Lookup:
+    if lookup["kind"] not in ("identity", "namespace", "node"):
+        raise _Inconsistent("a revocation is of an unknown kind")
+    return Lookup(lookup["kind"], _text(lookup["value"]), _time(lookup["began"]), _time(lookup["expires"]))
+
+
 def _decode_denial(denial: Any) -> Denial:
     texts = _text(denial["value"]), _text(denial["reason"])
     return Denial(denial["kind"], *texts, _time(denial["added"]), _maybe(_time, denial["expires"]))
@@ -359,6 +421,8 @@ _OPTIONAL = {
     "extra_roots_empty": _Optional(partial(_typed, bool)),
     "planning_problem": _Optional(_text),
     "request": _Optional(_decode_request, 2, _encode_request),
+    "revocations": _Optional(_decode_revocations, 2, _encode_revocations),
+    "generated": _Optional(partial(_each, _text)),
     "renewal": _Optional(_decode_renewal, 2, asdict),
     "stolen": _Optional(
         partial(_each, lambda path: parse_certificates("a path", path.encode())), 1, lambda paths: [*map(_pem, paths)]

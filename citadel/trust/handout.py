@@ -1,10 +1,36 @@
-"""Which CRLs proxies are given."""
+"""Which CRLs proxies are given while something is revoked: the coverage rule.
 
+Once Envoy has any CRL, it refuses every peer whose path holds a CA without one. So a set is handed out only if it
+covers every CA that its receiver will check on a rightful peer. Otherwise nothing is, and `obstacles` says why.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from citadel.pki.crl import Crls
+from cryptography import x509
+
+from citadel.pki.certificates import folded, name_of, same_authority
+from citadel.pki.crl import (
+    Crls,
+    crl_name,
+    date_fault,
+    form_fault,
+    gaps,
+    is_from,
+    may_sign_crls,
+    openssl_faults,
+    webpki_faults,
+)
+from citadel.pki.keys import key_id
+from citadel.pki.paths import Certificates, issued_by
+from citadel.pki.verdict import stranded_intermediates
+from citadel.trust.admission import trusted_roots
+from citadel.trust.revocation import crls_in_force, revoked_crosses
+from citadel.trust.revoked import authorities_in_use, dropped_signers, revoked_until, unshared_roots
 from citadel.trust.state import State
+
+WITHDRAWN = "they were withdrawn, by hand or by a restore: `citadel revoke --resume` hands them out again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,13 +41,170 @@ class CrlSet:
     leaf_only: bool = False
     """Whether Envoy is to check the leaf's issuer alone, and not the CAs above it."""
     until: datetime | None = None
-    """When the last revoked leaf ends. An agent then drops the set, even with the CA away. Supplied CRLs have none."""
+    """When an agent drops the set, even with the CA away: the last revoked leaf ends, or a supplied CRL does."""
 
 
 def crls_for_agents(state: State, now: datetime) -> CrlSet:
     """Returns what Citadel's agents are given.
 
-    Supplied CRLs do not reach them unasked. The first release gave agents none, so an upgrade could otherwise start
-    to refuse rightful peers, such as those of a sibling cluster whose CRL nobody supplied.
+    Supplied CRLs reach them only beside a revocation. The first release gave agents none, so an upgrade could
+    otherwise start to refuse rightful peers, such as those of a sibling cluster whose CRL nobody supplied.
     """
-    return CrlSet()
+    return Coverage(state, now).handout(stock=False) if state.revocations else CrlSet()
+
+
+def crls_to_publish(state: State) -> Crls:
+    """Returns what goes into the CRL ConfigMaps. It takes no clock, so that every replica publishes a state alike."""
+    if state.revocations and state.policy.publish_revocations:
+        judged = max(filter(None, (state.revocations.judged, state.crls_judged)))
+        return Coverage(state, judged).handout(stock=True).crls or crls_in_force(state)
+    return crls_in_force(state)
+
+
+class Coverage:
+    """The rule for one state at one time. `stock` means proxies that read the ConfigMap, not Citadel's agents."""
+
+    def __init__(self, state: State, now: datetime) -> None:
+        self._state, self._now = state, now
+        self._authorities = authorities_in_use(state, now)
+        self._signers = [authority.signer for authority in self._authorities]
+        crosses = (state.wanted.cross, *(epoch.config.signed_cross for epoch in state.epochs))
+        self._crosses = [cross for cross in dict.fromkeys(crosses) if cross and now < cross.not_valid_after_utc]
+        self._on_paths = [ca for authority in self._authorities for ca in authority.path]
+        trusted = (*state.wanted.authority.roots, *state.newest.config.authority.roots, *state.extra_roots)
+        self._other_roots = [root for root in dict.fromkeys(trusted) if root not in self._on_paths]
+        self._guests = list(dict.fromkeys(root for epoch in state.epochs for root in epoch.config.own_roots))
+        # Citadel's own CRL takes the place of a signer's, and a stolen signer must have none.
+        self._supplied = _not_from(state.crls, (*self._signers, *dropped_signers(state)))
+        self.siblings = _not_from(self._supplied, (*self._on_paths, *self._other_roots, *self._guests))
+        """The supplied CRLs of CAs that Citadel does not know, which it takes for the other signers under its roots."""
+
+    def handout(self, *, stock: bool) -> CrlSet:
+        until = revoked_until(self._state)
+        if until is None or until <= self._now or self.obstacles(stock=stock) or self.unsigned(stock=stock):
+            return CrlSet()
+        if self.is_leaf_only(stock=stock):
+            return CrlSet(self._own(), leaf_only=True, until=until)
+        supplied = self._usable(stock)
+        return CrlSet((*self._own(), *supplied), until=min([until, *filter(None, map(_end_of, supplied))]))
+
+    def obstacles(self, *, stock: bool) -> list[str]:
+        """Returns why no set would be handed out, even once the signers have signed their CRLs."""
+        record = self._state.revocations
+        found = (
+            *([WITHDRAWN] if record and record.withdrawn else ()),
+            *self.signer_faults(),
+            *self._unseen_signers(),
+            *(() if self.is_leaf_only(stock=stock) else self._path_faults(stock)),
+            *(self._ztunnel_faults() if stock and self._state.policy.node_proxies else ()),
+        )
+        return list(dict.fromkeys(found))
+
+    def unsigned(self, *, stock: bool) -> list[str]:
+        """Returns what the real set lacks, by the same checks as a supplied one gets.
+
+        The wanted signer counts only once it is announced, or each rotation would withdraw the set for a moment.
+        """
+        state, leaf_only = self._state, self.is_leaf_only(stock=stock)
+        announced = state.revocations and state.revocations.announced == state.wanted.authority.digest
+        signing = {ca for epoch in state.epochs for ca in epoch.config.authority.path}
+        later = () if announced else {*state.wanted.authority.path, *state.wanted.authority.roots} - signing
+        own = tuple(crl for crl in self._own() if not date_fault(crl, self._now))
+        cas = [ca for ca in (self._issuers() if leaf_only else self._checked()) if ca not in later]
+        return list(gaps(own if leaf_only else (*own, *self._usable(stock)), cas).values())
+
+    def is_leaf_only(self, *, stock: bool) -> bool:
+        """Whether agents get the signers' CRLs alone, since the CAs above lack theirs and no other signer needs one."""
+        return not (stock or self._other_roots or self.siblings) and any(self._path_faults(stock))
+
+    def roots(self) -> Certificates:
+        """The roots under which some other CA might sign for a rightful peer."""
+        return tuple(dict.fromkeys((*(authority.root for authority in self._authorities), *self._other_roots)))
+
+    def supplied_until(self) -> datetime | None:
+        """When the first of the supplied CRLs that a whole set holds ends."""
+        return min(filter(None, map(_end_of, self._usable(stock=False))), default=None)
+
+    def _own(self) -> Crls:
+        return self._state.revocations.crls if self._state.revocations else ()
+
+    def _usable(self, stock: bool) -> Crls:
+        return tuple(crl for crl in self._supplied if not self._fault_of(crl, stock))
+
+    def _fault_of(self, crl: x509.CertificateRevocationList, stock: bool) -> str | None:
+        # A stock proxy cannot drop a set by itself, so it is taken away a margin before a CRL in it ends.
+        later = self._now + self._state.policy.margin
+        if fault := form_fault(crl) or date_fault(crl, self._now):
+            return fault
+        return f"{crl_name(crl)} is about to expire: supply a new one" if stock and date_fault(crl, later) else None
+
+    def _issuers(self) -> list[x509.Certificate]:
+        """Every certificate that a verifier may take for a leaf's issuer."""
+        return [*self._signers, *filter(self._is_ours, self._crosses)]
+
+    def _checked(self) -> list[x509.Certificate]:
+        """Every CA on a rightful peer's path. Verifiers use a cross-certificate only if they lack its root."""
+        needed = [
+            cross
+            for cross in self._crosses
+            if not all(any(same_authority(cross, root) for root in e.config.own_roots) for e in self._state.epochs)
+        ]
+        vouching = [root for root in self._guests if any(issued_by(cross, root) for cross in needed)]
+        return list(dict.fromkeys((*self._on_paths, *self._crosses, *vouching, *self._other_roots)))
+
+    def _is_ours(self, ca: x509.Certificate) -> bool:
+        return any(same_authority(ca, signer) for signer in self._signers)
+
+    def signer_faults(self) -> Iterator[str]:
+        """Yields the obstacles that take a rotation to mend, and so cannot be left until an incident."""
+        for ca in self._issuers():
+            if not may_sign_crls(ca):
+                if ca not in self._state.wanted.authority.path:
+                    fix = "wait until the rotation away from it has ended"
+                elif self._state.wanted.authority.is_root:
+                    fix = "run `citadel root rotate --same-key`, which adds that right"
+                else:
+                    fix = "rotate to an intermediate that has cRLSign"
+                yield f"{name_of(ca)} may not sign CRLs: {fix}"
+
+    def _unseen_signers(self) -> Iterator[str]:
+        unshared = unshared_roots(self._state)
+        for root in () if self.siblings else self.roots():
+            if key_id(root.public_key()) not in unshared:
+                yield (
+                    f"other CAs may sign under {name_of(root)}, and their workloads would be refused: supply their "
+                    "CRLs, or if there are none, give `citadel revoke` --sole-issuer"
+                )
+
+    def _path_faults(self, stock: bool) -> Iterator[str]:
+        state, checked = self._state, self._checked()
+        above = [ca for ca in checked if not self._is_ours(ca)]
+        if missing := gaps((*self._usable(stock), *self._own()), above, self.roots()):
+            relevant = (crl for crl in self._supplied if any(is_from(crl, ca) for ca in missing))
+            yield from [fault for crl in relevant if (fault := self._fault_of(crl, stock))] or missing.values()
+        yield from (fault for crl in self.siblings if (fault := self._fault_of(crl, stock)))
+        yield from (f"{name_of(ca)} may not sign CRLs" for ca in self._other_roots if not may_sign_crls(ca))
+        paths = [authority.path for authority in self._authorities]
+        yield from (fault.text for fault in stranded_intermediates(paths, trusted_roots(state)))
+        yield from (f"a CRL revokes the cross-certificate of {name_of(c)}" for c in revoked_crosses(state, state.crls))
+        yield from openssl_faults(checked)
+
+    def _ztunnel_faults(self) -> Iterator[str]:
+        supplied = self._usable(stock=True)
+        yield from webpki_faults(supplied, self._checked())
+        for signer in self._signers:
+            names = [ca.subject for ca in self._checked() if not same_authority(ca, signer)]
+            if folded(signer.subject) in map(folded, (*names, *(crl.issuer for crl in supplied))):
+                yield (
+                    f"two CAs are named {name_of(signer)}, and ztunnel tries only the first CRL of a name: wait until "
+                    "one is out of use, or give each a subject of its own"
+                )
+
+
+def _not_from(crls: Crls, cas: Iterable[x509.Certificate]) -> Crls:
+    cas = list(cas)
+    return tuple(crl for crl in crls if not any(is_from(crl, ca) for ca in cas))
+
+
+def _end_of(crl: x509.CertificateRevocationList) -> datetime | None:
+    return crl.next_update_utc

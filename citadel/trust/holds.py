@@ -42,6 +42,9 @@ def mark_published(state: State, epoch_number: int, now: datetime) -> State:
         replace(epoch, published=False, replaced=now) if epoch.published and epoch.number < epoch_number else epoch
         for epoch in state.epochs
     )
+    if (record := state.revocations) and record.unpublished:
+        settles = record.settles and max(record.settles, now + state.policy.margin)
+        state = replace(state, revocations=replace(record, unpublished=False, settles=settles))
     return replace(state, epochs=epochs, publication_problem="")
 
 
@@ -72,4 +75,6 @@ def with_policy(state: State, policy: Policy, now: datetime) -> State:
         return state
     if not policy.publishing:
         state = mark_published(state, state.newest.number, now)
+    if state.policy.crl_file and not policy.crl_file:
+        state = replace(state, crls=(), crls_judged=None)
     return replace(state, policy=policy).noting(now, f"A replica changed the settings: {', '.join(changes)}")

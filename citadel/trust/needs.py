@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from cryptography import x509
 
@@ -45,6 +45,21 @@ class Copy:
     issuer_key: str = field(repr=False)
     start: datetime
     end: datetime
+    adds_crl_sign: bool = False
+    """For a renewal: the copy may sign CRLs even if the root may not."""
+
+
+@dataclass(frozen=True, slots=True)
+class NewCrl:
+    """A signer's CRL."""
+
+    issuer: x509.Certificate
+    issuer_key: str = field(repr=False)
+    number: int
+    entries: tuple[tuple[int, datetime], ...]
+    """Each serial, and when it was revoked."""
+    start: datetime
+    end: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +74,8 @@ class Signed:
 Need: TypeAlias = NewRoot | Copy
 Supplies: TypeAlias = Mapping[Need, Signed | Refusal]
 """The needs that have been tried so far. A refusal says why a key could not sign."""
+_Need = TypeVar("_Need")
+_Met = TypeVar("_Met")
 
 
 class Unmet(Exception):
@@ -76,9 +93,9 @@ def supplied(need: Need, supplies: Supplies) -> Signed:
     return result
 
 
-def until_met(planner: Callable[[Supplies], State | Need], meet: Callable[[Need], Signed | Refusal]) -> State:
+def until_met(planner: Callable[[Mapping[_Need, _Met]], State | _Need], meet: Callable[[_Need], _Met]) -> State:
     """Runs the planner again and again, meeting each need that it returns, until it returns a state."""
-    supplies: dict[Need, Signed | Refusal] = {}
+    supplies: dict[_Need, _Met] = {}
     while not isinstance(result := planner(supplies), State):
         supplies[result] = meet(result)
     return result

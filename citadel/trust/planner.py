@@ -91,6 +91,7 @@ def without_unused_keys(state: State) -> State:
         keys={name: key for name, key in state.keys.items() if name in needed},
         moved_keys={name: key for name, key in state.moved_keys.items() if name in needed},
         previous=previous,
+        generated=tuple(name for name in state.generated if name in needed),
     )
 
 

@@ -9,6 +9,7 @@ from citadel.trust.denials import has_moved_past, with_lost_denials
 from citadel.trust.holds import hold_all
 from citadel.trust.planner import without_unused_keys
 from citadel.trust.revocation import with_crls_rejudged
+from citadel.trust.revoked import with_lost_revocations, withdrawn
 from citadel.trust.state import Epoch, SigningConfig, State
 
 
@@ -16,9 +17,12 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
     """Returns what a replica that knows `known` must write back, or None if the store has lost nothing."""
     if stored is None or stored.progress < known.progress:
         recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
-        recovered = with_lost_denials(recovered, stored, now) if stored else recovered
-    elif has_moved_past(stored, known) or (recovered := with_lost_denials(stored, known, now)) is stored:
-        return None
+        if stored:
+            recovered = with_lost_revocations(with_lost_denials(recovered, stored, now), stored, now)
+    else:
+        recovered = stored if has_moved_past(stored, known) else with_lost_denials(stored, known, now)
+        if (recovered := with_lost_revocations(recovered, known, now)) is stored:
+            return None
     return replace(recovered, generation=max(known.generation, stored.generation if stored else 0) + 1)
 
 
@@ -38,4 +42,5 @@ def restored_state(backup: State, published: Published, now: datetime) -> State:
         state = without_unused_keys(replace(backup, epochs=epochs))
     # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
     generation = max(backup.generation + 1, int(now.timestamp() * 1000))
-    return replace(hold_all(state, now, "Restored from a backup"), generation=generation)
+    # Signers that the backup does not know of may have leaves in use, and its CRLs would have those refused.
+    return replace(hold_all(withdrawn(state, now), now, "Restored from a backup"), generation=generation)

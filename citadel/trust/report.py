@@ -11,6 +11,7 @@ from citadel.pki.certificates import fingerprint
 from citadel.pki.keys import describe_key, in_hsm, key_id
 from citadel.trust import status
 from citadel.trust.requests import upstream_of, waiting_for
+from citadel.trust.revocation_status import revocations_json
 from citadel.trust.state import State, Unstarted
 from citadel.trust.stolen import serial_of, unrevoked
 
@@ -42,6 +43,7 @@ def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> di
             for epoch in state.live(now)
         ],
         "stolen": [{**certificate_json(each), "serial": serial_of(each)} for each in unrevoked(state, now)],
+        "revocations": revocations_json(state, now),
         **_request_json(state),
     }
 

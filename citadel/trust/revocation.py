@@ -1,4 +1,4 @@
-"""Which of the supplied CRLs are in force."""
+"""Which of the supplied CRLs are in force. Citadel's own are in `handout.py`."""
 
 from dataclasses import replace
 from datetime import datetime
@@ -13,6 +13,7 @@ from citadel.pki.paths import issued_by
 from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
 from citadel.trust.codec import check_room
+from citadel.trust.revoked import awaits_own_crl
 from citadel.trust.state import State
 
 
@@ -97,6 +98,8 @@ def check_still_in_force(before: State, after: State) -> None:
 def awaits_crl(state: State, now: datetime) -> bool:
     """Whether the wanted signer must wait, because proxies may not have its CRL yet."""
     wanted = state.wanted
+    if awaits_own_crl(state):
+        return True
     if wanted.signs_from is None or wanted.authority == state.newest.config.authority:
         return False
     return now < wanted.signs_from or bool(state.publication_problem)
@@ -104,6 +107,9 @@ def awaits_crl(state: State, now: datetime) -> bool:
 
 def crl_problems(state: State, now: datetime) -> list[str]:
     reasons = _reasons_to_withhold(state)
+    if state.policy.crl_file and _lacks_a_signer(state):
+        # These wait for a revocation, when Citadel completes the set. `doctor` says whether it then could.
+        return [f"--crls: {fault}" for crl in state.crls if (fault := form_fault(crl) or date_fault(crl, now))]
     problems = [fault for crl in state.crls if (fault := date_fault(crl, now)) and fault not in reasons]
     if reasons:
         return [*problems, f"ca-crl.pem is withheld: {'; '.join(reasons)}"]
@@ -121,6 +127,10 @@ def crl_cautions(state: State) -> list[str]:
             f"{', '.join(map(name_of, others))}: Citadel cannot see those, and Envoy refuses their peers without one"
         )
     return cautions
+
+
+def _lacks_a_signer(state: State) -> bool:
+    return not all(any(is_from(crl, authority.signer) for crl in state.crls) for authority in _in_use(state))
 
 
 def _reasons_to_withhold(state: State) -> list[str]:

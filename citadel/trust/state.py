@@ -38,6 +38,9 @@ class Policy:
     """The names that clients dial the CA and istiod by, which name constraints must allow."""
     upstream: str = ""
     """The CA that replicas ask for their intermediate, as --upstream names it."""
+    publish_revocations: bool = False
+    crl_file: bool = False
+    """CRLs are supplied by --crls, so those of the signers are Citadel's to add."""
 
     @property
     def slack(self) -> timedelta:
@@ -164,6 +167,52 @@ class Denial:
 
 
 @dataclass(frozen=True, slots=True)
+class RevokedLeaf:
+    """One entry of one signer's CRL."""
+
+    serial: int
+    signer: str
+    """The ID of the signer's key."""
+    revoked: datetime
+    expires: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """A name that was revoked, and that replicas still search the ledger for."""
+
+    kind: Literal["identity", "namespace", "node"]
+    value: str
+    began: datetime
+    expires: datetime
+    """No leaf that it covers outlives this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Revocations:
+    """What Citadel has revoked, and its own CRLs. It lasts from a `citadel revoke` until proxies have no CRL again."""
+
+    judged: datetime
+    """The time by which the publisher judges what is handed out. Replicas move it on when that matters."""
+    leaves: tuple[RevokedLeaf, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
+    crls: Crls = ()
+    sole_issuer: tuple[str, ...] = ()
+    """The key IDs of the roots under which no unknown CA signs."""
+    withdrawn: bool = False
+    announced: str = ""
+    """The digest of the wanted authority, once the sets that are handed out allow for it. Empty if none is."""
+    settles: datetime | None = None
+    """When proxies will have had time to receive that news. None once they have."""
+    unpublished: bool = False
+    """The publisher has yet to confirm that news."""
+    overflowed: bool = False
+    """A replica found more leaves than the limit allows."""
+    problem: str = ""
+    """Why a signer's CRL could not be signed."""
+
+
+@dataclass(frozen=True, slots=True)
 class KeyRequest:
     """A new key, and the CSR that asks another CA to make it an intermediate."""
 
@@ -252,6 +301,9 @@ class State:
     renewal: Renewal | None = None
     stolen: tuple[Certificates, ...] = ()
     """The path of each intermediate that was dropped in an emergency, and is still valid under a trusted root."""
+    revocations: Revocations | None = None
+    generated: tuple[str, ...] = ()
+    """Those of `keys` that belong to roots which Citadel generated, and which are no longer wanted."""
 
     @property
     def newest(self) -> Epoch:

@@ -17,6 +17,8 @@ from citadel.trust.holds import mark_published, release
 from citadel.trust.planner import advance
 from citadel.trust.renewal import next_renewal, renewal_problems
 from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
+from citadel.trust.revocation_status import revocation_problems, stolen_signer_advice
+from citadel.trust.revoked import awaits_own_crl, settled
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Epoch, SigningConfig, State
 from citadel.trust.stolen import to_revoke, unrevoked
@@ -68,15 +70,13 @@ def blockers(state: State, now: datetime) -> list[Blocker]:
     if problem := unfit_to_sign(state, wanted.authority, now):
         return [Blocker("signer", f"the wanted signer is refused: {problem}", command="citadel root abort")]
     found = [_blocker(state, epoch) for epoch in _in_the_way(state, now)]
-    if awaits_crl(state, now) and state.publication_problem:
-        found.append(
-            Blocker(
-                "publication", f"the new CRL is not everywhere: {state.publication_problem}", command="citadel doctor"
-            )
-        )
+    unpublished = state.revocations and state.revocations.unpublished
+    if awaits_crl(state, now) and (state.publication_problem or unpublished):
+        cause = state.publication_problem or "the publishing replica has not finished"
+        found.append(Blocker("publication", f"the new CRL is not everywhere: {cause}", command="citadel doctor"))
     elif awaits_crl(state, now):
-        found.append(Blocker("crl", "proxies are given time to receive the new CRL", wanted.signs_from))
-    if not found or (phase(state, now) == "pending" and not wanted.signs_from):
+        found.append(Blocker("crl", "proxies are given time to receive the new CRL", _crl_arrives(state, now)))
+    if not found or (phase(state, now) == "pending" and not wanted.signs_from and not awaits_own_crl(state)):
         if state.planning_problem:
             return [Blocker("replica", f"a replica cannot take the next step: {state.planning_problem}")]
         return [Blocker("replica", "no replica has taken the next step yet: if that lasts, read their logs")]
@@ -86,7 +86,7 @@ def blockers(state: State, now: datetime) -> list[Blocker]:
 def forecast(state: State, now: datetime) -> list[Step]:
     """Returns the steps to come, by running the planner ahead on a copy. Nothing is signed."""
     steps: list[Step] = []
-    conditional = False
+    conditional, began = False, now
     for _ in range(_MAX_STEPS):
         moved = advance(state, now, None)
         if moved.newest.number != state.newest.number:
@@ -103,6 +103,8 @@ def forecast(state: State, now: datetime) -> list[Step]:
         if not dates:
             break
         now = min(dates)
+        if awaits_own_crl(state) and now >= (_crl_arrives(state, began) or now):
+            state = settled(state)
         horizon = max(state.newest.horizon, now + state.policy.lifetime + state.policy.slack)
         state = state.with_epoch(replace(state.newest, horizon=horizon))
     return steps
@@ -128,6 +130,8 @@ def warnings(state: State, now: datetime) -> list[str]:
         *certificate_problems(state, now),
         *crl_problems(state, now),
         *crl_cautions(state),
+        *revocation_problems(state, now),
+        *stolen_signer_advice(state, now),
         *extra_root_problems(state),
         *_ztunnel_restart(state, now),
         *renewal_problems(state, now),
@@ -206,6 +210,13 @@ def _ztunnel_restart(state: State, now: datetime) -> list[str]:
         f"1.29.1) read its roots only at start: restart them after both roots are published, and before {deadline}. "
         "`citadel doctor` looks for them"
     ]
+
+
+def _crl_arrives(state: State, now: datetime) -> datetime | None:
+    """When the wanted signer's CRL will have had its time. Until a replica sets the date, this is the earliest."""
+    if not (state.revocations and awaits_own_crl(state)):
+        return state.wanted.signs_from
+    return max(now, state.revocations.settles or now + state.policy.margin, state.wanted.signs_from or now)
 
 
 def _in_the_way(state: State, now: datetime) -> list[Epoch]:

@@ -122,10 +122,20 @@ def with_target(state: State, target: Target, key: str, now: datetime, cause: st
     # A target that never came to sign loses its key, so `abort` goes back to the one before it.
     has_signed = any(epoch.config.authority == state.wanted.authority for epoch in state.epochs)
     previous = state.wanted if has_signed and target.authority != state.wanted.authority else state.previous
-    state = replace(state, wanted=target, previous=previous)
+    state = replace(_leaving_target(state), wanted=target, previous=previous)
     if state.keys.get(target.authority.key_id) != key:
         state = _with_key(state, target.authority.key_id, key)
     return state.noting(now, f"{cause}: {label_of(target.authority.signer)} is wanted")
+
+
+def _leaving_target(state: State) -> State:
+    """Remembers that the wanted root is Citadel's own, as its leaves may have to be revoked when it no longer is."""
+    name = state.wanted.authority.key_id
+    return (
+        replace(state, generated=(*state.generated, name))
+        if state.wanted.generated and name not in state.generated
+        else state
+    )
 
 
 def _with_key(state: State, name: str, reference: str) -> State:
@@ -179,7 +189,7 @@ def abort(state: State, now: datetime) -> State:
     if upstream := state.policy.upstream:
         state, previous = _without_renewal(state), _with_respite(previous, upstream, now)
     # Nothing is left as previous, so that a second abort does not start the rotation again.
-    state = replace(with_crls_rejudged(state, now), wanted=previous, previous=None)
+    state = replace(_leaving_target(with_crls_rejudged(state, now)), wanted=previous, previous=None)
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
 
 
@@ -221,6 +231,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
         join_key=join_key,
         extra_roots=extra_roots,
         bridges=(),
+        generated=(),
         request=None,
         renewal=None,
         stolen=stolen_after(state, config.bundle, now),

@@ -103,7 +103,7 @@ def test_callers_text_reaches_the_terminal_only_as_text(tmp_path):
         table = citadel("certs", "--state", tmp_path, env={"COLUMNS": "40", "FORCE_COLOR": "1"}).stdout
         report = citadel("certs", "--state", tmp_path, "--output", "json", "--all", "--limit", 1)
     heading, row = table.splitlines()
-    assert heading.split() == ["IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES"]
+    assert heading.split() == ["IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES", "REVOKED"]
     assert row.split()[:5] == [hostile.identity, "via", r"\x1b[2J[red]\nforged", r"\u202e\x07", "abc"]
     assert len(json.loads(report.stdout)) == 1
     assert "raise --limit" in report.stderr

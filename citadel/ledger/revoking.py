@@ -1,0 +1,56 @@
+"""Finds in the ledger the leaves that a revocation names."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from citadel.ledger.database import Database
+from citadel.ledger.entry import Entry, time_of
+from citadel.ledger.queries import Search, find
+from citadel.pki.certificates import fingerprint
+from citadel.pki.spiffe import SpiffeId
+from citadel.trust.denials import denial_key, find_denial
+from citadel.trust.revoked import MAX_REVOKED
+from citadel.trust.state import Lookup, RevokedLeaf, State
+
+
+def look_up(database: Database, lookup: Lookup, state: State, now: datetime) -> list[RevokedLeaf]:
+    """Returns the valid leaves that a name covers. Past the limit it returns some more than that, and not all.
+
+    While the name is denied, whatever is issued to it comes from a replica that has not heard, and is taken too.
+    Without a denial, or once it is lifted, later leaves are rightful.
+    """
+    denial = find_denial(state, denial_key(lookup.kind, lookup.value), now)
+    is_denied = denial is not None and denial.added <= lookup.began
+    search = Search(valid_at=now, until=None if is_denied else lookup.began + timedelta(milliseconds=1))
+    if lookup.kind == "identity":
+        named = SpiffeId.parse(lookup.value)
+        domains = dict.fromkeys((named.trust_domain, state.policy.trust_domain, *state.policy.aliases))
+        searches = [replace(search, identity=str(SpiffeId(each, named.namespace, named.account))) for each in domains]
+    elif lookup.kind == "namespace":
+        searches = [replace(search, namespace=lookup.value)]
+    else:
+        searches = [replace(search, node=lookup.value)]
+    # Each signer is asked for by itself, so that the leaves from before an emergency cannot crowd out the rest.
+    entries = (
+        entry
+        for search in searches
+        for signer in _signers(state)
+        for entry in find(database, replace(search, root=signer), MAX_REVOKED + 1)
+    )
+    return as_revoked(entries, state, now)
+
+
+def as_revoked(entries: Iterable[Entry], state: State, now: datetime) -> list[RevokedLeaf]:
+    """Leaves out the entries that have expired, and those of a signer that this state does not have."""
+    signers = _signers(state)
+    return [
+        RevokedLeaf(int(entry.serial, 16), signers[entry.signer], now, time_of(entry.expires_at))
+        for entry in dict.fromkeys(entries)
+        if entry.signer in signers and now < time_of(entry.expires_at)
+    ]
+
+
+def _signers(state: State) -> dict[str, str]:
+    """The key ID of each signer, by the fingerprint that the ledger has for it."""
+    return {fingerprint(epoch.config.authority.signer): epoch.config.authority.key_id for epoch in state.epochs}

@@ -1,0 +1,70 @@
+"""Searches the ledger again for names that were revoked, as it lags and a stale replica may still have issued."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import closing
+from datetime import datetime, timedelta
+from functools import partial
+
+import structlog
+
+from citadel.ca.reconciler import Reconciler
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.ledger.location import Location, connector
+from citadel.ledger.revoking import look_up
+from citadel.tasks import off_loop
+from citadel.trust.revoked import with_found
+from citadel.trust.state import Lookup, RevokedLeaf, State
+
+log = structlog.get_logger()
+
+_PAUSE_SECONDS = 1.0
+LEDGER_LAG = timedelta(seconds=10)
+"""Time enough for every replica to write its backlog to a ledger that answers."""
+
+
+class Lookups:
+    """One replica's searches. Every replica makes them, since any may be the only one left."""
+
+    def __init__(self, reconciler: Reconciler, ledger: Location | None, max_staleness: timedelta) -> None:
+        self._reconciler, self._ledger, self._max_staleness = reconciler, ledger, max_staleness
+        self._answering_since: datetime | None = None
+        self._failing = False
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self.search(utc_now())
+
+    async def search(self, now: datetime) -> None:
+        snapshot = self._reconciler.snapshot
+        lookups = snapshot.state.revocations.lookups if snapshot and snapshot.state.revocations else ()
+        try:
+            for lookup in lookups:
+                state = self._reconciler.current(now).state
+                found = await off_loop(self._ledger, partial(self._find, lookup, state, now))
+                self._answering_since = self._answering_since or now
+                done = now >= max(lookup.began + self._max_staleness, self._answering_since) + LEDGER_LAG
+                change = partial(
+                    _with_result, state, partial(with_found, lookup=lookup, leaves=found, now=now, done=done)
+                )
+                if change(state) != state:
+                    await self._reconciler.update(change)
+        except CitadelError as error:
+            if not self._failing:
+                log.error("cannot search the ledger for certificates to revoke; trying again", problem=str(error))
+            self._answering_since, self._failing = None, True
+        else:
+            self._answering_since, self._failing = self._answering_since if lookups else None, False
+
+    def _find(self, lookup: Lookup, state: State, now: datetime) -> list[RevokedLeaf]:
+        if self._ledger is None:
+            return []
+        with closing(connector(self._ledger, writing=False)()) as database:
+            return look_up(database, lookup, state, now)
+
+
+def _with_result(searched: State, change: Callable[[State], State], latest: State) -> State:
+    """If a denial was lifted meanwhile, some of what was found may be rightful, and the next search decides."""
+    return change(latest) if latest.denials == searched.denials else latest

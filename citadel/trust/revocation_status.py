@@ -1,0 +1,110 @@
+"""What operators are told about revocation: who learns of it, who does not, and what needs attention."""
+
+from datetime import datetime
+from typing import Any
+
+from citadel.durations import format_time
+from citadel.pki.certificates import name_of
+from citadel.pki.crl import crl_name
+from citadel.trust.crl_planner import unlisted
+from citadel.trust.handout import Coverage
+from citadel.trust.revoked import MAX_REVOKED, TOO_MANY, dropped_signers, revoked_leaves, revoked_until
+from citadel.trust.state import State
+
+NOT_PUBLISHED = "`citadel serve` runs without --publish-revocations"
+
+
+def stock_obstacles(state: State, now: datetime) -> list[str]:
+    """Returns why Istio's sidecars and ztunnels would get no CRL of Citadel's."""
+    return [*([] if state.policy.publish_revocations else [NOT_PUBLISHED]), *Coverage(state, now).obstacles(stock=True)]
+
+
+def revocation_problems(state: State, now: datetime) -> list[str]:
+    """Returns why a certificate that is revoked may still be accepted by a proxy that was meant to refuse it."""
+    record, until = state.revocations, revoked_until(state)
+    if not record or not until or until <= now:
+        return []
+    coverage, found = Coverage(state, now), [record.problem] if record.problem else []
+    for who, stock in (("agents", False), ("stock proxies", True))[: 1 + state.policy.publish_revocations]:
+        if reasons := coverage.obstacles(stock=stock):
+            found.append(f"{who} get none of Citadel's CRLs, and accept what it revoked: {'; '.join(reasons)}")
+        elif not unlisted(state, now) and (reasons := coverage.unsigned(stock=stock)):
+            found.append(f"{who} get none of Citadel's CRLs, as they would refuse good peers: {'; '.join(reasons)}")
+    if record.overflowed:
+        found.append(f"the ledger has more certificates to revoke than the limit of {MAX_REVOKED}: {TOO_MANY}")
+    return found
+
+
+def stolen_signer_advice(state: State, now: datetime) -> list[str]:
+    """After an emergency under a corporate root, says how to make proxies refuse the old intermediate."""
+    stolen = [certificate for certificate in dropped_signers(state) if now < certificate.not_valid_after_utc]
+    if not stolen or state.revocations:
+        return []
+    return [
+        f"Citadel hands out no CRL against {name_of(stolen[0])}: to have proxies refuse its leaves, run "
+        "`citadel revoke --resume`"
+    ]
+
+
+def reach(state: State, now: datetime) -> list[str]:
+    """Returns, as sentences, who would refuse a revoked certificate in this state, who would not, and at what cost."""
+    coverage, lines = Coverage(state, now), []
+    agents, stock = coverage.obstacles(stock=False), stock_obstacles(state, now)
+    if agents:
+        lines.append(f"Citadel's agents will NOT refuse them: {'; '.join(agents)}.")
+    else:
+        lines.append("Envoy behind Citadel's agent will refuse them within 5 seconds, if the agent reaches the CA.")
+    if stock:
+        lines.append(f"Istio's sidecars and ztunnels will NOT refuse them: {'; '.join(stock)}.")
+    else:
+        lines += [
+            "Istio's sidecars, and ztunnels from 1.29 with peerCaCrl, will refuse them once the kubelet has updated "
+            "their CRL file, which can take a minute or two.",
+            "While CRLs are published, a sidecar's verified TLS to servers outside the mesh FAILS, unless that proxy "
+            "has PILOT_ENABLE_CA_CRL=false.",
+        ]
+    lines.append("Istio's gateways and waypoints, and ztunnels without peerCaCrl, never learn of it.")
+    lines.append("Open connections stay open, except in ztunnel from 1.31: restart the servers that matter.")
+    if agents and stock:
+        return lines
+    if coverage.siblings:
+        others = ", ".join(map(crl_name, coverage.siblings))
+        lines.append(f"Of other signers, the set holds {others}. Workloads of any further CA will be REFUSED.")
+    elif state.revocations and set(state.revocations.sole_issuer) - {*state.generated, _generated(state)}:
+        lines.append("Citadel is declared the sole issuer: workloads of any other CA under its roots will be REFUSED.")
+    if not stock and coverage.supplied_until():
+        lines.append("Keep the supplied CRLs fresh: if one expires while the CA is away, sidecars refuse every peer.")
+    return lines
+
+
+def count_revoked(state: State, now: datetime) -> int:
+    return len({leaf.serial for leaf in revoked_leaves(state) if now < leaf.expires})
+
+
+def revocations_json(state: State, now: datetime) -> dict[str, Any] | None:
+    """Returns the data of `revocations` in `citadel root status --output json`."""
+    if not (record := state.revocations):
+        return None
+    coverage = Coverage(state, now)
+    return {
+        "certificates": count_revoked(state, now),
+        "until": revoked_until(state),
+        "reaches_agents": bool(coverage.handout(stock=False).crls),
+        "reaches_stock_proxies": state.policy.publish_revocations and bool(coverage.handout(stock=True).crls),
+        "searching_for": [f"{lookup.kind} {lookup.value}" for lookup in record.lookups],
+    }
+
+
+def revocation_summary(state: State, now: datetime) -> str:
+    """Returns the line of `citadel root status`, which is empty in ordinary times."""
+    report = revocations_json(state, now)
+    if not report:
+        return ""
+    reached = [who for who in ("agents", "stock proxies") if report[f"reaches_{who.replace(' ', '_')}"]]
+    where = f"go to {' and '.join(reached)} until {format_time(report['until'])}" if reached else "go to no proxy"
+    searching = "".join(f" The ledger is still searched for the {name}." for name in report["searching_for"])
+    return f"Revoked certificates: {report['certificates']}. Citadel's CRLs {where}.{searching}"
+
+
+def _generated(state: State) -> str:
+    return state.wanted.authority.key_id if state.wanted.generated else ""

@@ -1,0 +1,125 @@
+"""`citadel revoke` and `citadel crl`, with running replicas."""
+
+import json
+from datetime import timedelta
+
+import grpc
+import pytest
+from cryptography import x509
+
+from citadel.durations import utc_now
+from citadel.ledger.entry import Entry, stored_time
+from citadel.ledger.gaps import Gap, record_gap
+from citadel.ledger.location import connector
+from citadel.pki.certificates import fingerprint
+from citadel.pki.csr import make_csr
+from citadel.pki.keys import generate_key, key_pem
+from citadel.pki.pem import parse_crls
+from tests.testbed.authorities import openssl
+from tests.testbed.ca import Ca, leaf_of, refusal_of, sign
+from tests.testbed.ledger import certs, spiffe
+from tests.testbed.process import free_port, wait_for
+
+
+def listed(ca):
+    return {entry.serial_number for crl in parse_crls(ca.run("crl").stdout.encode()) for entry in crl}
+
+
+def recorded(ca, count):
+    wait_for(lambda: ca.metric("citadel_ledger_written_total") == count, "the ledger")
+
+
+def late_entry(ca, serial, account, issued_at):
+    """Writes a row as a replica would that was cut off, or slow to write."""
+    identity, signer = spiffe(account), fingerprint(x509.load_pem_x509_certificate(ca.bundle()))
+    times = stored_time(issued_at), stored_time(issued_at + timedelta(hours=1))
+    row = Entry(f"{serial:x}", *times, identity, "shop", identity, "token", "", "", "", "", 1, "", signer, signer)
+    database = connector(ca.state / "ledger.sqlite", writing=True)()
+    database.insert(json.dumps([row]))
+    database.close()
+
+
+def test_a_revoked_identity_is_listed_marked_audited_denied_and_cannot_renew_by_certificate(tmp_path):
+    mtls, key = f"127.0.0.1:{free_port()}", generate_key()
+    with Ca(tmp_path, "--mtls-listen", mtls, "--trust-domain-aliases", "old.example") as ca:
+        token = ca.token("shop/cart")
+        stolen, _ = ca.sign(token, csr=make_csr(key)), ca.sign(ca.token("shop/pay"))
+        serial = leaf_of(stolen).serial_number
+        recorded(ca, 2)
+
+        unanswered = ca.run("revoke", "spiffe://old.example/ns/shop/sa/cart", check=False)
+        for words in ("revoked: 1", "within 5 seconds", "--publish-revocations", "gateways", "Open conn", "format 2"):
+            assert words in unanswered.stdout
+        assert "nothing was changed" in unanswered.stderr
+        assert ca.status()["revocations"] is None
+
+        ca.run("revoke", spiffe("shop/cart"), "--reason", "[red]stolen", stdin="y\n")
+        assert listed(ca) == {serial}
+        assert {each["identity"]: bool(each["revoked_at"]) for each in certs(ca)} == {
+            spiffe("shop/cart"): True,
+            spiffe("shop/pay"): False,
+        }
+        wait_for(lambda: ca.metric("citadel_revoked_certificates") == 1, "the metric")
+        assert [line["serial"] for line in ca.events("revoked")] == [f"{serial:x}"]
+        assert [line["entries"] for line in ca.events("crl")] == [1]
+        assert refusal_of(lambda: ca.sign(token)).code() == grpc.StatusCode.UNAUTHENTICATED
+
+        ca.run("deny", "remove", spiffe("shop/cart"), "--yes")
+        with ca.channel(address=mtls, key=key_pem(key), chain=stolen[0].encode()) as by_certificate:
+            assert refusal_of(lambda: sign(by_certificate)).code() == grpc.StatusCode.UNAUTHENTICATED
+        wait_for(lambda: ca.events("refused")[-1]["reason"] == "certificate_revoked", "the audit line")
+
+
+def test_replicas_revoke_what_reaches_the_ledger_late_and_spare_what_is_issued_with_no_denial(tmp_path):
+    with Ca(tmp_path, "--max-staleness", "5s") as ca:
+        ca.sign(ca.token("shop/pay"))
+        recorded(ca, 1)
+        before = utc_now()
+        assert "has no valid certificate" in ca.run("revoke", spiffe("shop/cart"), "--yes").stdout
+        ca.run("revoke", spiffe("shop/web"), "--no-deny", "--yes")
+        late_entry(ca, 0xA1, "shop/web", utc_now())
+        late_entry(ca, 0xA2, "shop/web", before)
+        late_entry(ca, 0xA3, "shop/cart", utc_now())
+        wait_for(lambda: not ca.status()["revocations"]["searching_for"], "the search to end")
+        assert listed(ca) == {0xA2, 0xA3}
+
+
+def test_without_a_ledger_it_says_so_and_takes_a_serial_however_it_is_pasted(tmp_path):
+    with Ca(tmp_path, "--ledger", "off") as ca:
+        reply = ca.sign(ca.token())
+        serial = leaf_of(reply).serial_number
+        assert "There is no ledger" in ca.run("revoke", "--namespace", "demo", "--dry-run").stdout
+
+        octets = serial.to_bytes(20)
+        pasted = (f"0X{serial:X}", f" {octets.hex(':')}\n", f"\u200e{octets.hex(' ')}")
+        for text in (*pasted, openssl("x509", "-noout", "-serial", stdin=reply[0].encode()).decode()):
+            assert f"serial {serial:x}" in ca.run("revoke", "--serial", text, "--yes").stdout
+        assert listed(ca) == {serial}
+        assert "not the serial of a leaf" in ca.run("revoke", "--serial", str(serial), check=False).stderr
+
+
+def test_a_gap_in_the_ledger_is_named_before_the_question(tmp_path):
+    with Ca(tmp_path) as ca:
+        ca.sign(ca.token())
+        recorded(ca, 1)
+        assert "may be missed" not in ca.run("revoke", "--namespace", "demo", "--dry-run").stdout
+        database, now = connector(ca.state / "ledger.sqlite", writing=True)(), stored_time(utc_now())
+        record_gap(database, Gap(now - 1000, now, "dropped"))
+        database.close()
+        assert "a replica dropped entries" in ca.run("revoke", "--namespace", "demo", "--dry-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["revoke"], "exactly one"),
+        (["revoke", "--node", "a", "--withdraw"], "exactly one"),
+        (["revoke", "--serial", "xyz"], "not hexadecimal"),
+        (["serve", "--publish-revocations"], "give --publish"),
+        (["serve", "--crls", "a", "--cacerts", "b"], "ca-crl.pem"),
+    ],
+)
+def test_a_mistake_is_refused_with_the_fix(tmp_path, arguments, message):
+    result = Ca(tmp_path).run(*arguments, check=False)
+    assert result.returncode != 0
+    assert message in result.stderr
