@@ -10,9 +10,8 @@ import yaml
 from cryptography import x509
 
 from citadel.durations import parse_duration
-from tests.testbed.authorities import make_ca, pem
+from tests.testbed.authorities import make_ca, pem, sign_request
 from tests.testbed.process import tool, wait_for
-from tests.testbed.signing import certify
 
 API = "/apis/cert-manager.io/v1"
 MODULE = "github.com/cert-manager/cert-manager@v1.21.1"
@@ -68,7 +67,7 @@ class Issuer:
     def sign(self, name, with_root=True):
         spec = self.requests()[name]["spec"]
         csr = x509.load_pem_x509_csr(base64.b64decode(spec["request"]))
-        certificate = certify(csr, self.root, parse_duration(spec["duration"]))
+        certificate = sign_request(csr, self.root, life=parse_duration(spec["duration"]))[0]
         self.signed.append(certificate)
         files = {"certificate": pem(certificate), **({"ca": pem(self.root.certificate)} if with_root else {})}
         encoded = {field: base64.b64encode(data).decode() for field, data in files.items()}
