@@ -18,6 +18,7 @@ from bench.generator import build_generator
 from bench.isolation import isolate
 from bench.report import report
 from bench.stage import open_stage
+from bench.streams import streams
 from bench.targets import verdicts
 
 EXPERIMENTS = {
@@ -28,6 +29,7 @@ EXPERIMENTS = {
     "fairness": lambda stage, options: experiments.fairness(stage, options.requests),
     "overload": lambda stage, options: experiments.overload(stage, options.long_rounds, options.requests),
     "new-pods": lambda stage, options: experiments.new_pods(stage),
+    "streams": lambda stage, options: streams(stage, options.agents),
     "endurance": lambda stage, options: experiments.endurance(stage, options.endurance),
 }
 
@@ -40,6 +42,7 @@ def parse_options():
         ("--requests", 4_000, 400, "ztunnel requests in one steady run"),
         ("--rounds", 3, 1, "rounds of steady runs"),
         ("--long-rounds", 1, 1, "rounds of the storm, the stampede and overload"),
+        ("--agents", 1_000, 1, "agents that hold a trust stream, if there are that many pods"),
         ("--endurance", 1_000_000, 100, "requests in the long run"),
     )
     add = parser.add_argument
@@ -86,8 +89,11 @@ def main(options):
                 for record in EXPERIMENTS[name](stage, options):
                     results.setdefault(name, []).append(record)
                     save(results, out)
-                    kind = [str(record[label]) for label in ("signer", "shape", "ca", "done") if label in record]
-                    print(name, *kind, f"{record['per_second']:,.0f} a second", sep=", ", file=sys.stderr)
+                    kind = [
+                        str(record[label]) for label in ("signer", "shape", "ca", "done", "agents") if label in record
+                    ]
+                    rate = [f"{record['per_second']:,.0f} a second"] if "per_second" in record else []
+                    print(name, *kind, *rate, sep=", ", file=sys.stderr)
     print(f"{report(results)}\nSaved in {out}")
     return all(verdict.met for verdict in verdicts(results))
 

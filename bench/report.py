@@ -5,7 +5,7 @@ from statistics import median
 
 from bench.targets import verdicts
 
-_LABELS = {"signer": "Signer", "shape": "Clients", "ca": "CA", "done": "Requests"}
+_LABELS = {"signer": "Signer", "shape": "Clients", "ca": "CA", "done": "Requests", "agents": "Agents"}
 _FIGURES = {
     "seconds": ("Done in, s", ".1f"),
     "peak": ("Peak certs/s", ",.0f"),
@@ -19,6 +19,10 @@ _FIGURES = {
     "ca_ms": ("CA CPU, ms", ".2f"),
     "api_ms": ("API CPU, ms", ".2f"),
     "client_ms": ("Client CPU, ms", ".2f"),
+    "idle_percent": ("Idle CPU, % of a core", ".1f"),
+    "push_seconds": ("One revocation reaches all in, s", ".1f"),
+    "full_push_seconds": ("A full CRL, s", ".1f"),
+    "stop_seconds": ("Shutdown, s", ".1f"),
     "retries": ("Retries", ",.0f"),
     "failed": ("Failed", ",.0f"),
     "heap_mib": ("Heap MiB", ".1f"),
@@ -32,6 +36,7 @@ _COLUMNS = {
     "replicas": "ca seconds retries failed peak_mib",
     "fairness": "ca p50_ms p99_ms failed",
     "new-pods": "new_pods reviews seconds failed",
+    "streams": "agents seconds heap_mib idle_percent push_seconds full_push_seconds peak_mib stop_seconds failed",
     "endurance": "done heap_mib peak_mib",
 }
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63itadel/_proto/ca.proto\x12\ristio.v1.auth\x1a\x1cgoogle/protobuf/struct.proto\"r\n\x17IstioCertificateRequest\x12\x0b\n\x03\x63sr\x18\x01 \x01(\t\x12\x19\n\x11validity_duration\x18\x03 \x01(\x03\x12)\n\x08metadata\x18\x04 \x01(\x0b\x32\x17.google.protobuf.StructJ\x04\x08\x02\x10\x03\".\n\x18IstioCertificateResponse\x12\x12\n\ncert_chain\x18\x01 \x03(\t2\x7f\n\x17IstioCertificateService\x12\x64\n\x11\x43reateCertificate\x12&.istio.v1.auth.IstioCertificateRequest\x1a\'.istio.v1.auth.IstioCertificateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63itadel/_proto/ca.proto\x12\ristio.v1.auth\x1a\x1cgoogle/protobuf/struct.proto\"r\n\x17IstioCertificateRequest\x12\x0b\n\x03\x63sr\x18\x01 \x01(\t\x12\x19\n\x11validity_duration\x18\x03 \x01(\x03\x12)\n\x08metadata\x18\x04 \x01(\x0b\x32\x17.google.protobuf.StructJ\x04\x08\x02\x10\x03\"E\n\x18IstioCertificateResponse\x12\x12\n\ncert_chain\x18\x01 \x03(\t\x12\x15\n\x0ctrust_update\x18\xe8\x07 \x01(\x0c\x32\x7f\n\x17IstioCertificateService\x12\x64\n\x11\x43reateCertificate\x12&.istio.v1.auth.IstioCertificateRequest\x1a\'.istio.v1.auth.IstioCertificateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,7 +35,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ISTIOCERTIFICATEREQUEST']._serialized_start=72
   _globals['_ISTIOCERTIFICATEREQUEST']._serialized_end=186
   _globals['_ISTIOCERTIFICATERESPONSE']._serialized_start=188
-  _globals['_ISTIOCERTIFICATERESPONSE']._serialized_end=234
-  _globals['_ISTIOCERTIFICATESERVICE']._serialized_start=236
-  _globals['_ISTIOCERTIFICATESERVICE']._serialized_end=363
+  _globals['_ISTIOCERTIFICATERESPONSE']._serialized_end=257
+  _globals['_ISTIOCERTIFICATESERVICE']._serialized_start=259
+  _globals['_ISTIOCERTIFICATESERVICE']._serialized_end=386
 # @@protoc_insertion_point(module_scope)

@@ -18,7 +18,9 @@ class IstioCertificateRequest(_message.Message):
     def __init__(self, csr: _Optional[str] = ..., validity_duration: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class IstioCertificateResponse(_message.Message):
-    __slots__ = ("cert_chain",)
+    __slots__ = ("cert_chain", "trust_update")
     CERT_CHAIN_FIELD_NUMBER: _ClassVar[int]
+    TRUST_UPDATE_FIELD_NUMBER: _ClassVar[int]
     cert_chain: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, cert_chain: _Optional[_Iterable[str]] = ...) -> None: ...
+    trust_update: bytes
+    def __init__(self, cert_chain: _Optional[_Iterable[str]] = ..., trust_update: _Optional[bytes] = ...) -> None: ...

@@ -12,6 +12,7 @@ from cryptography import x509
 from citadel.agent.identity import Identity
 from citadel.agent.secrets import Secret, certificate_secret, roots_secret, trust_domain_secret
 from citadel.agent.settings import AgentSettings
+from citadel.agent.trust import beside_file
 from citadel.agent.watch import Changes, WatchedFiles
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
@@ -114,24 +115,22 @@ class Catalog:
         self._files: dict[str, WatchedFiles[Secret]] = {}
         self._crl_file: WatchedFiles[Crls] | None = None
         self.identity: Identity | None = None
+        self.crls: Crls = ()
         self.changes = Changes()
         self._poll_crl()
-
-    @property
-    def crls(self) -> Crls:
-        return (self._crl_file.value if self._crl_file else None) or ()
 
     def valid_identity(self) -> Identity | None:
         identity = self.identity
         return identity if identity and self._now() < identity.expires else None
 
     def publish(self, identity: Identity) -> None:
+        revocations = beside_file(identity, (self._crl_file.value if self._crl_file else None) or ())
         if self._settings.spiffe_validator:
-            roots = trust_domain_secret(ROOTS, identity.spiffe_id.trust_domain, identity.roots, self.crls)
+            roots = trust_domain_secret(ROOTS, identity.spiffe_id.trust_domain, identity.roots, revocations.crls)
         else:
-            roots = roots_secret(ROOTS, identity.roots, self.crls)
+            roots = roots_secret(ROOTS, identity.roots, revocations)
         self._own = {CERTIFICATE: certificate_secret(CERTIFICATE, identity.chain, identity.key), ROOTS: roots}
-        self.identity = identity
+        self.identity, self.crls = identity, revocations.crls
         self.changes.announce()
 
     def secret(self, name: str) -> Secret | None:

@@ -1,9 +1,11 @@
-"""One call to the CA, which is Citadel or istiod: it makes a key, sends a CSR and checks the reply."""
+"""Calls to the CA, which is Citadel or istiod: one for a certificate, and one for Citadel's trust stream."""
 
 import asyncio
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import grpc
@@ -13,6 +15,7 @@ from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateRespo
 from citadel.addresses import Address
 from citadel.agent.identity import Identity
 from citadel.agent.settings import CaSettings
+from citadel.agent.update import MAX_UPDATE_BYTES, TrustUpdate
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
@@ -23,9 +26,16 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.text import decode_text
 
 METHOD = "/istio.v1.auth.IstioCertificateService/CreateCertificate"
+WATCH_METHOD = "/citadel.trust.v1.TrustService/WatchTrust"
 DEADLINE_SECONDS = 10
 MAX_TOKEN_BYTES = 16 * 1024
-_MAX_REPLY_BYTES = 1 << 20
+_MAX_REPLY_BYTES = (1 << 20) + MAX_UPDATE_BYTES
+# The CA ends a stream sooner. This is for one that still answers pings but does nothing else.
+_LONGEST_STREAM_SECONDS = 30 * 60
+
+
+class NoTrustStream(CitadelError):
+    """The CA is istiod, or an earlier release of Citadel."""
 
 
 def read_token(path: Path) -> str:
@@ -44,6 +54,8 @@ async def request_identity(
     roots: Iterable[x509.Certificate],
     credential: str | Identity,
     impersonate: SpiffeId | None = None,
+    *,
+    with_update: bool = False,
 ) -> Identity:
     """Gets a new identity. `roots` authenticate the CA, and `credential` authenticates us."""
     if settings.key_type.startswith("RSA"):
@@ -53,48 +65,106 @@ async def request_identity(
     request = IstioCertificateRequest(csr=make_csr(key), validity_duration=int(settings.ttl.total_seconds()))
     if impersonate:
         request.metadata["ImpersonatedIdentity"] = str(impersonate)
-    reply = await _call(settings, address, certificates_pem(roots), credential, request)
+    reply = await _call(settings, address, roots, credential, request, [("citadel-trust", "1")] if with_update else [])
     try:
         identity = Identity.from_reply(key, reply.cert_chain, utc_now())
         if impersonate not in (None, identity.spiffe_id):
             raise CitadelError(f"it names {identity.spiffe_id}, not {impersonate}")
+        if reply.trust_update:
+            identity = replace(identity, update=TrustUpdate.parse(reply.trust_update))
     except CitadelError as error:
         raise CitadelError(f"the reply from the CA at {address} is unusable: {error}") from None
     return identity
 
 
-async def _call(
-    settings: CaSettings, address: Address, roots: bytes, credential: str | Identity, request: IstioCertificateRequest
-) -> IstioCertificateResponse:
-    headers = [("clusterid", settings.cluster_id)] if settings.cluster_id else []
-    if isinstance(credential, Identity):
-        tls = grpc.ssl_channel_credentials(roots, key_pem(credential.key), certificates_pem(credential.chain))
-    else:
-        tls = grpc.ssl_channel_credentials(roots)
-        headers.append(("authorization", f"Bearer {credential}"))
-    local = _is_loopback(address.host)
-    name = settings.ca_server_name or ("localhost" if local else address.host)
-    options: list[tuple[str, str | int]] = [
-        ("grpc.max_receive_message_length", _MAX_REPLY_BYTES),
-        ("grpc.enable_http_proxy", int(not local)),
-        ("grpc.use_local_subchannel_pool", 1),
+async def watch_trust(
+    settings: CaSettings,
+    address: Address,
+    roots: Iterable[x509.Certificate],
+    credential: str | Identity,
+    ping_interval: timedelta,
+) -> AsyncGenerator[TrustUpdate, None]:
+    """Yields each update until the CA ends the stream."""
+    keepalive = [
+        ("grpc.keepalive_time_ms", max(1000, ping_interval // timedelta(milliseconds=1))),
+        ("grpc.keepalive_timeout_ms", DEADLINE_SECONDS * 1000),
+        ("grpc.http2.ping_timeout_ms", DEADLINE_SECONDS * 1000),
+        ("grpc.http2.max_pings_without_data", 0),
     ]
-    if name != address.host:
-        options.append(("grpc.ssl_target_name_override", name))
-    # Each call gets a new channel, which has the current roots and address, and no backoff left from a failure.
-    async with grpc.aio.secure_channel(f"dns:///{address}", tls, options) as channel:
+    try:
+        async with _channel(settings, address, roots, credential, keepalive) as channel:
+            watch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(WATCH_METHOD)
+            call = watch(b"", metadata=_headers(settings, credential), timeout=_LONGEST_STREAM_SECONDS)
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                message = await call.read()
+            while isinstance(message, bytes):
+                yield TrustUpdate.parse(message)
+                message = await call.read()
+    except TimeoutError:
+        raise CitadelError(_no_answer(address)) from None
+    except grpc.aio.AioRpcError as error:
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            raise NoTrustStream(f"the CA at {address} has no trust stream") from None
+        raise CitadelError(_explain(error, address, _server_name(settings, address))) from None
+
+
+async def _call(
+    settings: CaSettings,
+    address: Address,
+    roots: Iterable[x509.Certificate],
+    credential: str | Identity,
+    request: IstioCertificateRequest,
+    more_headers: Iterable[tuple[str, str]],
+) -> IstioCertificateResponse:
+    async with _channel(settings, address, roots, credential) as channel:
         call = channel.unary_unary(
             METHOD, IstioCertificateRequest.SerializeToString, IstioCertificateResponse.FromString
         )
         try:
             reply: IstioCertificateResponse | None = await call(
-                request, metadata=tuple(headers), timeout=DEADLINE_SECONDS
+                request, metadata=(*_headers(settings, credential), *more_headers), timeout=DEADLINE_SECONDS
             )
         except grpc.aio.AioRpcError as error:
-            raise CitadelError(_explain(error, address, name)) from None
+            raise CitadelError(_explain(error, address, _server_name(settings, address))) from None
     if reply is None:
         raise CitadelError(f"the reply from {address} is not a certificate response: check the CA's address")
     return reply
+
+
+def _channel(
+    settings: CaSettings,
+    address: Address,
+    roots: Iterable[x509.Certificate],
+    credential: str | Identity,
+    more_options: Iterable[tuple[str, int]] = (),
+) -> grpc.aio.Channel:
+    """Each call gets a new channel, which has the current roots and address, and no backoff left from a failure."""
+    shown = (key_pem(credential.key), certificates_pem(credential.chain)) if isinstance(credential, Identity) else ()
+    options: list[tuple[str, str | int]] = [
+        ("grpc.max_receive_message_length", _MAX_REPLY_BYTES),
+        ("grpc.enable_http_proxy", int(not _is_loopback(address.host))),
+        ("grpc.use_local_subchannel_pool", 1),
+        *more_options,
+    ]
+    if (name := _server_name(settings, address)) != address.host:
+        options.append(("grpc.ssl_target_name_override", name))
+    tls = grpc.ssl_channel_credentials(certificates_pem(roots), *shown)
+    return grpc.aio.secure_channel(f"dns:///{address}", tls, options)
+
+
+def _headers(settings: CaSettings, credential: str | Identity) -> tuple[tuple[str, str], ...]:
+    headers = [("clusterid", settings.cluster_id)] if settings.cluster_id else []
+    if isinstance(credential, str):
+        headers.append(("authorization", f"Bearer {credential}"))
+    return tuple(headers)
+
+
+def _server_name(settings: CaSettings, address: Address) -> str:
+    return settings.ca_server_name or ("localhost" if _is_loopback(address.host) else address.host)
+
+
+def _no_answer(address: Address) -> str:
+    return f"the CA at {address} did not answer within {DEADLINE_SECONDS} s: check it and the network"
 
 
 def _is_loopback(host: str) -> bool:
@@ -109,7 +179,7 @@ def _explain(error: grpc.aio.AioRpcError, address: Address, name: str) -> str:
     if code is grpc.StatusCode.UNAUTHENTICATED:
         return f"the CA at {address} refused this caller ({details!r}): its log has the reason and the fix"
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return f"the CA at {address} did not answer within {DEADLINE_SECONDS} s: check it and the network"
+        return _no_answer(address)
     if dates := re.search("certificate (has expired|is not yet valid)", details):
         fix = "correct whichever of this machine's clock and the CA's is wrong"
         if dates[1] == "has expired":

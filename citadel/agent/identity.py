@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from citadel.agent.update import Revocations, TrustUpdate
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.certificates import earliest_expiry, is_self_signed
@@ -23,6 +24,10 @@ class Identity:
     """What peers are shown: the leaf, then intermediates, and no root."""
     roots: Certificates
     expires: datetime
+    update: TrustUpdate | None = field(default=None, repr=False, compare=False)
+    """What the CA last said about trust. Only Citadel sends one."""
+    revocations: Revocations = field(default=Revocations(), repr=False, hash=False)
+    """The update's CRLs, once they have been checked."""
 
     @classmethod
     def checked(cls, key: PrivateKey, chain: Certificates, roots: Certificates, now: datetime) -> "Identity":
@@ -80,7 +85,8 @@ def handover(old: Identity | None, new: Identity) -> list[Identity]:
     both = new.roots + dropped
     steps = []
     if not set(new.roots) <= set(old.roots):
-        steps.append(replace(old, roots=both))
+        # A root never arrives without the CRLs that cover it.
+        steps.append(replace(old, roots=both, update=new.update, revocations=new.revocations))
     if dropped:
         steps.append(replace(new, roots=both))
     return [*steps, new]

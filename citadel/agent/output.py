@@ -5,7 +5,7 @@ swaps the set, so no crash leaves a key beside another key's certificate.
 """
 
 # pathlib interns every name that it sees, which makes the interpreter's table grow. So no random name goes through it.
-# ruff: noqa: PTH104, PTH115, PTH118, PTH119, PTH208
+# ruff: noqa: PTH104, PTH114, PTH115, PTH118, PTH119, PTH208
 
 import asyncio
 import fcntl
@@ -15,6 +15,7 @@ import shutil
 import signal
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -22,15 +23,21 @@ import structlog
 
 from citadel.agent.identity import Identity
 from citadel.agent.schedule import backoff
+from citadel.agent.update import MAX_UPDATE_BYTES, TrustUpdate
 from citadel.agent.watch import Changes
 from citadel.errors import CitadelError
 from citadel.files import give_to_folder_owner, read_file, write_file
 from citadel.pki.certificates import certificates_pem
+from citadel.pki.crl import crls_pem
 from citadel.pki.keys import key_pem
 from citadel.pki.pem import read_certificates, read_key
 from citadel.tasks import off_loop
 
 KEY, CHAIN, ROOTS = "key.pem", "cert-chain.pem", "root-cert.pem"
+# The first is for programs that want a CRL from every CA of a chain, and the second for those that check only leaves.
+CHAIN_CRLS, LEAF_CRLS = "ca-crl.pem", "leaf-crl.pem"
+# It has no link. With it, an agent that restarts while the CA is away goes on refusing what is revoked.
+_UPDATE = "trust-update.pb"
 _CURRENT = "..data"
 _SET_PREFIX = "..set-"
 _DRAFT_SET = f"{_SET_PREFIX}draft"
@@ -62,17 +69,35 @@ def read_identity(folder: Path, now: datetime) -> Identity | None:
     key = read_key(str(folder / KEY), data[KEY])
     chain, roots = (read_certificates(str(folder / name), data[name]) for name in (CHAIN, ROOTS))
     try:
-        return Identity.checked(key, chain, roots, now)
+        return replace(Identity.checked(key, chain, roots, now), update=_stored_update(folder))
     except CitadelError as error:
         raise CitadelError(f"{folder / CHAIN}: {error}") from None
 
 
-def is_whole(folder: Path) -> bool:
+def is_whole(folder: Path, *, with_crls: bool) -> bool:
     """Says whether no file is missing or empty. Contents are not judged, as an operator may be replacing them."""
     try:
+        if with_crls and not all((folder / name).exists() for name in (CHAIN_CRLS, LEAF_CRLS)):
+            return False
         return all((folder / name).stat().st_size for name in (KEY, CHAIN, ROOTS))
     except OSError:
         return False
+
+
+def _stored_update(folder: Path) -> TrustUpdate | None:
+    """A damaged update is passed over, since the certificate is still good and the CA will send another."""
+    try:
+        return TrustUpdate.parse(read_file(folder / _CURRENT / _UPDATE, MAX_UPDATE_BYTES))
+    except CitadelError:
+        return None
+
+
+def _crl_files(folder: Path, identity: Identity) -> dict[str, bytes]:
+    """A file stays once it is there. With no CRLs it has no bytes, as Envoy takes even a newline for a list of CRLs."""
+    if not identity.update and not os.path.islink(folder / LEAF_CRLS):
+        return {}
+    crls = crls_pem(identity.revocations.crls)
+    return {CHAIN_CRLS: b"" if identity.revocations.leaf_only else crls, LEAF_CRLS: crls}
 
 
 def _read_set(folder: Path) -> dict[str, bytes]:
@@ -92,11 +117,16 @@ def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
     write_file(draft / KEY, key_pem(identity.key), key_mode)
     write_file(draft / CHAIN, certificates_pem(identity.chain), 0o644)
     write_file(draft / ROOTS, certificates_pem(identity.roots), 0o644)
+    crl_files = _crl_files(folder, identity)
+    for name, crls in crl_files.items():
+        write_file(draft / name, crls, 0o644)
+    if identity.update:
+        write_file(draft / _UPDATE, identity.update.message, 0o644)
     fresh = _shelve(draft)
     if (current := folder / _CURRENT).is_dir() and not current.is_symlink():
         _shelve(current)  # the folder is a copy that followed links
     _point(current, fresh)
-    for name in (ROOTS, KEY, CHAIN):
+    for name in (*crl_files, ROOTS, KEY, CHAIN):
         _point(folder / name, f"{_CURRENT}/{name}")
 
 
@@ -137,7 +167,8 @@ class OutputWriter:
 
     async def rewrite_if_lost(self) -> None:
         """Writes the files again if one has gone, since a VM that reboots without them needs a new token."""
-        if self.written and not await off_loop(self._folder, lambda: is_whole(self._folder)):
+        with_crls = bool(self.written and self.written.update)
+        if self.written and not await off_loop(self._folder, lambda: is_whole(self._folder, with_crls=with_crls)):
             self.written = self._finished = None
             self._offers.announce()
 

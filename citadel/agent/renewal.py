@@ -1,5 +1,6 @@
 """Keeps a valid identity in hand, whether or not anyone is asking for it."""
 
+import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,8 +15,10 @@ from citadel.addresses import Address
 from citadel.agent.client import read_token, request_identity
 from citadel.agent.identity import Identity, check_successor
 from citadel.agent.output import CHAIN, read_identity
-from citadel.agent.schedule import TICK, Plan, after_failure, after_success
+from citadel.agent.schedule import TICK, Plan, after_failure, after_success, hurried
 from citadel.agent.settings import AgentSettings
+from citadel.agent.trust import LatestUpdate, reason_to_renew
+from citadel.agent.update import TrustUpdate
 from citadel.agent.watch import WatchedFiles
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
@@ -29,8 +32,8 @@ Roots = frozenset[x509.Certificate]
 class Issuer:
     """Asks the CA for an identity, choosing the credential to show and the roots to check the CA against."""
 
-    def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: AgentSettings, latest: LatestUpdate) -> None:
+        self._settings, self._latest = settings, latest
         self._root_file = WatchedFiles([settings.ca_root], partial(_read_roots, str(settings.ca_root)))
         self._root_file_is_news = True
         self._token_written: int | None = None
@@ -40,7 +43,7 @@ class Issuer:
         """Returns the roots in --ca-root if they have changed."""
         if not await self._root_file.refresh():
             return None
-        self._root_file_is_news = True
+        self._root_file_is_news, self._latest.emergency_root = True, None
         return self._root_file.value
 
     async def poll_token(self) -> bool:
@@ -88,6 +91,16 @@ class Issuer:
                 raise
             raise CitadelError("; ".join([*problems, f"by token: {error}"])) from None
 
+    async def way_in(self, current: Identity) -> tuple[Address, Roots, str | Identity]:
+        """Returns the address, the roots and the credential with which to open the trust stream."""
+        if self._settings.mtls_addr and utc_now() < current.expires:
+            return self._settings.mtls_addr, self._trusted(current), current
+        token = await self._token()
+        return self._settings.ca_addr, self._trusted(current), token
+
+    async def _token(self) -> str:
+        return await off_loop(self._settings.token_file, partial(read_token, self._settings.token_file))
+
     async def _certificates(self, current: Identity | None) -> list[Identity]:
         held = []
         # The files come first, since an operator may have replaced them. Another workload's would renew only its own.
@@ -99,22 +112,22 @@ class Issuer:
         return held
 
     async def _ask_by_token(self, current: Identity | None) -> Identity:
-        token = await off_loop(self._settings.token_file, partial(read_token, self._settings.token_file))
-        return await self._ask(self._settings.ca_addr, token, current)
+        return await self._ask(self._settings.ca_addr, await self._token(), current)
 
     async def _ask(self, address: Address, credential: str | Identity, last: Identity | None) -> Identity:
-        identity = await request_identity(self._settings, address, self._trusted(last), credential)
+        identity = await request_identity(self._settings, address, self._trusted(last), credential, with_update=True)
         self._root_file_is_news = False
         return identity
 
     def _trusted(self, last: Identity | None) -> Roots:
         from_file = self._root_file.value or frozenset()
+        announced = frozenset(filter(None, [self._latest.emergency_root]))
         if self._settings.mtls_addr and last:
             # Nothing refreshes a VM's root file, so it would go on vouching for a root that the mesh has dropped.
-            return frozenset(last.roots) | (from_file if self._root_file_is_news else frozenset())
+            return frozenset(last.roots) | announced | (from_file if self._root_file_is_news else frozenset())
         if not from_file:
             raise CitadelError(self._root_file.problem)
-        return from_file
+        return from_file | announced
 
 
 def _read_roots(name: str, data: bytes) -> Roots:
@@ -139,9 +152,13 @@ class Renewer:
         deliver: Callable[[Identity], Awaitable[None]],
         now: Callable[[], datetime] = utc_now,
         draw: Callable[[], float] = random.random,
+        latest: LatestUpdate | None = None,
     ) -> None:
         self._settings, self._issuer, self._deliver, self._now, self._draw = settings, issuer, deliver, now, draw
         self._may_resume = True
+        self.latest = latest or LatestUpdate()
+        self.stream_outdated = asyncio.Event()
+        """Set when the trust stream has missed an update, or was opened under roots that have since changed."""
         self.plan = Plan(now(), now())
         self.current: Identity | None = None
         self.problem = ""
@@ -158,8 +175,22 @@ class Renewer:
             await self._renew()
         return min(TICK, self.plan.due - self._now())
 
+    def take_update(self, update: TrustUpdate) -> bool:
+        """Takes a pushed update unless it is behind, and says whether it did."""
+        assert self.current
+        taken = self.latest.offer_pushed(update, self.current, self._now())
+        if taken and (reason := reason_to_renew(self.current, update)):
+            self.hurry(reason)
+        return taken
+
+    def hurry(self, reason: str) -> None:
+        self.plan = hurried(self.plan, self._now(), self._draw())
+        log.info("renewing_early", cause=reason)
+
     async def _roots_are_new(self) -> bool:
         roots = await self._issuer.poll_roots()
+        if roots is not None and self.latest.update:
+            self.stream_outdated.set()
         known = frozenset(self.current.roots) if self.current and not self.problem else None
         return roots is not None and roots != known
 
@@ -173,6 +204,9 @@ class Renewer:
             log.warning("resume_failed", cause=str(error), fix="a new token is needed, unless the present one is valid")
             return
         if stored:
+            if stored.update:
+                self.latest.offer(stored.update, self._now())
+                self.stream_outdated.set()
             await self._adopt(stored, "resumed")
 
     async def _renew(self) -> None:
@@ -180,9 +214,13 @@ class Renewer:
             identity = await self._issuer.issue(self.current)
             if self.current:
                 check_successor(self.current, identity)
+            known = self.latest.update
+            self.latest.offer_reply(identity, self._now())
         except Exception as error:  # even a fault of our own must end in a later retry, not an immediate one
             self._failed(error)
             return
+        if self.latest.update not in (None, known):
+            self.stream_outdated.set()
         ratio, jitter = self._settings.grace_ratio, self._settings.grace_jitter
         self.plan = after_success(self._now(), identity.expires, ratio, jitter, self._draw())
         self.problem = ""

@@ -18,8 +18,12 @@ from citadel.agent.renewal import Issuer, Renewer
 from citadel.agent.schedule import TICK
 from citadel.agent.sds import SecretDiscovery
 from citadel.agent.settings import AgentSettings
+from citadel.agent.stream import TrustStream
+from citadel.agent.trust import LatestUpdate, under_update, usable_revocations
+from citadel.agent.update import Revocations, TrustUpdate
 from citadel.agent.workload import workload_handler
 from citadel.durations import format_time, utc_now
+from citadel.errors import CitadelError
 from citadel.logs import log_lines_lost
 from citadel.monitoring import serve_monitoring
 from citadel.pki.spiffe import SpiffeId
@@ -37,14 +41,22 @@ class Agent:
         self.sds = SecretDiscovery(self.catalog)
         handlers = [*self.sds.handlers(), workload_handler(self.catalog)]
         self.listener = Listener(settings.socket, settings.socket_mode, handlers)
-        self.renewer = Renewer(settings, Issuer(settings), self._deliver)
+        latest = LatestUpdate()
+        issuer = Issuer(settings, latest)
+        self.renewer = Renewer(settings, issuer, self._deliver, latest=latest)
+        self.stream = TrustStream(settings, issuer, self.renewer, self._serve)
+        self.crl_problem = ""
+        """Why the CA's CRLs are withheld."""
+        self._turn = asyncio.Lock()
+        self._spiffe_validator = settings.spiffe_validator
         folder = settings.output_certs
         self._output = OutputWriter(folder, settings.key_mode, settings.on_change) if folder else None
         self._foreign_roots = ForeignRoots() if settings.spiffe_validator else None
 
     def steps(self) -> list[Step]:
         """Returns the steps to repeat. Each gets its own task, so that one that hangs holds up no other."""
-        return [self.renewer.step, self._look_around, *([self._output.step] if self._output else [])]
+        steps: list[Step] = [self.renewer.step, self.stream.step, self._follow_the_clock, self._look_around]
+        return [*steps, *([self._output.step] if self._output else [])]
 
     async def first_identity(self) -> SpiffeId:
         await self.catalog.changes.until(lambda: self.catalog.identity)
@@ -60,16 +72,45 @@ class Agent:
             return "--output-certs does not hold a valid certificate yet"
         return self.listener.problem or None
 
-    async def _deliver(self, identity: Identity) -> None:
-        *steps, last = handover(self.catalog.identity, identity)
-        for step in steps:
-            self.catalog.publish(step)
-            await self.sds.delivered()
-        self.catalog.publish(last)
-        if self._output:
-            self._output.offer(last)
-        if self._foreign_roots:
-            self._foreign_roots.check(last)
+    async def _deliver(self, _: Identity) -> None:
+        await self._serve()
+
+    async def _serve(self) -> None:
+        """Serves the newest certificate under the newest update. Changes take turns, so that no handover is undone."""
+        async with self._turn:
+            current, update, served = self.renewer.current, self.renewer.latest.update, self.catalog.identity
+            assert current
+            identity = under_update(current, update, self._revocations(current, update))
+            if served and identity == served and identity.update == served.update:
+                return
+            *steps, last = handover(served, identity)
+            for step in steps:
+                self.catalog.publish(step)
+                await self.sds.delivered()
+            self.catalog.publish(last)
+            if last.revocations != (served.revocations if served else Revocations()):
+                log.info("crls_changed", crls=len(last.revocations.crls), entries=sum(map(len, last.revocations.crls)))
+            if self._output and last != served:
+                self._output.offer(last)
+            if self._foreign_roots:
+                self._foreign_roots.check(last)
+
+    def _revocations(self, identity: Identity, update: TrustUpdate | None) -> Revocations:
+        try:
+            usable = usable_revocations(identity, update, utc_now(), checks_whole_chain=self._spiffe_validator)
+        except CitadelError as error:
+            if str(error) != self.crl_problem:
+                log.error("crls_withheld", cause=str(error), effect="revoked peers are accepted")
+            self.crl_problem = str(error)
+            return Revocations()
+        self.crl_problem = ""
+        return usable
+
+    async def _follow_the_clock(self) -> timedelta:
+        """CRLs begin and end with time, even while the CA is away."""
+        if self.renewer.current and (update := self.renewer.latest.update) and update.revocations.crls:
+            await self._serve()
+        return TICK
 
     async def _look_around(self) -> timedelta:
         await self.catalog.poll_files(self.sds.names_in_use())
@@ -86,7 +127,7 @@ async def running_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
     async with AsyncExitStack() as stack:
         monitoring = None
         if settings.monitoring:
-            registry = agent_registry(agent.renewer, agent.sds)
+            registry = agent_registry(agent)
             monitoring = str(stack.enter_context(serve_monitoring(settings.monitoring, registry, agent.unready)))
         stack.push_async_callback(agent.listener.close)
         await agent.listener.open()
@@ -105,8 +146,9 @@ async def _repeat(step: Step) -> None:
         await asyncio.sleep(pause.total_seconds())
 
 
-def agent_registry(renewer: Renewer, sds: SecretDiscovery) -> CollectorRegistry:
+def agent_registry(agent: Agent) -> CollectorRegistry:
     """Returns the agent's metrics, which are read from its state at each scrape."""
+    renewer, sds = agent.renewer, agent.sds
 
     class State(Collector):
         def collect(self) -> Iterator[Metric]:
@@ -121,6 +163,12 @@ def agent_registry(renewer: Renewer, sds: SecretDiscovery) -> CollectorRegistry:
             yield renewals
             yield CounterMetricFamily("citadel_agent_sds_nacks", "Responses that a proxy rejected.", sds.rejections)
             yield GaugeMetricFamily("citadel_agent_sds_streams", "Open SDS streams.", len(sds.subscriptions))
+            for name, text, value in (
+                ("trust_stream_connected", "1 while the trust stream is open.", agent.stream.connected),
+                ("crls", "CRLs being served.", len(agent.catalog.crls)),
+                ("crls_withheld", "1 while the CA's CRLs cannot be passed on.", bool(agent.crl_problem)),
+            ):
+                yield GaugeMetricFamily(f"citadel_agent_{name}", text, float(value))
             yield CounterMetricFamily(
                 "citadel_agent_log_lines_lost", "Lines dropped while the log was stuck.", log_lines_lost()
             )

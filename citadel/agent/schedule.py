@@ -8,6 +8,10 @@ TICK = timedelta(seconds=1)
 FIRST_RETRY = timedelta(milliseconds=250)
 LONGEST_RETRY = timedelta(seconds=30)
 SHORTEST_RENEWAL = timedelta(milliseconds=250)
+# When the CA tells every agent to renew, they spread their calls over this long.
+HURRY = timedelta(seconds=1)
+# How often a CA that has no trust stream is asked again.
+PROBE_INTERVAL = timedelta(minutes=5)
 # Whatever the ratio, neither renew without pause nor leave it to the last moment.
 _LEAST_GRACE, _MOST_GRACE = 0.05, 0.95
 
@@ -37,6 +41,23 @@ def after_failure(plan: Plan, now: datetime, expires: datetime | None, draw: flo
         # Never wait through the expiry: a CA that returns just in time must be found in time.
         delay = min(delay, max((expires - now) / 2, FIRST_RETRY))
     return Plan(now, now + delay, plan.failures + 1)
+
+
+def hurried(plan: Plan, now: datetime, draw: float) -> Plan:
+    return Plan(plan.made, min(plan.due, now + HURRY * draw), plan.failures)
+
+
+def longest_silence(margin: timedelta | None) -> timedelta:
+    """Returns the longest wait between two attempts to reach the trust stream, and between two pings on it.
+
+    A new signer's CRL is sent one margin before its first leaf. A ping, its timeout and a retry must fit in that.
+    """
+    return min(max(margin / 4, FIRST_RETRY), LONGEST_RETRY) if margin is not None else LONGEST_RETRY
+
+
+def reconnection_delay(earlier_failures: int, margin: timedelta, draw: float) -> timedelta:
+    """The jitter is wide, as all the streams of a replica end together."""
+    return min(backoff(earlier_failures + 2, 0), longest_silence(margin)) * (1 - draw * 0.9)
 
 
 def backoff(earlier_failures: int, draw: float) -> timedelta:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from google.protobuf.any_pb2 import Any
 
 from citadel._proto import secret_pb2
+from citadel.agent.update import Revocations
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.crl import Crls, crls_pem
 from citadel.pki.keys import PrivateKey, key_pem
@@ -38,11 +39,12 @@ def certificate_secret(name: str, chain: Certificates, key: PrivateKey) -> Secre
     return _sealed(secret)
 
 
-def roots_secret(name: str, roots: Certificates, crls: Crls = ()) -> Secret:
+def roots_secret(name: str, roots: Certificates, revocations: Revocations | None = None) -> Secret:
     secret = secret_pb2.Secret(name=name)
     secret.validation_context.trusted_ca.inline_bytes = certificates_pem(roots)
-    if crls:
-        secret.validation_context.crl.inline_bytes = crls_pem(crls)
+    if revocations and revocations.crls:
+        secret.validation_context.crl.inline_bytes = crls_pem(revocations.crls)
+        secret.validation_context.only_verify_leaf_cert_crl = revocations.leaf_only
     return _sealed(secret)
 
 

@@ -45,6 +45,8 @@ class Issued:
     epoch: Epoch
     reply_tail: tuple[str, ...]
     peer: str
+    state: State
+    """The state that judged and signed it."""
 
 
 class Issuance:
@@ -106,4 +108,4 @@ class Issuance:
             end, issuer = leaf_end(state, lifetime, now), snapshot.usable_issuer()
             sign = partial(issuer.sign, grant.identity, csr, now, end, audit)
             leaf = await asyncio.wrap_future(self._hsm_thread.submit(sign)) if needs_hsm else sign()
-        return Issued(now, grant, leaf, state.newest, issuer.reply_tail, peer)
+        return Issued(now, grant, leaf, state.newest, issuer.reply_tail, peer, state)

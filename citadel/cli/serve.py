@@ -71,6 +71,7 @@ def serve(
         mtls_listen=listeners.mtls_listen,
         hostnames=listeners.hostnames(),
         max_calls=listeners.max_calls,
+        max_streams=listeners.max_streams,
         idle_timeout=listeners.idle_timeout,
         max_lifetime=trust.max_ttl,
         policy=Policy(

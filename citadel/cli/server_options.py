@@ -80,6 +80,10 @@ class ListenOptions(PortOptions):
         int,
         typer.Option("--max-calls", envvar="CITADEL_MAX_CALLS", min=1, help="The most calls waiting or being served."),
     ] = 20_000
+    max_streams: Annotated[
+        int,
+        typer.Option("--max-streams", envvar="CITADEL_MAX_STREAMS", min=1, help="The most trust streams of agents."),
+    ] = 5_000
     idle_timeout: Annotated[
         timedelta,
         duration_option(

@@ -73,6 +73,16 @@ def parse_crls(data: bytes) -> tuple[x509.CertificateRevocationList, ...]:
     return tuple(_parsed_crl(x509.load_pem_x509_crl(block)) for block in blocks if block)
 
 
+def parse_der_certificate(der: bytes) -> x509.Certificate:
+    """Damage raises one of `UNREADABLE`."""
+    return _parsed(x509.load_der_x509_certificate(der))
+
+
+def parse_der_crl(der: bytes) -> x509.CertificateRevocationList:
+    """Damage raises one of `UNREADABLE`."""
+    return _parsed_crl(x509.load_der_x509_crl(der))
+
+
 def read_certificates(name: str, data: bytes, passphrase: bytes | None = None) -> tuple[x509.Certificate, ...]:
     """Reads at least one certificate, in file order and without repeats. Any damage is an error."""
     found = salvage_certificates(name, data, passphrase)

@@ -1,4 +1,4 @@
-"""A gRPC listener: the certificate service, health and reflection, over TLS."""
+"""A gRPC listener: the certificate service, the trust stream, health and reflection, over TLS."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,12 +11,14 @@ from grpc_reflection.v1alpha import reflection
 
 from citadel.addresses import Address
 from citadel.errors import CitadelError
+from citadel.server import streams
 from citadel.server.service import MAX_CALL_SECONDS, MAX_WAIT_SECONDS, SERVICE, CertificateService
 from citadel.server.tls import OwnCertificate
 
 MAX_REQUEST_BYTES = 64 * 1024
 CALLS_PER_CONNECTION = 100
 _MOST_UNREAD_CALLS = 20_000
+_FAREWELL_SECONDS = 1.0
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     # Room for a token at its own limit, so that a larger one is refused by name and audited.
@@ -25,6 +27,9 @@ _OPTIONS = {
     # Istio's clients ping every 30 s, which the default policy punishes by closing the connection.
     "grpc.http2.max_ping_strikes": 0,
     "grpc.keepalive_permit_without_calls": 1,
+    # A trust stream is never idle, so only a ping shows that its agent has gone without closing it.
+    "grpc.keepalive_time_ms": 60_000,
+    "grpc.http2.max_pings_without_data": 0,
     # Kept connections must spread over replicas that are added later.
     "grpc.max_connection_age_ms": 30 * 60 * 1000,
     "grpc.max_connection_age_grace_ms": int((MAX_WAIT_SECONDS + 2 * MAX_CALL_SECONDS) * 1000),
@@ -52,6 +57,7 @@ async def listening(
     address: Address,
     mtls_address: Address | None,
     service: CertificateService,
+    trust: streams.TrustStreams,
     checks: health.aio.HealthServicer,
     own: OwnCertificate,
     idle_timeout: timedelta,
@@ -65,8 +71,11 @@ async def listening(
         server = grpc.aio.server(options=options)
         # A registered method has a queue of its own, so health checks do not wait behind its calls.
         server.add_registered_method_handlers(SERVICE, service.handlers(client_certificates=client_certificates))
+        server.add_registered_method_handlers(streams.SERVICE, trust.handlers(client_certificates=client_certificates))
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        reflection.enable_server_reflection(
+            [SERVICE, streams.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
         try:
             port = server.add_secure_port(str(address), own.credentials(client_certificates=client_certificates))
         except RuntimeError:
@@ -83,4 +92,10 @@ async def listening(
             await start(mtls_address, client_certificates=True)
         yield bound
     finally:
-        await asyncio.gather(*(server.stop(MAX_CALL_SECONDS) for server in servers))
+        stopping = asyncio.gather(*(server.stop(MAX_CALL_SECONDS) for server in servers))
+        # gRPC waits for every client to acknowledge the close, which an agent on a frozen machine never does.
+        while not (await asyncio.wait([stopping], timeout=_FAREWELL_SECONDS))[0]:
+            if not service.busy():
+                await asyncio.wait([stopping], timeout=_FAREWELL_SECONDS)
+                await asyncio.gather(*(server.stop(0) for server in servers))
+        await stopping

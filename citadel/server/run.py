@@ -27,12 +27,14 @@ from citadel.monitoring import serve_monitoring
 from citadel.pki.keys import in_hsm
 from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
+from citadel.server.feed import Feed
 from citadel.server.listener import listening
 from citadel.server.lookups import Lookups
 from citadel.server.metrics import RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.scheduler import Scheduler, next_step
 from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
+from citadel.server.streams import TrustStreams
 from citadel.server.tls import OwnCertificate
 from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
 from citadel.store.origin import Origin
@@ -56,6 +58,7 @@ class ServerSettings:
     mtls_listen: Address | None = None
     hostnames: tuple[str, ...] = ()
     max_calls: int = 20_000
+    max_streams: int = 5_000
     idle_timeout: timedelta = timedelta(seconds=15)
     max_lifetime: timedelta = timedelta(days=90)
     policy: Policy = field(default_factory=Policy)
@@ -166,9 +169,13 @@ async def running_ca(
 
         issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime, next_step)
         scheduler = Scheduler(settings.max_calls, partial(_signs_in_hsm, reconciler))
-        service = CertificateService(issuance, scheduler, metrics, record)
+        feed = Feed(settings.auth.max_staleness)
+        service = CertificateService(issuance, scheduler, metrics, record, feed)
+        streams = TrustStreams(reconciler, authenticator, feed, settings.max_streams)
+        registry.register(streams)
+        await enter(background(streams.push(), streams.review()))
         ports = settings.listen, settings.mtls_listen
-        address = await enter(listening(*ports, service, checks, own, settings.idle_timeout))
+        address = await enter(listening(*ports, service, streams, checks, own, settings.idle_timeout))
         unready.not_listening = None
         if api:
             from citadel.diagnose.heartbeat import keep_heartbeat
@@ -179,6 +186,7 @@ async def running_ca(
             yield RunningCa(address, monitoring, reconciler)
         finally:
             unready.not_listening = "the CA is shutting down"
+            streams.close()
             await checks.enter_graceful_shutdown()
             # Once gRPC is told to stop, it cancels the calls that it has not yet handed over.
             await scheduler.drain(MAX_CALL_SECONDS)

@@ -79,13 +79,16 @@ class ScriptedCa:
         service = grpc.method_handlers_generic_handler(
             "istio.v1.auth.IstioCertificateService", {"CreateCertificate": method}
         )
-        self._server = grpc.server(ThreadPoolExecutor(2), [service])
+        self._server = grpc.server(ThreadPoolExecutor(8), [service, *self.more_services()])
         self._server.add_secure_port(str(self.address), grpc.ssl_server_credentials(pair))
         self._server.add_secure_port(
             str(self.mtls_address), grpc.ssl_server_credentials(pair, self._bundle().encode(), True)
         )
         self._server.start()
         return self
+
+    def more_services(self):
+        return []
 
     def stop(self):
         if self._server:

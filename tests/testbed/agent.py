@@ -8,6 +8,7 @@ from cryptography import x509
 
 from citadel._proto.discovery_pb2 import DiscoveryRequest, DiscoveryResponse
 from citadel._proto.secret_pb2 import Secret
+from citadel.pki.pem import parse_crls
 from tests.testbed.process import CITADEL, Process, free_port, http_get, metric
 
 SDS = "/envoy.service.secret.v3.SecretDiscoveryService"
@@ -61,6 +62,14 @@ class Agent(Process):
 
     def roots(self):
         return x509.load_pem_x509_certificates(self.secret("ROOTCA").validation_context.trusted_ca.inline_bytes)
+
+    def crls(self):
+        return parse_crls(self.secret("ROOTCA").validation_context.crl.inline_bytes)
+
+    def following(self):
+        """Waits until the trust stream is open."""
+        self.wait_until(lambda: self.metric("citadel_agent_trust_stream_connected"), "the trust stream")
+        return self
 
     def __exit__(self, *exception):
         super().__exit__(*exception)

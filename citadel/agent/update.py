@@ -1,0 +1,64 @@
+"""What Citadel tells an agent about trust, over the stream and with each signing reply. No I/O and no clock."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from google.protobuf.message import DecodeError
+
+from citadel._proto import trust_pb2
+from citadel.errors import CitadelError
+from citadel.pki.certificates import UNREADABLE
+from citadel.pki.crl import Crls
+from citadel.pki.paths import Certificates
+from citadel.pki.pem import parse_der_certificate, parse_der_crl
+
+# The CA's state has at most 1 MiB, and an update holds only parts of it.
+MAX_UPDATE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Revocations:
+    """CRLs that are passed on together or not at all. An empty set turns checking off."""
+
+    crls: Crls = ()
+    leaf_only: bool = False
+    """They cover the issuers of leaves, but not the CAs above them."""
+    until: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TrustUpdate:
+    """proto/trust.proto describes the fields. Two updates are equal if they say the same, whatever their generation."""
+
+    state_id: str
+    generation: int = field(compare=False)
+    roots: Certificates
+    serving_root: x509.Certificate
+    signers: Certificates
+    revocations: Revocations
+    margin: timedelta
+    max_staleness: timedelta
+    message: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, message: bytes) -> "TrustUpdate":
+        try:
+            sent = trust_pb2.TrustUpdate.FromString(message)
+            until = datetime.fromtimestamp(sent.crls_until, UTC) if sent.crls_until else None
+            update = cls(
+                sent.state_id,
+                sent.generation,
+                tuple(dict.fromkeys(map(parse_der_certificate, sent.roots))),
+                parse_der_certificate(sent.serving_root),
+                tuple(map(parse_der_certificate, sent.signers)),
+                Revocations(tuple(map(parse_der_crl, sent.crls)), sent.leaf_only, until),
+                timedelta(seconds=sent.margin_seconds),
+                timedelta(seconds=sent.max_staleness_seconds),
+                message,
+            )
+        except (DecodeError, OverflowError, OSError, *UNREADABLE):
+            raise CitadelError("the trust update is damaged") from None
+        if update.serving_root not in update.roots or not update.signers:
+            raise CitadelError("the trust update lacks the signer or its root")
+        return update
