@@ -23,6 +23,8 @@ ca:
   # A Secret of CA files to sign with, and to follow as it changes. If empty, the first start adopts `cacerts` or
   # `istio-ca-secret`, and generates a root only where there is no mesh yet.
   cacertsSecret: ""
+  # Without cacertsSecret: a ConfigMap whose ca-crl.pem holds other CAs' CRLs, such as the root's. See docs/revocation.md.
+  crlsConfigMap: ""
   # More Secrets that commands in the pod may read, as in `citadel root rotate --to secret://...`.
   readableSecrets: []
   # From 2s up to maxTTL.
@@ -86,6 +88,8 @@ publish:
   clusterTrustBundle: false
   # Empty writes no CRL ConfigMaps. Istio's proxies mount only this name, whatever its crlConfigMapName says.
   crlConfigMap: istio-ca-crl
+  # Adds Citadel's own CRLs while something is revoked. Sidecars' verified TLS to servers outside the mesh then fails.
+  revocations: false
   # Names for istiod-tls, beyond those of istiod's Services: its ISTIOD_CUSTOM_HOST, and the host of discoveryAddress.
   istiodHosts: []
 

@@ -31,7 +31,9 @@ def explain(
     pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="The pod that needs a certificate.")],
     cluster: ClusterOptions,
     auth: AuthOptions,
-    state: Annotated[Any, location_option("--state", "CITADEL_STATE", "STATE", "Check its deny list too.")] = None,
+    state: Annotated[
+        Any, location_option("--state", "CITADEL_STATE", "STATE", "Check its deny list and revocations too.")
+    ] = None,
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Say whether a pod, or the ztunnel on its node, would get its certificate. Give the server's settings."""
@@ -43,8 +45,8 @@ def explain(
         async with cluster.connect() as api:
             if api is None:
                 raise CitadelError("the pod is in a cluster: pass --kubeconfig FILE or --in-cluster")
-            denials = (await load(open_store(state, api))).denials if state else None
-            return await diagnose(api, namespace, name, settings, denials, utc_now())
+            trust = await load(open_store(state, api)) if state else None
+            return await diagnose(api, namespace, name, settings, trust, utc_now())
 
     report = asyncio.run(run())
     if output is Output.JSON:

@@ -26,7 +26,8 @@ from citadel.errors import CitadelError, Refusal, Unauthenticated
 from citadel.kube.client import Api, Json
 from citadel.kube.informer import key_of
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust.state import Denial
+from citadel.trust.revocation_status import count_revoked
+from citadel.trust.state import State
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +65,9 @@ class Diagnosis:
 
 
 async def diagnose(
-    api: Api, namespace: str, name: str, settings: AuthSettings, denials: tuple[Denial, ...] | None, now: datetime
+    api: Api, namespace: str, name: str, settings: AuthSettings, state: State | None, now: datetime
 ) -> Diagnosis:
-    """Runs the checks for one pod. `denials` is None when the deny list is not known."""
+    """Runs the checks for one pod. `state` is None when the trust state is not known."""
     pod = await find(api, f"/api/v1/namespaces/{namespace}/pods", name)
     if pod is None:
         raise CitadelError(f"there is no pod {namespace}/{name}: see `kubectl get pods -n {namespace}`")
@@ -84,9 +85,15 @@ async def diagnose(
     await _check_token(report, api, caller, settings, now)
     if caller is not pod:
         await _check_impersonation(report, api, bearer, settings)
-    if denials is not None:
+    if state:
         with report.checking("deny list", "nothing on it covers this request"):
-            check_not_denied(denials, Grant(own.identity, bearer.identity, "token", node=bearer.node), now)
+            check_not_denied(state.denials, Grant(own.identity, bearer.identity, "token", node=bearer.node), now)
+    if state and (count := count_revoked(state, now)):
+        # That stops no new certificate, but it may be why peers refuse a pod that has one.
+        detail = (
+            f"revoked certificates: {count}; if `citadel certs --identity {own.identity}` marks its own, restart it"
+        )
+        report.checks.append(Check("revocation", True, detail))
     return report
 
 

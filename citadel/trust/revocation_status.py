@@ -5,11 +5,13 @@ from typing import Any
 
 from citadel.durations import format_time
 from citadel.pki.certificates import name_of
-from citadel.pki.crl import crl_name
+from citadel.pki.crl import crl_name, revoked
 from citadel.trust.crl_planner import unlisted
 from citadel.trust.handout import Coverage
+from citadel.trust.revocation import crls_in_force
 from citadel.trust.revoked import MAX_REVOKED, TOO_MANY, dropped_signers, revoked_leaves, revoked_until
 from citadel.trust.state import State
+from citadel.trust.stolen import unrevoked
 
 NOT_PUBLISHED = "`citadel serve` runs without --publish-revocations"
 
@@ -22,8 +24,11 @@ def stock_obstacles(state: State, now: datetime) -> list[str]:
 def revocation_problems(state: State, now: datetime) -> list[str]:
     """Returns why a certificate that is revoked may still be accepted by a proxy that was meant to refuse it."""
     record, until = state.revocations, revoked_until(state)
-    if not record or not until or until <= now:
+    if not until or until <= now:
         return []
+    if not record:
+        # Once the CA above lists a stolen intermediate, nothing else warns that the list has reached no proxy.
+        return [] if unrevoked(state, now) else stolen_signer_advice(state, now)
     coverage, found = Coverage(state, now), [record.problem] if record.problem else []
     for who, stock in (("agents", False), ("stock proxies", True))[: 1 + state.policy.publish_revocations]:
         if reasons := coverage.obstacles(stock=stock):
@@ -37,7 +42,8 @@ def revocation_problems(state: State, now: datetime) -> list[str]:
 
 def stolen_signer_advice(state: State, now: datetime) -> list[str]:
     """After an emergency under a corporate root, says how to make proxies refuse the old intermediate."""
-    stolen = [certificate for certificate in dropped_signers(state) if now < certificate.not_valid_after_utc]
+    listed = [path[0] for path in state.stolen if revoked(crls_in_force(state), path)]
+    stolen = [each for each in dropped_signers(state) if now < each.not_valid_after_utc and each not in listed]
     if not stolen or state.revocations:
         return []
     return [

@@ -23,7 +23,7 @@ from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import targets
-from citadel.trust.state import SigningConfig
+from citadel.trust.state import Revocations, RevokedLeaf, SigningConfig
 from tests.testbed.builders import LeafSigner, cross_sign, make_root, new_target
 from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
@@ -103,6 +103,17 @@ async def test_a_revoked_chain_is_refused_directly_and_forwarded_but_a_token_sti
         if refused
         else ["client-certificate", "forwarded-certificate", "client-certificate"]
     )
+
+
+async def test_a_leaf_that_citadel_revoked_renews_neither_directly_nor_through_a_gateway():
+    entry = RevokedLeaf(LEAF.serial_number, next(iter(OURS.keys)), NOW, NOW + DAY)
+    state = replace(OURS, revocations=Revocations(NOW, (entry,), withdrawn=True))
+    async with open_gate(client_certificates=True, trusted_gateways=GATEWAYS, state=state) as gate:
+        assert await gate.verdict(certificate=LEAF) == "certificate_revoked"
+        assert await gate.verdict(certificate=leaf_for(DB)) == "client-certificate"
+        header = forwarded(f'Cert="{escaped(LEAF)}";URI={DB}')
+        assert await gate.verdict(headers=header, peer="10.1.2.3") == "certificate_revoked"
+        assert await gate.verdict(headers=forwarded(f"URI={DB}"), peer="10.1.2.3") == "forwarded_header_invalid"
 
 
 @pytest.mark.parametrize(

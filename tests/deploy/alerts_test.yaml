@@ -194,6 +194,18 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: A CRL has expired or is withheld. Run `citadel root status`.
+  - name: a revocation stops reaching proxies
+    interval: 1m
+    input_series:
+      - {series: 'citadel_revocation_problems', values: 0 1 0x8 1x10}
+    alert_rule_test:
+      - {alertname: CitadelRevocationProblem, eval_time: 1m, exp_alerts: []}
+      - alertname: CitadelRevocationProblem
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Proxies may still accept a revoked certificate. Run `citadel root status`.
   - name: the ledger restarts, and then stays down
     interval: 1m
     input_series:

@@ -172,6 +172,13 @@ async def test_doctor_names_what_is_wrong_and_nothing_else(cluster, tmp_path, sp
     assert await mesh.complaints() == expected
 
 
+async def test_doctor_warns_before_an_incident_that_a_revocation_could_not_be_published(cluster, tmp_path):
+    mesh = Patient(cluster, tmp_path)
+    policy, supplied = replace(mesh.trust.policy, publish_revocations=True), replace(mesh.trust.wanted, generated=False)
+    mesh.trust = replace(mesh.trust, policy=policy, wanted=supplied)
+    assert await mesh.complaints() == {("revocation", "warning")}
+
+
 def test_doctor_without_a_cluster_says_how_to_name_one(tmp_path):
     result = citadel("doctor", "--state", tmp_path, check=False)
     assert (result.returncode, "pass --kubeconfig FILE or --in-cluster" in result.stderr) == (1, True)

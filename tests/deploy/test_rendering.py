@@ -80,6 +80,14 @@ def test_without_an_upstream_vaults_variables_are_free_for_other_uses():
     assert variables({"extraEnv": [{"name": "VAULT_ADDR", "value": "other"}]})["VAULT_ADDR"] == "other"
 
 
+def test_supplied_crls_are_mounted_where_the_server_is_told_to_read_them():
+    values = {"ca": {"crlsConfigMap": "root-crls"}, "publish": {"revocations": True}}
+    spec, given = only(render(values=values), "Deployment")["spec"]["template"]["spec"], variables(values)
+    (volume,) = [each["name"] for each in spec["volumes"] if each.get("configMap") == {"name": "root-crls"}]
+    (folder,) = [each["mountPath"] for each in spec["containers"][0]["volumeMounts"] if each["name"] == volume]
+    assert (given["CITADEL_CRLS"], given["CITADEL_PUBLISH_REVOCATIONS"]) == (f"{folder}/ca-crl.pem", "true")
+
+
 def test_the_pods_stay_outside_the_mesh_whatever_labels_are_added(pod):
     outside = {"istio.io/dataplane-mode": "none", "sidecar.istio.io/inject": "false", "team": "mesh"}
     assert outside.items() <= pod["metadata"]["labels"].items()

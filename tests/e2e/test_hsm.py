@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import grpc
 import pytest
+from cryptography import x509
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.testbed.authorities import make_ca, openssl_accepts, pem, rsa_key
@@ -49,6 +50,15 @@ def signs(ca, token):
     with suppress(grpc.RpcError):
         return ca.sign(token)
     return None
+
+
+@pytest.mark.parametrize("key_type", ["P-256", "RSA-2048"])
+def test_a_key_in_the_hsm_signs_its_crl_and_the_command_needs_no_hsm(tmp_path, hsm, key_type):
+    with Ca(tmp_path, "--key-store", hsm.uri(), "--key-type", key_type, env=hsm.env) as ca:
+        ca.run("revoke", "--serial", "ab", "--yes")
+        crl = x509.load_pem_x509_crl(wait_for(lambda: ca.run("crl").stdout, "the CRL").encode())
+        assert crl.is_signature_valid(x509.load_pem_x509_certificate(ca.bundle()).public_key())
+        assert [entry.serial_number for entry in crl] == [0xAB]
 
 
 def test_a_supplied_intermediate_signs_from_the_hsm_and_is_replaced_by_another(tmp_path, hsm):

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from citadel.pki.pem import parse_crls
 from citadel.publish.remotes import OWNERS_ANNOTATION, is_owned_by
 from tests.testbed.authorities import make_ca, openssl_accepts, pem
 from tests.testbed.faults import FaultProxy
@@ -131,6 +132,24 @@ def test_a_remote_pod_gets_a_certificate_under_the_root_that_its_new_namespace_g
         assert (mended["data"]["theirs"], mended["metadata"]["labels"]["team"]) == ("kept", "a")
         wait_for(lambda: not warned(ca, "publishing"), "the cluster to count as current")
         assert ca.metric("citadel_publish_writes_total", result="failed") == 0
+
+
+def test_a_revocation_reaches_both_clusters_before_a_new_signer_and_is_withdrawn_at_its_end(primary, remote):
+    def listed(mesh):
+        return sorted(len(crl) for crl in parse_crls(mesh.crl(mesh.system) or b""))
+
+    remote.join()
+    timing = "--default-ttl", "12s", "--rotation-margin", "1s", "--max-staleness", "5s"
+    with remote.primary_ca("--publish-revocations", *timing, env={}) as ca:
+        wait_for(lambda: remote.crl(remote.system) == b"", "the empty file")
+        said = ca.run("revoke", "--serial", "ab", "--yes").stdout
+        assert "TLS to servers outside the mesh FAILS" in said
+        wait_for(lambda: listed(primary) == listed(remote) == [1], "the CRL")
+
+        ca.run("root", "rotate", "--yes")
+        wait_for(lambda: listed(primary) == listed(remote) == [0, 1], "the new signer's CRL")
+        wait_for(lambda: primary.crl(primary.system) == remote.crl(remote.system) == b"", "the withdrawal")
+        wait_for(lambda: ca.status()["signer"] == ca.status()["wanted"], "the new signer")
 
 
 def test_a_rotation_waits_for_a_remote_that_is_down_even_across_a_restart_and_goes_on_when_it_is_back(primary, remote):

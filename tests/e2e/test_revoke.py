@@ -1,6 +1,9 @@
 """`citadel revoke` and `citadel crl`, with running replicas."""
 
 import json
+import os
+import shlex
+import subprocess
 from datetime import timedelta
 
 import grpc
@@ -15,10 +18,11 @@ from citadel.pki.certificates import fingerprint
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.pem import parse_crls
+from tests.cluster.guides import commands
 from tests.testbed.authorities import openssl
 from tests.testbed.ca import Ca, leaf_of, refusal_of, sign
 from tests.testbed.ledger import certs, spiffe
-from tests.testbed.process import free_port, wait_for
+from tests.testbed.process import CITADEL, REPOSITORY, free_port, wait_for
 
 
 def listed(ca):
@@ -29,11 +33,11 @@ def recorded(ca, count):
     wait_for(lambda: ca.metric("citadel_ledger_written_total") == count, "the ledger")
 
 
-def late_entry(ca, serial, account, issued_at):
+def late_entry(ca, serial, account, issued_at, node=""):
     """Writes a row as a replica would that was cut off, or slow to write."""
     identity, signer = spiffe(account), fingerprint(x509.load_pem_x509_certificate(ca.bundle()))
     times = stored_time(issued_at), stored_time(issued_at + timedelta(hours=1))
-    row = Entry(f"{serial:x}", *times, identity, "shop", identity, "token", "", "", "", "", 1, "", signer, signer)
+    row = Entry(f"{serial:x}", *times, identity, "shop", identity, "token", "", "", node, "", 1, "", signer, signer)
     database = connector(ca.state / "ledger.sqlite", writing=True)()
     database.insert(json.dumps([row]))
     database.close()
@@ -107,6 +111,33 @@ def test_a_gap_in_the_ledger_is_named_before_the_question(tmp_path):
         record_gap(database, Gap(now - 1000, now, "dropped"))
         database.close()
         assert "a replica dropped entries" in ca.run("revoke", "--namespace", "demo", "--dry-run").stdout
+
+
+def test_every_command_of_the_runbook_works_and_prints_what_it_says(tmp_path):
+    with Ca(tmp_path) as ca:
+        token, old_roots = ca.token("shop/cart"), ca.bundle()
+        cart, other = (leaf_of(ca.sign(each)).serial_number for each in (token, ca.token("shop/pay")))
+        late_entry(ca, 0xA1, "bank/vault", utc_now(), node="node-1")
+        recorded(ca, 2)
+        env = os.environ | {"CITADEL_STATE": str(ca.state), "SERIAL": f"{other:X}", "COLUMNS": "200"}
+        said = {}
+        for command in commands((REPOSITORY / "docs/runbook.md").read_text()):
+            if "--emergency" in command:
+                assert listed(ca) == {cart, other, 0xA1}
+                assert ca.status()["revocations"]["reaches_agents"]
+                assert ca.sign(token)
+            shell = ["bash", "-euo", "pipefail", "-c", f'citadel() {{ {shlex.join(CITADEL)} "$@"; }}; {command}']
+            result = subprocess.run(
+                shell, input="y\n", env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60
+            )
+            assert result.returncode == 0, f"{command}: {result.stderr}"
+            said[" ".join(command.split()[1:3])] = result.stdout
+
+        assert "that will be revoked: 1." in said[f"revoke {spiffe('shop/cart')}"]
+        assert "Citadel's CRLs go to agents until" in said["root status"]
+        assert f"{cart:X}" in said["crl |"]
+        assert len(json.loads((tmp_path / "ledger.json").read_text())) == 3
+        assert ca.bundle() != old_roots
 
 
 @pytest.mark.parametrize(

@@ -508,7 +508,7 @@ def test_citadels_crl_completes_the_roots_so_that_a_dropped_intermediate_is_refu
     serve_for(world, 12 * MINUTE)
     assert signer(world) != dropped
     assert not replica.inputs.rejected()["crls"]
-    assert "citadel revoke --resume" in " ".join(status.warnings(world.state, world.now))
+    assert "citadel revoke --resume" in problems(world)
 
     revoke(world, sole_issuer=True)
     for handout in (handed_out(world), published(world)):

@@ -101,6 +101,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A CRL has expired or is withheld. Run `citadel root status`.
+      - alert: CitadelRevocationProblem
+        expr: max(citadel_revocation_problems) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Proxies may still accept a revoked certificate. Run `citadel root status`.
       - alert: CitadelLedgerDown
         expr: min(citadel_ledger_up) == 0
         for: 15m

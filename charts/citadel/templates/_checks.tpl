@@ -44,7 +44,16 @@
 {{- fail (printf "ca.stateSecret is %s, a name that Istio uses: choose another" $ca.stateSecret) }}
 {{- end }}
 
+{{- if and $ca.crlsConfigMap $ca.cacertsSecret }}
+{{- fail "ca.crlsConfigMap and ca.cacertsSecret both supply CRLs: put ca-crl.pem in the Secret, and empty the first" }}
+{{- end }}
+{{- if and .Values.publish.revocations (not (and .Values.publish.enabled .Values.publish.crlConfigMap)) }}
+{{- fail "publish.revocations needs the CRL ConfigMaps: set publish.enabled and publish.crlConfigMap" }}
+{{- end }}
 {{- if .Values.publish.enabled }}
+{{- if eq .Values.publish.crlConfigMap .Values.ca.crlsConfigMap | and .Values.ca.crlsConfigMap }}
+{{- fail "ca.crlsConfigMap is the ConfigMap that Citadel publishes and would overwrite: give it another name" }}
+{{- end }}
 {{- if eq .Values.publish.crlConfigMap .Values.mesh.rootConfigMap }}
 {{- fail "publish.crlConfigMap and mesh.rootConfigMap are the same: give them different names" }}
 {{- end }}

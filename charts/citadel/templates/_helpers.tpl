@@ -62,6 +62,9 @@ PILOT_CA_CERT_CONFIGMAP: {{ .mesh.rootConfigMap | quote }}
 {{- with .ca.cacertsSecret }}
 CITADEL_CACERTS: secret://{{ $.Release.Namespace }}/{{ . }}
 {{- end }}
+{{- if .ca.crlsConfigMap }}
+CITADEL_CRLS: /etc/citadel-crls/ca-crl.pem
+{{- end }}
 DEFAULT_WORKLOAD_CERT_TTL: {{ .ca.defaultTTL }}
 MAX_WORKLOAD_CERT_TTL: {{ .ca.maxTTL }}
 CITADEL_HOLD_ROTATIONS: {{ .ca.holdRotations }}
@@ -78,6 +81,9 @@ CITADEL_NAMESPACE_SELECTOR: {{ .publish.namespaceSelector | quote }}
 ENABLE_CLUSTER_TRUST_BUNDLE_API: {{ .publish.clusterTrustBundle }}
 PILOT_ENABLE_CA_CRL: {{ not (empty .publish.crlConfigMap) }}
 PILOT_CRL_CONFIGMAP: {{ .publish.crlConfigMap | quote }}
+{{- if .publish.revocations }}
+CITADEL_PUBLISH_REVOCATIONS: true
+{{- end }}
 ISTIOD_CUSTOM_HOST: {{ join "," .publish.istiodHosts | quote }}
 {{- end }}
 {{- include "citadel.upstreamVariables" . }}

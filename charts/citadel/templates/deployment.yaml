@@ -136,6 +136,11 @@ spec:
               mountPath: {{ include "citadel.upstreamFolder" . }}
               readOnly: true
             {{- end }}
+            {{- if .Values.ca.crlsConfigMap }}
+            - name: citadel-crls
+              mountPath: /etc/citadel-crls
+              readOnly: true
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -151,6 +156,10 @@ spec:
           projected:
             sources:
               {{- . | nindent 14 }}
+        {{- end }}
+        {{- with .Values.ca.crlsConfigMap }}
+        - name: citadel-crls
+          configMap: {name: {{ . | quote }}}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
