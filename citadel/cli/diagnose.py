@@ -3,19 +3,21 @@
 import asyncio
 import re
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from citadel.cli.options import ClusterOptions, Output, OutputOption, with_option_groups
 from citadel.cli.server_options import AuthOptions, HostnameOption, TrustBundleOption, parse_hostnames
-from citadel.cli.state_options import RootConfigMapOption, StateOptions, location_option
+from citadel.cli.state_options import LedgerQueryOptions, RootConfigMapOption, StateOptions, location_option
 from citadel.cli.terminal import plain, print_checks, print_json, say
 from citadel.cli.upstream_options import UpstreamOptions
 from citadel.diagnose.census import take_census
 from citadel.diagnose.doctor import Checkup, Finding
 from citadel.diagnose.explain import Diagnosis, diagnose
 from citadel.diagnose.heartbeat import check_replicas
+from citadel.diagnose.ledger import check_ledger
 from citadel.diagnose.upstream import check_upstream, compare_upstreams
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
@@ -74,6 +76,7 @@ def doctor(
     where: StateOptions,
     auth: AuthOptions,
     upstream: UpstreamOptions,
+    ledger: LedgerQueryOptions,
     hostname: HostnameOption = None,
     root_configmap: RootConfigMapOption = "istio-ca-root-cert",
     cluster_trust_bundle: TrustBundleOption = False,
@@ -100,6 +103,7 @@ def doctor(
                 raise
             return [
                 *Checkup(census, state, settings, hostnames, roots, utc_now()).findings(),
+                await asyncio.to_thread(check_ledger, partial(ledger.open_if_kept, where.location), state),
                 await check_replicas(api, settings.istio_namespace, state),
                 *found,
                 *compare_upstreams(asked, state.policy.upstream),

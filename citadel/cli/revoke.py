@@ -25,9 +25,8 @@ from citadel.cli.terminal import confirm, say, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.database import Database
-from citadel.ledger.gaps import gaps_between
 from citadel.ledger.queries import Search, find
-from citadel.ledger.revoking import as_revoked, look_up
+from citadel.ledger.revoking import as_revoked, hiding_gaps, look_up
 from citadel.pki.crl import crls_pem, is_from
 from citadel.store.base import load, update
 from citadel.trust import revoked, status
@@ -167,9 +166,8 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         return Lookup(kind, value, now, max(now, *(epoch.horizon for epoch in state.epochs)))
 
     def query(database: Database) -> list[RevokedLeaf]:
-        for gap in gaps_between(database, min(epoch.opened for epoch in state.epochs), None):
-            if gap.cause == "dropped" or (gap.cause == "start" and _may_hide_leaves(gap.ended, state)):
-                say(f"Some may be missed: {gap}. Find those in the audit log, and use --serial.", "red")
+        for gap in hiding_gaps(database, state):
+            say(f"Some may be missed: {gap}. Find those in the audit log, and use --serial.", "red")
         return look_up(database, lookup(state, now), state, now)
 
     found = ledger.search(query)
@@ -195,11 +193,6 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         return revoked.with_lookup(latest, lookup(latest, now), now)
 
     return change
-
-
-def _may_hide_leaves(ledger_began: int, state: State) -> bool:
-    """A ledger that was made with the state begins within moments of its first epoch."""
-    return ledger_began / 1000 > min(epoch.opened for epoch in state.epochs).timestamp() + _SIGNING_SECONDS
 
 
 def _switching(request: Request, state: State, now: datetime) -> _Change:

@@ -15,6 +15,7 @@ from citadel.publish.objects import Family, blocks_of
 
 # No real setting is longer, and a pod's author must not decide how much the census holds or prints.
 _LONGEST_SETTING = 300
+_CRL_FOLDER = "/var/run/secrets/istio/crl"
 _IMAGE_VERSION = re.compile(r"[^@]*:v?([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})(-[\w.-]*)?(@.*)?")
 
 
@@ -51,6 +52,8 @@ class Proxy:
     node_account: str
     ztunnel_version: tuple[int, ...]
     """As its image tag gives it."""
+    reads_crls: bool
+    """Whether it is set up to read the CRL ConfigMap."""
 
 
 @dataclass
@@ -110,7 +113,7 @@ def _programs_in(item: Json, istio_namespace: str) -> list[Istiod | Proxy]:
     for container in () if pod.finished or pod.deleted_at else containers_of(item):
         env = {each["name"]: each.get("value", "")[:_LONGEST_SETTING] for each in container.get("env", ())}
         if container["name"] == "discovery" and app == "istiod" and pod.namespace == istio_namespace:
-            signs = env.get("ENABLE_CA_SERVER", "").lower() not in ("false", "f", "0")
+            signs = _is_on(env, "ENABLE_CA_SERVER")
             revision, cluster_id = env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes"
             found.append(Istiod(revision, cluster_id, signs, _custom_hosts(container)))
         elif container["name"] == "istio-proxy":
@@ -121,9 +124,20 @@ def _programs_in(item: Json, istio_namespace: str) -> list[Istiod | Proxy]:
                 ca_address=env.get("CA_ADDR") or env.get("CA_ADDRESS", ""),
                 node_account=f"{pod.namespace}/{pod.account}" if app == "ztunnel" else "",
                 ztunnel_version=_version_in(container.get("image", "")[:_LONGEST_SETTING]) if app == "ztunnel" else (),
+                reads_crls=bool(env.get("CRL_PATH")) if app == "ztunnel" else _agent_reads_crls(container, env),
             )
             found.append(proxy)
     return found
+
+
+def _is_on(env: Mapping[str, str], name: str) -> bool:
+    """Reads a switch of Istio's that is on by default."""
+    return env.get(name, "").lower() not in ("false", "f", "0")
+
+
+def _agent_reads_crls(container: Json, env: Mapping[str, str]) -> bool:
+    folders = (mount["mountPath"].rstrip("/") for mount in container.get("volumeMounts", ()))
+    return _CRL_FOLDER in folders and _is_on(env, "PILOT_ENABLE_CA_CRL")
 
 
 def _custom_hosts(container: Json) -> tuple[str, ...]:

@@ -201,16 +201,21 @@ class Checkup:
         for obstacle in coverage.obstacles(stock=True) if publishes else coverage.signer_faults():
             cause, _, fix = obstacle.rpartition(": ")
             yield "warning", f"a revocation would not reach proxies: {cause or fix}", fix if cause else ""
+        for lack, who in self._proxies_by(_ztunnel_lack) if publishes else ():
+            fix = "run ztunnel 1.29 or later with peerCaCrl.enabled"
+            yield "warning", f"{who}: ztunnel {lack}, so it would accept a revoked certificate", fix
 
     def _revocation_reach(self) -> str:
         verdicts = {
             "Citadel's agents": Coverage(self.state, self.now).obstacles(stock=False),
             "sidecars and ztunnels with peerCaCrl": stock_obstacles(self.state, self.now),
         }
-        return ". ".join(
+        sentences = [
             f"It would not reach {who}: {'; '.join(obstacles)}" if obstacles else f"It would reach {who}"
             for who, obstacles in verdicts.items()
-        )
+        ]
+        unreached = self._proxies_by(lambda proxy: "" if proxy.reads_crls else "not set up to read CRLs")
+        return ". ".join((*sentences, *(f"It would never reach {who}: {why}" for why, who in unreached)))
 
     def _state(self) -> _Problems:
         for warning in status.warnings(self.state, self.now):
@@ -239,6 +244,12 @@ def _is_named(host: str, names: Collection[str]) -> bool:
 
 def _ztunnel_version(proxy: Proxy) -> str:
     return ".".join(map(str, proxy.ztunnel_version))
+
+
+def _ztunnel_lack(proxy: Proxy) -> str:
+    if () < proxy.ztunnel_version < (1, 29, 0):
+        return "is older than 1.29"
+    return "has no CRL_PATH" if proxy.node_account and not proxy.reads_crls else ""
 
 
 def _reads_roots_once(version: tuple[int, ...]) -> bool:

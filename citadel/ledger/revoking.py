@@ -6,12 +6,16 @@ from datetime import datetime, timedelta
 
 from citadel.ledger.database import Database
 from citadel.ledger.entry import Entry, time_of
+from citadel.ledger.gaps import Gap, gaps_between
 from citadel.ledger.queries import Search, find
 from citadel.pki.certificates import fingerprint
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.denials import denial_key, find_denial
 from citadel.trust.revoked import MAX_REVOKED
 from citadel.trust.state import Lookup, RevokedLeaf, State
+
+# A ledger that was made with the state begins within moments of its first epoch.
+_STARTUP = timedelta(seconds=5)
 
 
 def look_up(database: Database, lookup: Lookup, state: State, now: datetime) -> list[RevokedLeaf]:
@@ -39,6 +43,16 @@ def look_up(database: Database, lookup: Lookup, state: State, now: datetime) -> 
         for entry in find(database, replace(search, root=signer), MAX_REVOKED + 1)
     )
     return as_revoked(entries, state, now)
+
+
+def hiding_gaps(database: Database, state: State) -> list[Gap]:
+    """Returns the gaps in which a valid leaf may have been issued. Retention removes only expired ones."""
+    first = min(epoch.opened for epoch in state.epochs)
+    return [
+        gap
+        for gap in gaps_between(database, first, None)
+        if gap.cause == "dropped" or (gap.cause == "start" and time_of(gap.ended) > first + _STARTUP)
+    ]
 
 
 def as_revoked(entries: Iterable[Entry], state: State, now: datetime) -> list[RevokedLeaf]:

@@ -1,16 +1,23 @@
 """`citadel doctor`'s checks, on what a real API server holds. Each case spoils one thing in a healthy mesh."""
 
 import base64
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
 from citadel.auth.settings import AuthSettings
+from citadel.cli.state_options import LedgerQueryOptions
 from citadel.diagnose.census import take_census
 from citadel.diagnose.doctor import Checkup
+from citadel.diagnose.ledger import check_ledger
 from citadel.durations import utc_now
 from citadel.kube.client import connect
+from citadel.ledger.entry import stored_time
+from citadel.ledger.gaps import Gap, record_gap, start_record
+from citadel.ledger.location import connector
 from citadel.pki.certificates import certificates_pem
 from citadel.publish.istiod import istiod_files, istiod_hosts
 from citadel.publish.objects import root_config_maps
@@ -31,6 +38,7 @@ class Patient(Mesh):
         self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}
         self.audience, self.ztunnel_account, self.mesh_config = "istio-ca", "ztunnel", "trustDomain: cluster.local"
         self.services, self.hosts, self.ztunnel_image = ["istiod-canary"], (), "registry.test:5000/ztunnel:1.30.3"
+        self.ztunnel_env, self.sidecar_mounts = {}, []
         bundle = certificates_pem(self.trust.newest.config.bundle)
         self.published = {self.system: bundle, self.shop: bundle}
 
@@ -41,10 +49,12 @@ class Patient(Mesh):
     async def complaints(self):
         pods = [
             (self.system, istio_pod("istiod", "discovery", self.istiod_env)),
-            (self.system, istio_pod("ztunnel", "istio-proxy", {}, account=self.ztunnel_account)),
+            (self.system, istio_pod("ztunnel", "istio-proxy", self.ztunnel_env, account=self.ztunnel_account)),
             (self.shop, istio_pod("cart", "istio-proxy", self.sidecar_env, audience=self.audience)),
         ]
         pods[1][1]["spec"]["containers"][0]["image"] = self.ztunnel_image
+        mounts = [{"name": "istio-token", "mountPath": path} for path in self.sidecar_mounts]
+        pods[2][1]["spec"]["containers"][0]["volumeMounts"] = mounts
         for namespace, pod in pods:
             add_pod(self.cluster, namespace, pod)
         self.create(self.system, "configmaps", "istio-canary", {"mesh": self.mesh_config})
@@ -67,6 +77,7 @@ class Patient(Mesh):
             del census.proxies[proxy]
         census.proxy_namespaces &= {self.system, self.shop}
         findings = Checkup(census, self.trust, self.auth, ["citadel.test"], family, self.now).findings()
+        self.details = {finding.check: finding.detail for finding in findings}
         return {(finding.check, finding.verdict) for finding in findings if finding.verdict != "ok"}
 
 
@@ -122,7 +133,16 @@ def istiod_known_as(custom="", discovery="", named=()):
     return spoil
 
 
+def publishing_revocations(version="1.30.3", **ztunnel_env):
+    def spoil(mesh):
+        mesh.trust = replace(mesh.trust, policy=replace(mesh.trust.policy, publish_revocations=True))
+        mesh.ztunnel_image, mesh.ztunnel_env = f"ztunnel:{version}", ztunnel_env
+
+    return spoil
+
+
 MANY_HOSTS = [f"istiod.region-{number}.example.org" for number in range(20)]
+CRL_FOLDER = "/var/run/secrets/istio/crl"
 UNNAMED, OLD_ZTUNNEL = {("revisions", "failed")}, {("ztunnel versions", "warning")}
 CASES = {
     "healthy": (lambda mesh: None, set()),
@@ -155,6 +175,9 @@ CASES = {
     "ztunnel 1.29.1": (setting("ztunnel_image", f"ztunnel:1.29.1@sha256:{'0' * 64}"), OLD_ZTUNNEL),
     "ztunnel 1.29.2": (setting("ztunnel_image", "ztunnel:1.29.2"), set()),
     "ztunnel of no known version": (setting("ztunnel_image", "ztunnel:latest"), set()),
+    "ztunnel with peerCaCrl": (publishing_revocations(CRL_PATH="ca-crl.pem"), set()),
+    "ztunnel without peerCaCrl": (publishing_revocations(), {("revocation", "warning")}),
+    "ztunnel too old for CRLs": (publishing_revocations("1.28.6", CRL_PATH="ca-crl.pem"), {("revocation", "warning")}),
     "istiod-tls expired": (unattended_for_a_month, {("revisions", "failed"), ("trust state", "warning")}),
     "roots missing": (lambda mesh: mesh.published.pop(mesh.shop), {("published roots", "failed")}),
     "other roots in use": (other_roots(lambda mesh: mesh.shop), {("published roots", "failed")}),
@@ -174,9 +197,42 @@ async def test_doctor_names_what_is_wrong_and_nothing_else(cluster, tmp_path, sp
 
 async def test_doctor_warns_before_an_incident_that_a_revocation_could_not_be_published(cluster, tmp_path):
     mesh = Patient(cluster, tmp_path)
-    policy, supplied = replace(mesh.trust.policy, publish_revocations=True), replace(mesh.trust.wanted, generated=False)
-    mesh.trust = replace(mesh.trust, policy=policy, wanted=supplied)
+    publishing_revocations(CRL_PATH="ca-crl.pem")(mesh)
+    mesh.trust = replace(mesh.trust, wanted=replace(mesh.trust.wanted, generated=False))
     assert await mesh.complaints() == {("revocation", "warning")}
+    assert "other CAs may sign" in mesh.details["revocation"]
+
+
+@pytest.mark.parametrize(
+    ("mounts", "env", "reached"),
+    [([CRL_FOLDER], {}, True), ([], {}, False), ([CRL_FOLDER], {"PILOT_ENABLE_CA_CRL": "false"}, False)],
+)
+async def test_doctor_names_the_proxies_that_no_revocation_would_reach(cluster, tmp_path, mounts, env, reached):
+    mesh = Patient(cluster, tmp_path)
+    publishing_revocations(CRL_PATH="ca-crl.pem")(mesh)
+    mesh.sidecar_mounts, mesh.sidecar_env = mounts, mesh.sidecar_env | env
+    # The census keeps one example of proxies that are set up alike, and other tests leave theirs in the cluster.
+    mesh.sidecar_env["CA_ADDR"] = "citadel.test:15013"
+    assert await mesh.complaints() == set()
+    assert (f"never reach pod {mesh.shop}/cart" not in mesh.details["revocation"]) == reached
+
+
+def test_doctor_says_whether_a_revocation_could_find_certificates_by_name(tmp_path):
+    now = utc_now() + timedelta(hours=1)  # So the ledger is older than the state.
+    state, file = new_state(Policy(), now), tmp_path / "ledger.sqlite"
+
+    def said(ledger=None):
+        finding = check_ledger(partial(LedgerQueryOptions(ledger).open_if_kept, tmp_path), state)
+        return f"{finding.verdict}: {finding.detail}"
+
+    assert said().startswith("warning: there is none")
+    with closing(connector(file, writing=True)()) as database:
+        start_record(database)
+        assert said() == "ok: a revocation by name would search it"
+        record_gap(database, Gap(stored_time(now), stored_time(now) + 1000, "dropped"))
+    assert said().endswith("a replica dropped entries")
+    (damaged := tmp_path / "damaged").write_text("not a database" * 100)
+    assert said(damaged).startswith("warning: `citadel revoke` could find no certificate by name")
 
 
 def test_doctor_without_a_cluster_says_how_to_name_one(tmp_path):
