@@ -1,6 +1,7 @@
 """The fault run: Envoy makes new connections and the root keeps changing while each part fails in turn.
 
-One round runs with the other tests. `make soak` runs more.
+A second run keeps something revoked throughout, and follows each change until the agents have its leaves.
+One round of each runs with the other tests. `make soak` runs more.
 """
 
 import itertools
@@ -12,10 +13,13 @@ from contextlib import ExitStack
 from datetime import timedelta
 
 from citadel.durations import utc_now
+from citadel.pki.certificates import is_signed_by
+from citadel.pki.crl import is_listed
+from citadel.trust.codec import decode
 from tests.testbed.agent import Agent
 from tests.testbed.authorities import make_ca
 from tests.testbed.balancer import Balancer
-from tests.testbed.ca import refusal_of
+from tests.testbed.ca import Ca, leaf_of, refusal_of
 from tests.testbed.envoy import MutualTls, Traffic
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import Cluster
@@ -26,6 +30,15 @@ ROUNDS = int(os.environ.get("CITADEL_TEST_SOAK_ROUNDS", "1"))
 # No CA can keep a mesh up through an outage that outlasts its leaves, so each fault is well within one.
 LIFETIME, OUTAGE = 24, 6
 SETTINGS = {"DEFAULT_WORKLOAD_CERT_TTL": f"{LIFETIME}s", "CITADEL_ROTATION_MARGIN": "2s"}
+
+
+def revoke_a_leaf(ca, token, agents):
+    """Revokes a leaf that no rightful peer has, and returns it once each agent holds a CRL that lists it."""
+    leaf = leaf_of(ca.sign(token, roots=ca.bundle()))
+    ca.run("revoke", "--serial", f"{leaf.serial_number:x}", "--sole-issuer", "--yes")
+    for agent in agents:
+        wait_for(lambda agent=agent: any(is_listed(crl, leaf.serial_number) for crl in agent.crls()), "the CRL")
+    return leaf
 
 
 class Soak:
@@ -134,6 +147,7 @@ def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(t
         mesh = stack.enter_context(MutualTls(tmp_path, *(agent.socket for agent in agents))).ready()
         traffic = stack.enter_context(Traffic(mesh))
         soak, began = Soak(site, proxy, replicas, agents), time.monotonic()
+        stolen = site.token("stolen")
         faults = [
             soak.kill_a_replica,
             soak.stop_the_api_server,
@@ -143,8 +157,12 @@ def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(t
             soak.cut_state_writes_short,
         ]
         for _ in range(ROUNDS):
-            for fault in soak.random.sample(faults, len(faults)):
+            for number, fault in enumerate(soak.random.sample(faults, len(faults))):
                 soak.change_root()
+                # CRLs hold rotations up, so most faults are left to meet those that go at full speed.
+                if number == 2:
+                    revoke_a_leaf(replicas[0], stolen, agents)
+                    soak.done["revocation"] += 1
                 fault()
                 soak.done[fault.__name__.replace("_", " ")] += 1
                 soak.recover()
@@ -155,3 +173,71 @@ def test_no_handshake_fails_and_nothing_is_lost_while_everything_fails_in_turn(t
     )
     assert traffic.failures == []
     assert traffic.successes > 100 * ROUNDS
+
+
+class Incident:
+    """A CA that changes its signer while a revoked leaf is unexpired."""
+
+    def __init__(self, ca, agents, offline_root):
+        self.ca, self.agents, self.offline_root = ca, agents, offline_root
+        self.token, self.names = ca.token("shop/stolen", "24h"), (f"CA {number}" for number in itertools.count())
+        ca.run("root", "release", "--yes")
+        self.revoked = revoke_a_leaf(ca, self.token, agents)
+
+    def renew_the_intermediate(self):
+        """It keeps its name, as an upstream CA's may, so only its key tells its CRL from the last one's."""
+        files = make_ca("Issuer", self.offline_root).save(self.ca.folder / next(self.names))
+        self.ca.run("root", "rotate", "--to", files, "--yes")
+
+    def move_to_an_offline_root(self):
+        self.offline_root = make_ca(next(self.names))
+        self.renew_the_intermediate()
+
+    def move_to_a_generated_root(self):
+        self.ca.run("root", "rotate", "--self-signed", "--yes")
+
+    def abort(self):
+        self.ca.run("root", "abort", "--yes")
+
+    def restart_the_ca(self):
+        self.ca.process.kill()
+        self.ca.start()
+
+    def settle(self):
+        """Waits until both agents have leaves of the wanted signer."""
+        signer = decode((self.ca.state / "state.json").read_bytes(), "test").wanted.authority.signer
+
+        def moved():
+            if self.revoked.not_valid_after_utc - utc_now() < timedelta(seconds=LIFETIME / 2):
+                self.revoked = revoke_a_leaf(self.ca, self.token, self.agents)
+            return all(is_signed_by(agent.chain()[0], signer) for agent in self.agents)
+
+        wait_for(moved, "leaves of the wanted signer", 8 * LIFETIME, interval=0.5)
+
+
+def test_no_handshake_fails_while_signers_change_and_the_ca_fails_during_a_revocation(tmp_path):
+    root = make_ca("Root")
+    files = make_ca("Issuer", root).save(tmp_path / "cacerts")
+    with ExitStack() as stack:
+        ca = stack.enter_context(Ca(tmp_path, "--cacerts", files, "--max-staleness", "5s", env=SETTINGS))
+        agents = [
+            stack.enter_context(
+                Agent.of(ca, name, "--ttl", f"{LIFETIME}s", "--grace-ratio", ratio, token=ca.token(name, "24h"))
+            )
+            for name, ratio in (("shop/client", "0.9"), ("shop/server", "0.7"))
+        ]
+        mesh = stack.enter_context(MutualTls(tmp_path, *(agent.following().socket for agent in agents))).ready()
+        traffic = stack.enter_context(Traffic(mesh))
+        incident = Incident(ca, agents, root)
+        renew, abort, generate = incident.renew_the_intermediate, incident.abort, incident.move_to_a_generated_root
+        # A move between unrelated roots takes two lifetimes, so only the later rounds have those.
+        later_round = [generate, generate, abort, incident.move_to_an_offline_root, renew]
+        for change in [renew, abort, *later_round * (ROUNDS - 1)]:
+            change()
+            if change != abort:
+                incident.restart_the_ca()
+            incident.settle()
+        withheld = [line for agent in agents for line in agent.events("crls_withheld")]
+    print(f"\n{traffic.successes} handshakes, {len(traffic.failures)} failed")
+    assert (traffic.failures, withheld) == ([], [])
+    assert traffic.successes > 50 * ROUNDS
