@@ -120,7 +120,7 @@ class TrustMetrics(Collector):
             yield from _expiries(snapshot.state, now)
             yield from _rotation(snapshot.state, now)
         if (document := self._reconciler.document) and upstream_of(document):
-            yield from _upstream(document)
+            yield from _upstream(document, now)
 
 
 def _expiries(state: State, now: datetime) -> Iterator[Metric]:
@@ -134,8 +134,11 @@ def _expiries(state: State, now: datetime) -> Iterator[Metric]:
         "When each CA certificate that is in use or wanted expires.",
         labels=["role", "subject", "fingerprint"],
     )
+    # An upstream's signers are always near their end, and would set off the alerts on intermediates.
+    renewed = (state.wanted.authority.signer, authority.signer) if next_renewal(state) else ()
     for role, certificate in status.certificates(state):
-        labels = [role, certificate.subject.rfc4514_string(), fingerprint(certificate)[:16]]
+        shown = "renewed" if role == "intermediate" and certificate in renewed else role
+        labels = [shown, certificate.subject.rfc4514_string(), fingerprint(certificate)[:16]]
         each.add_metric(labels, certificate.not_valid_after_utc.timestamp())
     yield each
     yield _gauge("stolen_intermediates", "Dropped in an emergency, and still accepted.", len(unrevoked(state, now)))
@@ -161,7 +164,7 @@ def _rotation(state: State, now: datetime) -> Iterator[Metric]:
     )
 
 
-def _upstream(document: State | Unstarted) -> Iterator[Metric]:
+def _upstream(document: State | Unstarted, now: datetime) -> Iterator[Metric]:
     renewal = document.renewal
     failed_at = renewal.failed_at.timestamp() if renewal and renewal.failed_at else 0
     yield _gauge(
@@ -169,7 +172,9 @@ def _upstream(document: State | Unstarted) -> Iterator[Metric]:
     )
     yield _gauge("upstream_last_failure_timestamp_seconds", "When the last of those failed; 0 if none.", failed_at)
     if isinstance(document, State):
-        due = next_renewal(document) or document.newest.opened
+        scheduled = next_renewal(document) or now
+        # One that was asked for early is due already, so that an alert sees it wait.
+        due = min(scheduled, now) if renewal else scheduled
         yield _gauge("upstream_renewal_timestamp_seconds", "When the next renewal is or was due.", due.timestamp())
 
 

@@ -70,6 +70,7 @@ tests:
       - {series: 'citadel_ca_certificate_expiry_timestamp_seconds{role="intermediate",subject="CN=Issuing"}', values: 2678400 2505600 691200 518400}
       - {series: 'citadel_ca_certificate_expiry_timestamp_seconds{role="root",subject="CN=Root"}', values: 315360000x3}
       - {series: 'citadel_ca_certificate_expiry_timestamp_seconds{role="cross",subject="CN=Passing"}', values: 86400x3}
+      - {series: 'citadel_ca_certificate_expiry_timestamp_seconds{role="renewed",subject="CN=Passing"}', values: 86400x3}
       - {series: 'citadel_ca_certificate_expiry_timestamp_seconds{role="bridge",subject="CN=Passing"}', values: 86400x3}
       - {series: 'citadel_ca_certificate_expiry_timestamp_seconds{role="retiring",subject="CN=Passing"}', values: 86400x3}
     alert_rule_test:
@@ -79,14 +80,79 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, subject: CN=Issuing}
             exp_annotations:
-              summary: CN=Issuing expires within 30 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root.
+              summary: CN=Issuing expires within 30 days. Have its issuer sign `citadel root csr`, or get new CA files for `citadel root rotate --to FILES`. With --upstream, renew it there.
       - {alertname: CitadelCaCertificateExpiresVerySoon, eval_time: 2m, exp_alerts: []}
       - alertname: CitadelCaCertificateExpiresVerySoon
         eval_time: 3m
         exp_alerts:
           - exp_labels: {severity: critical, subject: CN=Issuing}
             exp_annotations:
-              summary: CN=Issuing expires within 7 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root.
+              summary: CN=Issuing expires within 7 days. Have its issuer sign `citadel root csr`, or get new CA files for `citadel root rotate --to FILES`. With --upstream, renew it there.
+  - name: a signer of eight hours is due after four, and the upstream fails from then on
+    interval: 1m
+    input_series:
+      - {series: 'citadel_server_cert_chain_expiry_seconds{job="citadel"}', values: 28800-60x480}
+      - {series: 'citadel_server_cert_chain_expiry_seconds{job="istiod"}', values: 60x480}
+      - {series: 'citadel_upstream_renewal_timestamp_seconds{job="citadel"}', values: 14400x480}
+      - {series: 'citadel_upstream_failures{job="citadel"}', values: 0x239 1+1x240}
+    alert_rule_test:
+      - {alertname: CitadelUpstreamFailing, eval_time: 250m, exp_alerts: []}
+      - alertname: CitadelUpstreamFailing
+        eval_time: 270m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Asking the upstream fails, and the signer has 3h 30m 0s left. `citadel root status` gives the last failure.
+      - {alertname: CitadelRenewalWaiting, eval_time: 330m, exp_alerts: []}
+      - {alertname: CitadelSignerRunningOut, eval_time: 355m, exp_alerts: []}
+      - alertname: CitadelSignerRunningOut
+        eval_time: 370m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The signer has not been replaced, and the mesh stops in 1h 50m 0s. Run `citadel root status`.
+  - name: the same signer's renewal waits for approval
+    interval: 1m
+    input_series:
+      - {series: 'citadel_server_cert_chain_expiry_seconds', values: 28800-60x480}
+      - {series: 'citadel_upstream_renewal_timestamp_seconds', values: 14400x480}
+      - {series: 'citadel_upstream_failures', values: 0x480}
+    alert_rule_test:
+      - {alertname: CitadelRenewalWaiting, eval_time: 295m, exp_alerts: []}
+      - {alertname: CitadelUpstreamFailing, eval_time: 330m, exp_alerts: []}
+      - alertname: CitadelRenewalWaiting
+        eval_time: 330m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A renewal has waited an hour, and the signer has 2h 30m 0s left. `citadel root status` says for what.
+  - name: the next signer has come, and its rotation is then held
+    interval: 1m
+    input_series:
+      - {series: 'citadel_server_cert_chain_expiry_seconds', values: 28800-60x60}
+      - {series: 'citadel_upstream_renewal_timestamp_seconds', values: 864000x60}
+      - {series: 'citadel_upstream_failures', values: 0x60}
+      - {series: 'citadel_rotation_waiting{on="hold"}', values: 0x30 1x30}
+    alert_rule_test:
+      - {alertname: CitadelSignerRunningOut, eval_time: 30m, exp_alerts: []}
+      - alertname: CitadelSignerRunningOut
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The signer has not been replaced, and the mesh stops in 7h 0m 0s. Run `citadel root status`.
+  - name: nobody revokes a stolen intermediate
+    interval: 1m
+    input_series:
+      - {series: 'citadel_stolen_intermediates', values: 0x10 1x90}
+    alert_rule_test:
+      - {alertname: CitadelStolenIntermediate, eval_time: 60m, exp_alerts: []}
+      - alertname: CitadelStolenIntermediate
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Proxies still accept an intermediate that an emergency dropped. `citadel root status` gives the serial to revoke.
   - name: istiod-tls is not renewed
     interval: 1m
     input_series:

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from citadel.trust.status import Role
 from tests.testbed.agent import Agent
+from tests.testbed.authorities import make_ca
 from tests.testbed.ca import refusal_of
 from tests.testbed.chart import CHART, dashboard_queries
 from tests.testbed.mesh import Mesh
@@ -17,6 +18,11 @@ from tests.testbed.process import REPOSITORY, http_get
 
 SELECTOR = re.compile(r"\b((?:citadel|process)_\w+)(?:\{([^}]*)\})?")
 MATCHER = re.compile(r'(\w+)=~?"([^"]*)"')
+SIGN = """#!/bin/sh -e
+cd "$(dirname "$0")"
+openssl x509 -req -CA ca-cert.pem -CAkey ca-key.pem -copy_extensions copy -days 30
+cat ca-cert.pem root-cert.pem
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +32,10 @@ def exported(cluster, tmp_path_factory):
     cluster.create_node(mesh.name)
     cluster.create_account(mesh.system, "web")
     reviewed = cluster.token(mesh.system, "web", bound=("Node", mesh.name))
-    with mesh.ca("--ledger", f"sqlite:{mesh.folder / 'ledger'}") as ca:
+    sign = make_ca("Issuing", make_ca("Root")).save(mesh.folder / "corporate") / "sign"
+    sign.write_text(SIGN)
+    sign.chmod(0o755)
+    with mesh.ca("--ledger", f"sqlite:{mesh.folder / 'ledger'}", "--upstream", f"exec:{sign}") as ca:
         ca.first_bundle = mesh.istiod_tls()["ca.crt"]
         (roots := mesh.folder / "roots.pem").write_bytes(ca.first_bundle)
         refusal_of(ca.sign)
@@ -65,6 +74,13 @@ def test_every_metric_and_label_that_the_dashboard_and_the_alerts_query_exists(l
     for name, matchers in selectors:
         assert name in labels
         for label, pattern in MATCHER.findall(matchers):
-            # Prometheus adds `job`, and a CA with one root has no certificate in another role.
-            known = set(get_args(Role)) if label == "role" else labels[name][label]
+            # Prometheus adds `job`, and some roles are filled only in a rotation.
+            known = labels[name][label] | set(get_args(Role) if label == "role" else ())
             assert label == "job" or (label in labels[name] and set(pattern.split("|")) <= known), (name, label)
+
+
+def test_the_alerts_on_expiry_see_the_upstreams_own_certificates_and_not_the_signer_that_it_renews(exported):
+    found = re.findall(r'^citadel_ca_certificate_expiry.*role="(\w+)",subject="([^"]*)"', exported, re.MULTILINE)
+    subjects = dict(found)
+    assert sorted(role for role, _ in found) == ["intermediate", "renewed", "root"]
+    assert ("CN=Issuing" in subjects["intermediate"], "CN=Root" in subjects["root"]) == (True, True)

@@ -36,12 +36,43 @@ groups:
         expr: min by (subject) (citadel_ca_certificate_expiry_timestamp_seconds{role=~"root|intermediate"}) - time() < 30 * 86400
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.subject }} expires within 30 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root."
+          summary: "{{ $labels.subject }} expires within 30 days. Have its issuer sign `citadel root csr`, or get new CA files for `citadel root rotate --to FILES`. With --upstream, renew it there."
       - alert: CitadelCaCertificateExpiresVerySoon
         expr: min by (subject) (citadel_ca_certificate_expiry_timestamp_seconds{role=~"root|intermediate"}) - time() < 7 * 86400
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.subject }} expires within 7 days. Get new CA files from its issuer, and run `citadel root rotate --to FILES`. Without --to, the mesh leaves its root."
+          summary: "{{ $labels.subject }} expires within 7 days. Have its issuer sign `citadel root csr`, or get new CA files for `citadel root rotate --to FILES`. With --upstream, renew it there."
+      - alert: CitadelUpstreamFailing
+        expr: min(citadel_server_cert_chain_expiry_seconds and citadel_upstream_failures > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Asking the upstream fails, and the signer has {{ $value | humanizeDuration }} left. `citadel root status` gives the last failure.
+      - alert: CitadelRenewalWaiting
+        expr: min(citadel_server_cert_chain_expiry_seconds and citadel_upstream_renewal_timestamp_seconds <= time() and citadel_upstream_failures == 0)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: A renewal has waited an hour, and the signer has {{ $value | humanizeDuration }} left. `citadel root status` says for what.
+      - alert: CitadelSignerRunningOut
+        # A renewal is due at half of the signer's life, so the first case is its last quarter, whatever the upstream grants.
+        # In the second its successor has come, but the rotation stands still.
+        expr: |
+          min(
+            citadel_server_cert_chain_expiry_seconds < time() - citadel_upstream_renewal_timestamp_seconds
+            or citadel_server_cert_chain_expiry_seconds < 7 * 86400 and citadel_upstream_failures
+              and ignoring (on) citadel_rotation_waiting{on=~"hold|publication"} == 1
+          )
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The signer has not been replaced, and the mesh stops in {{ $value | humanizeDuration }}. Run `citadel root status`.
+      - alert: CitadelStolenIntermediate
+        expr: max(citadel_stolen_intermediates) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Proxies still accept an intermediate that an emergency dropped. `citadel root status` gives the serial to revoke.
       - alert: CitadelIstiodCertificateExpiresSoon
         expr: min(citadel_istiod_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
         for: 5m
