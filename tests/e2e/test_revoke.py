@@ -18,8 +18,9 @@ from citadel.pki.certificates import fingerprint
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.pem import parse_crls
+from citadel.trust.revoked import MAX_REVOKED
 from tests.cluster.guides import commands
-from tests.testbed.authorities import openssl
+from tests.testbed.authorities import make_ca, openssl
 from tests.testbed.ca import Ca, leaf_of, refusal_of, sign
 from tests.testbed.ledger import certs, spiffe
 from tests.testbed.process import CITADEL, REPOSITORY, free_port, wait_for
@@ -33,13 +34,13 @@ def recorded(ca, count):
     wait_for(lambda: ca.metric("citadel_ledger_written_total") == count, "the ledger")
 
 
-def late_entry(ca, serial, account, issued_at, node=""):
+def late_entry(ca, serial, account, issued_at, node="", count=1):
     """Writes a row as a replica would that was cut off, or slow to write."""
     identity, signer = spiffe(account), fingerprint(x509.load_pem_x509_certificate(ca.bundle()))
     times = stored_time(issued_at), stored_time(issued_at + timedelta(hours=1))
     row = Entry(f"{serial:x}", *times, identity, "shop", identity, "token", "", "", node, "", 1, "", signer, signer)
     database = connector(ca.state / "ledger.sqlite", writing=True)()
-    database.insert(json.dumps([row]))
+    database.insert(json.dumps([row._replace(serial=f"{serial + more:x}") for more in range(count)]))
     database.close()
 
 
@@ -102,7 +103,7 @@ def test_without_a_ledger_it_says_so_and_takes_a_serial_however_it_is_pasted(tmp
         assert "not the serial of a leaf" in ca.run("revoke", "--serial", str(serial), check=False).stderr
 
 
-def test_a_gap_in_the_ledger_is_named_before_the_question(tmp_path):
+def test_a_gap_in_the_ledger_is_named_and_too_many_certificates_are_refused(tmp_path):
     with Ca(tmp_path) as ca:
         ca.sign(ca.token())
         recorded(ca, 1)
@@ -111,6 +112,28 @@ def test_a_gap_in_the_ledger_is_named_before_the_question(tmp_path):
         record_gap(database, Gap(now - 1000, now, "dropped"))
         database.close()
         assert "a replica dropped entries" in ca.run("revoke", "--namespace", "demo", "--dry-run").stdout
+
+        late_entry(ca, 1, "shop/cart", utc_now(), count=MAX_REVOKED + 1)
+        refused = ca.run("revoke", "--namespace", "shop", "--yes", check=False)
+        assert (refused.returncode, "--emergency" in refused.stderr) == (1, True)
+        assert ca.status()["revocations"] is None
+
+
+def test_under_a_shared_root_it_says_what_is_missing_and_a_file_of_crls_mends_that(tmp_path):
+    root = make_ca("Root")
+    ours, sibling, file = make_ca("Ours", root), make_ca("Sibling", root), tmp_path / "crls.pem"
+    with Ca(tmp_path, "--cacerts", ours.save(tmp_path / "cacerts")):
+        file.write_bytes(root.crl())
+    with Ca(tmp_path, "--crls", file) as ca:
+        said = ca.run("revoke", "--serial", "ab", "--yes").stdout
+        assert "agents will NOT refuse them: other CAs may sign under" in said
+        wait_for(lambda: ca.metric("citadel_revocation_problems") == 1, "the alert's metric")
+
+        file.write_bytes(root.crl() + sibling.crl())
+        wait_for(lambda: ca.metric("citadel_revocation_problems") == 0, "the sibling's CRL to be read")
+        assert "Sibling" in ca.run("revoke", "--resume", "--dry-run").stdout
+        issuers = [crl.issuer for crl in parse_crls(ca.run("crl").stdout.encode())]
+        assert issuers == [each.certificate.subject for each in (ours, root, sibling)]
 
 
 def test_every_command_of_the_runbook_works_and_prints_what_it_says(tmp_path):
