@@ -125,6 +125,12 @@ class Tunnel:
                 raise ConnectionError(f"{target.name} answered {greeting!r}")
         return held
 
+    def connects(self):
+        try:
+            return self.connect()
+        except ConnectionError:
+            return None
+
 
 class _Greeter:
     """The application in a pod: it says the pod's name to whoever connects."""

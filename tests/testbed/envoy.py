@@ -42,13 +42,13 @@ class MutualTls(ExitStack):
     """plain request -> client half -> a new connection with a full handshake -> server half.
 
     `mode` is "sotw", "delta", "ads" or "delta-ads". An Envoy has only one ADS server, so those take two Envoys.
-    `names` are the secrets that both halves ask for.
+    `names` are the secrets that both halves ask for. `cwd` is where Envoy finds the files that a secret names.
     """
 
-    def __init__(self, folder, client_socket, server_socket, mode="sotw", names=("default", "ROOTCA")):
+    def __init__(self, folder, client_socket, server_socket, mode="sotw", names=("default", "ROOTCA"), cwd=None):
         super().__init__()
         self._folder = Path(tempfile.mkdtemp(prefix="envoy", dir=folder))
-        self._ads, self._names = mode.endswith("ads"), names
+        self._ads, self._names, self._cwd = mode.endswith("ads"), names, cwd
         self._api = {"sotw": "GRPC", "ads": "GRPC", "delta": "DELTA_GRPC", "delta-ads": "DELTA_GRPC"}[mode]
         self.port, self._tls_port = free_port(), free_port()
         self.envoys, self._admins = [], []
@@ -108,7 +108,7 @@ class MutualTls(ExitStack):
         config["static_resources"] = {"listeners": listeners, "clusters": clusters}
         path = self._folder / f"{admin}.json"
         path.write_text(json.dumps(config))
-        self.envoys.append(self.enter_context(start_envoy(path, path.with_suffix(".log"))))
+        self.envoys.append(self.enter_context(start_envoy(path, path.with_suffix(".log"), self._cwd)))
         self._admins.append(f"http://127.0.0.1:{admin}")
 
     def _client_half(self, socket):
