@@ -16,3 +16,6 @@ os.environ["KUBECONFIG"] = os.devnull
 for name in [name for name in os.environ if name.startswith(("CITADEL_", "KUBERNETES_SERVICE_"))]:
     if not name.startswith("CITADEL_TEST_"):
         del os.environ[name]
+
+# Many container images set this. Each of the hundreds of commands that the tests run would then compile Citadel again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
