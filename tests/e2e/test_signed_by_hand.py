@@ -1,6 +1,7 @@
 """`citadel root csr` and `root rotate --signed`, with `openssl ca` as the corporate root."""
 
 import json
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -74,12 +75,12 @@ def test_the_guide_starts_a_new_mesh(tmp_path):
 
 
 def test_no_handshake_fails_through_five_renewals_and_a_change_of_root(tmp_path, corporate):
-    flags = "--default-ttl", "8s", "--rotation-margin", "2s"
+    flags = "--default-ttl", "8s", "--rotation-margin", "1s"
     with ExitStack() as stack:
         ca = stack.enter_context(Ca(tmp_path, *flags))
         stack.enter_context(Ca(tmp_path, *flags))
         agents = [
-            stack.enter_context(Agent.of(ca, name, "--ttl", "8s", "--grace-ratio", "0.7")) for name in ("a/web", "a/db")
+            stack.enter_context(Agent.of(ca, name, "--ttl", "8s", "--grace-ratio", "0.8")) for name in ("a/web", "a/db")
         ]
         mesh = stack.enter_context(MutualTls(tmp_path, *(agent.ready().socket for agent in agents)))
         traffic = stack.enter_context(Traffic(mesh.ready()))
@@ -99,7 +100,8 @@ def test_a_first_request_waits_through_restarts_and_backups_and_no_root_is_gener
     csr = ca.run("root", "csr").stdout
     with ca:
         ca.process.wait_until(lambda: "waits to be signed" in ca.get("/ready")[1], "the reason")
-    assert (ca.status()["phase"], ca.status()["request"]["signed"]) == ("unstarted", False)
+    status = ca.status()
+    assert (status["phase"], status["request"]["signed"]) == ("unstarted", False)
     assert "has not started" in ca.run("root", "bundle", check=False).stderr
     backup = ca.run("root", "backup").stdout
     assert "never overwritten" in ca.run("root", "restore", "--yes", stdin=backup, check=False).stderr
@@ -110,7 +112,8 @@ def test_a_first_request_waits_through_restarts_and_backups_and_no_root_is_gener
         renew(ca, corporate, "--roots", corporate.root)
         ca.wait_ready()
         assert ca.bundle() == corporate.root.read_bytes()
-        assert (ca.status()["trust_domain"], ca.status()["request"]) == ("corp.example", None)
+        status = ca.status()
+        assert (status["trust_domain"], status["request"]) == ("corp.example", None)
 
 
 def test_a_first_signer_in_a_secret_must_be_under_the_roots_that_the_mesh_has(tmp_path, cluster, corporate):
@@ -140,12 +143,16 @@ def test_the_key_is_made_in_the_hsm_and_its_successor_too(tmp_path, corporate):
     assert "PRIVATE KEY" not in (ca.state / "state.json").read_text()
 
 
+@pytest.fixture(scope="module")
+def generated_state(tmp_path_factory):
+    with Ca(tmp_path_factory.mktemp("generated")) as ca:
+        return ca.state
+
+
 @pytest.fixture
-def stopped(tmp_path):
+def stopped(generated_state, tmp_path):
     """A CA on a generated root, whose replica has stopped."""
-    with Ca(tmp_path) as ca:
-        pass
-    return ca
+    return Ca(tmp_path, state=shutil.copytree(generated_state, tmp_path / "state"))
 
 
 def stored_format(ca):

@@ -60,6 +60,7 @@ def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault
     }
     with under.ca as ca:
         before, token = under.state().wanted, ca.token()
+        assert ca.metric("citadel_upstream_renewal_timestamp_seconds") == before.renews_at.timestamp()
         for words, fault in faults.items():
             with fault:
                 ca.run("root", "rotate", "--yes")
@@ -70,6 +71,7 @@ def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault
         assert ("the signer has 719h" in warning, "no answer in 3s" in warning) == (True, True)
         assert ca.metric("citadel_upstream_failures") >= len(faults)
         assert utc_now().timestamp() - ca.metric("citadel_upstream_last_failure_timestamp_seconds") < 60
+        assert ca.metric("citadel_upstream_renewal_timestamp_seconds") <= utc_now().timestamp()
         assert under.state().wanted == before
 
         vault.import_issuer(under.mount, make_ca("Mended"))

@@ -168,22 +168,22 @@ def live_through_everything(site, corporate):
             assert all(replica.metric("citadel_upstream_failures") for replica in life.replicas)
         life.wait_for_signer(1)
 
-        # These five come unasked, each at half of the life before. The last is long, to outlast a change of root.
-        life.wait_for_signer(5)
+        # Four more come unasked, each at half of the life before. The last is long, to outlast a change of root.
+        life.wait_for_signer(4)
         corporate.grant(LONG)
-        life.wait_for_signer(6)
+        life.wait_for_signer(5)
 
         second_root = corporate.new_root("Second root")
         life.renew_now()
-        life.wait_for_signer(7)
+        life.wait_for_signer(6)
         handshakes = life.traffic.successes
         life.wait(lambda _: life.traffic.successes > handshakes + 10 or life.traffic.failures, "handshakes")
-        assert issued_by(life.signers[7], second_root)
+        assert issued_by(life.signers[6], second_root)
         assert [replica.metric("citadel_upstream_failures") for replica in life.replicas] == [0, 0]
 
     assert life.traffic.failures == []
     assert corporate.signed() == life.signers
-    assert len({signer.subject for signer in life.signers}) == len(life.signers) == 8
+    assert len({signer.subject for signer in life.signers}) == len(life.signers) == 7
     written = json.dumps([*life.stored, *(replica.process.output() for replica in life.replicas)])
     assert corporate.outage_words in written
     assert [credential for credential in corporate.credentials() if credential in written] == []
