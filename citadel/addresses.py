@@ -1,7 +1,9 @@
 """Network addresses as flags give them."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from citadel.errors import CitadelError
 
@@ -24,3 +26,13 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def check_https_url(name: str, url: str) -> str:
+    """The message does not quote the URL, since its user part may hold a password."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = re.fullmatch("[!-~]{1,2048}", url) and "@" not in parts.netloc
+        if is_plain and parts.scheme == "https" and parts.hostname and parts.port != 0:
+            return url
+    raise CitadelError(f"{name} is not an https URL with a host and no user name: write it like https://example.com/")

@@ -24,17 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63itadel/_proto/trust.proto\x12\x10\x63itadel.trust.v1\"\x13\n\x11WatchTrustRequest\"\xd5\x01\n\x0bTrustUpdate\x12\x10\n\x08state_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\r\n\x05roots\x18\x03 \x03(\x0c\x12\x14\n\x0cserving_root\x18\x04 \x01(\x0c\x12\x0f\n\x07signers\x18\x05 \x03(\x0c\x12\x0c\n\x04\x63rls\x18\x06 \x03(\x0c\x12\x11\n\tleaf_only\x18\x07 \x01(\x08\x12\x12\n\ncrls_until\x18\x08 \x01(\x03\x12\x16\n\x0emargin_seconds\x18\t \x01(\r\x12\x1d\n\x15max_staleness_seconds\x18\n \x01(\r2b\n\x0cTrustService\x12R\n\nWatchTrust\x12#.citadel.trust.v1.WatchTrustRequest\x1a\x1d.citadel.trust.v1.TrustUpdate0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63itadel/_proto/trust.proto\x12\x10\x63itadel.trust.v1\"\x13\n\x11WatchTrustRequest\"\xd7\x02\n\x0bTrustUpdate\x12\x10\n\x08state_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\r\n\x05roots\x18\x03 \x03(\x0c\x12\x14\n\x0cserving_root\x18\x04 \x01(\x0c\x12\x0f\n\x07signers\x18\x05 \x03(\x0c\x12\x0c\n\x04\x63rls\x18\x06 \x03(\x0c\x12\x11\n\tleaf_only\x18\x07 \x01(\x08\x12\x12\n\ncrls_until\x18\x08 \x01(\x03\x12\x16\n\x0emargin_seconds\x18\t \x01(\r\x12\x1d\n\x15max_staleness_seconds\x18\n \x01(\r\x12\x10\n\x08jwt_keys\x18\x0b \x01(\x0c\x12=\n\x08partners\x18\x0c \x03(\x0b\x32+.citadel.trust.v1.TrustUpdate.PartnersEntry\x1a/\n\rPartnersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32\x62\n\x0cTrustService\x12R\n\nWatchTrust\x12#.citadel.trust.v1.WatchTrustRequest\x1a\x1d.citadel.trust.v1.TrustUpdate0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'citadel._proto.trust_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_TRUSTUPDATE_PARTNERSENTRY']._loaded_options = None
+  _globals['_TRUSTUPDATE_PARTNERSENTRY']._serialized_options = b'8\001'
   _globals['_WATCHTRUSTREQUEST']._serialized_start=48
   _globals['_WATCHTRUSTREQUEST']._serialized_end=67
   _globals['_TRUSTUPDATE']._serialized_start=70
-  _globals['_TRUSTUPDATE']._serialized_end=283
-  _globals['_TRUSTSERVICE']._serialized_start=285
-  _globals['_TRUSTSERVICE']._serialized_end=383
+  _globals['_TRUSTUPDATE']._serialized_end=413
+  _globals['_TRUSTUPDATE_PARTNERSENTRY']._serialized_start=366
+  _globals['_TRUSTUPDATE_PARTNERSENTRY']._serialized_end=413
+  _globals['_TRUSTSERVICE']._serialized_start=415
+  _globals['_TRUSTSERVICE']._serialized_end=513
 # @@protoc_insertion_point(module_scope)

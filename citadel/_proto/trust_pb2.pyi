@@ -1,7 +1,7 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -11,7 +11,14 @@ class WatchTrustRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TrustUpdate(_message.Message):
-    __slots__ = ("state_id", "generation", "roots", "serving_root", "signers", "crls", "leaf_only", "crls_until", "margin_seconds", "max_staleness_seconds")
+    __slots__ = ("state_id", "generation", "roots", "serving_root", "signers", "crls", "leaf_only", "crls_until", "margin_seconds", "max_staleness_seconds", "jwt_keys", "partners")
+    class PartnersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     STATE_ID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     ROOTS_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +29,8 @@ class TrustUpdate(_message.Message):
     CRLS_UNTIL_FIELD_NUMBER: _ClassVar[int]
     MARGIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_STALENESS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    JWT_KEYS_FIELD_NUMBER: _ClassVar[int]
+    PARTNERS_FIELD_NUMBER: _ClassVar[int]
     state_id: str
     generation: int
     roots: _containers.RepeatedScalarFieldContainer[bytes]
@@ -32,4 +41,6 @@ class TrustUpdate(_message.Message):
     crls_until: int
     margin_seconds: int
     max_staleness_seconds: int
-    def __init__(self, state_id: _Optional[str] = ..., generation: _Optional[int] = ..., roots: _Optional[_Iterable[bytes]] = ..., serving_root: _Optional[bytes] = ..., signers: _Optional[_Iterable[bytes]] = ..., crls: _Optional[_Iterable[bytes]] = ..., leaf_only: _Optional[bool] = ..., crls_until: _Optional[int] = ..., margin_seconds: _Optional[int] = ..., max_staleness_seconds: _Optional[int] = ...) -> None: ...
+    jwt_keys: bytes
+    partners: _containers.ScalarMap[str, bytes]
+    def __init__(self, state_id: _Optional[str] = ..., generation: _Optional[int] = ..., roots: _Optional[_Iterable[bytes]] = ..., serving_root: _Optional[bytes] = ..., signers: _Optional[_Iterable[bytes]] = ..., crls: _Optional[_Iterable[bytes]] = ..., leaf_only: _Optional[bool] = ..., crls_until: _Optional[int] = ..., margin_seconds: _Optional[int] = ..., max_staleness_seconds: _Optional[int] = ..., jwt_keys: _Optional[bytes] = ..., partners: _Optional[_Mapping[str, bytes]] = ...) -> None: ...

@@ -22,23 +22,44 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63itadel/_proto/workload.proto\x12\x10\x63itadel.workload\"J\n\x10X509SVIDResponse\x12)\n\x05svids\x18\x01 \x03(\x0b\x32\x1a.citadel.workload.X509SVID\x12\x0b\n\x03\x63rl\x18\x02 \x03(\x0c\"W\n\x08X509SVID\x12\x11\n\tspiffe_id\x18\x01 \x01(\t\x12\x11\n\tx509_svid\x18\x02 \x01(\x0c\x12\x15\n\rx509_svid_key\x18\x03 \x01(\x0c\x12\x0e\n\x06\x62undle\x18\x04 \x01(\x0c\"\x97\x01\n\x13X509BundlesResponse\x12\x0b\n\x03\x63rl\x18\x01 \x03(\x0c\x12\x43\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x32.citadel.workload.X509BundlesResponse.BundlesEntry\x1a.\n\x0c\x42undlesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63itadel/_proto/workload.proto\x12\x10\x63itadel.workload\x1a\x1cgoogle/protobuf/struct.proto\"\xd8\x01\n\x10X509SVIDResponse\x12)\n\x05svids\x18\x01 \x03(\x0b\x32\x1a.citadel.workload.X509SVID\x12\x0b\n\x03\x63rl\x18\x02 \x03(\x0c\x12S\n\x11\x66\x65\x64\x65rated_bundles\x18\x03 \x03(\x0b\x32\x38.citadel.workload.X509SVIDResponse.FederatedBundlesEntry\x1a\x37\n\x15\x46\x65\x64\x65ratedBundlesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"W\n\x08X509SVID\x12\x11\n\tspiffe_id\x18\x01 \x01(\t\x12\x11\n\tx509_svid\x18\x02 \x01(\x0c\x12\x15\n\rx509_svid_key\x18\x03 \x01(\x0c\x12\x0e\n\x06\x62undle\x18\x04 \x01(\x0c\"\x97\x01\n\x13X509BundlesResponse\x12\x0b\n\x03\x63rl\x18\x01 \x03(\x0c\x12\x43\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x32.citadel.workload.X509BundlesResponse.BundlesEntry\x1a.\n\x0c\x42undlesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"5\n\x0eJWTSVIDRequest\x12\x10\n\x08\x61udience\x18\x01 \x03(\t\x12\x11\n\tspiffe_id\x18\x02 \x01(\t\";\n\x0fJWTSVIDResponse\x12(\n\x05svids\x18\x01 \x03(\x0b\x32\x19.citadel.workload.JWTSVID\"*\n\x07JWTSVID\x12\x11\n\tspiffe_id\x18\x01 \x01(\t\x12\x0c\n\x04svid\x18\x02 \x01(\t\"\x88\x01\n\x12JWTBundlesResponse\x12\x42\n\x07\x62undles\x18\x01 \x03(\x0b\x32\x31.citadel.workload.JWTBundlesResponse.BundlesEntry\x1a.\n\x0c\x42undlesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"8\n\x16ValidateJWTSVIDRequest\x12\x10\n\x08\x61udience\x18\x01 \x01(\t\x12\x0c\n\x04svid\x18\x02 \x01(\t\"U\n\x17ValidateJWTSVIDResponse\x12\x11\n\tspiffe_id\x18\x01 \x01(\t\x12\'\n\x06\x63laims\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Structb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'citadel._proto.workload_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_X509SVIDRESPONSE_FEDERATEDBUNDLESENTRY']._loaded_options = None
+  _globals['_X509SVIDRESPONSE_FEDERATEDBUNDLESENTRY']._serialized_options = b'8\001'
   _globals['_X509BUNDLESRESPONSE_BUNDLESENTRY']._loaded_options = None
   _globals['_X509BUNDLESRESPONSE_BUNDLESENTRY']._serialized_options = b'8\001'
-  _globals['_X509SVIDRESPONSE']._serialized_start=51
-  _globals['_X509SVIDRESPONSE']._serialized_end=125
-  _globals['_X509SVID']._serialized_start=127
-  _globals['_X509SVID']._serialized_end=214
-  _globals['_X509BUNDLESRESPONSE']._serialized_start=217
-  _globals['_X509BUNDLESRESPONSE']._serialized_end=368
-  _globals['_X509BUNDLESRESPONSE_BUNDLESENTRY']._serialized_start=322
-  _globals['_X509BUNDLESRESPONSE_BUNDLESENTRY']._serialized_end=368
+  _globals['_JWTBUNDLESRESPONSE_BUNDLESENTRY']._loaded_options = None
+  _globals['_JWTBUNDLESRESPONSE_BUNDLESENTRY']._serialized_options = b'8\001'
+  _globals['_X509SVIDRESPONSE']._serialized_start=82
+  _globals['_X509SVIDRESPONSE']._serialized_end=298
+  _globals['_X509SVIDRESPONSE_FEDERATEDBUNDLESENTRY']._serialized_start=243
+  _globals['_X509SVIDRESPONSE_FEDERATEDBUNDLESENTRY']._serialized_end=298
+  _globals['_X509SVID']._serialized_start=300
+  _globals['_X509SVID']._serialized_end=387
+  _globals['_X509BUNDLESRESPONSE']._serialized_start=390
+  _globals['_X509BUNDLESRESPONSE']._serialized_end=541
+  _globals['_X509BUNDLESRESPONSE_BUNDLESENTRY']._serialized_start=495
+  _globals['_X509BUNDLESRESPONSE_BUNDLESENTRY']._serialized_end=541
+  _globals['_JWTSVIDREQUEST']._serialized_start=543
+  _globals['_JWTSVIDREQUEST']._serialized_end=596
+  _globals['_JWTSVIDRESPONSE']._serialized_start=598
+  _globals['_JWTSVIDRESPONSE']._serialized_end=657
+  _globals['_JWTSVID']._serialized_start=659
+  _globals['_JWTSVID']._serialized_end=701
+  _globals['_JWTBUNDLESRESPONSE']._serialized_start=704
+  _globals['_JWTBUNDLESRESPONSE']._serialized_end=840
+  _globals['_JWTBUNDLESRESPONSE_BUNDLESENTRY']._serialized_start=495
+  _globals['_JWTBUNDLESRESPONSE_BUNDLESENTRY']._serialized_end=541
+  _globals['_VALIDATEJWTSVIDREQUEST']._serialized_start=842
+  _globals['_VALIDATEJWTSVIDREQUEST']._serialized_end=898
+  _globals['_VALIDATEJWTSVIDRESPONSE']._serialized_start=900
+  _globals['_VALIDATEJWTSVIDRESPONSE']._serialized_end=985
 # @@protoc_insertion_point(module_scope)

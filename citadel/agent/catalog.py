@@ -13,7 +13,7 @@ from citadel.agent.identity import Identity
 from citadel.agent.secrets import Secret, certificate_secret, roots_secret, trust_domain_secret
 from citadel.agent.settings import AgentSettings
 from citadel.agent.trust import beside_file
-from citadel.agent.watch import Changes, WatchedFiles
+from citadel.agent.watch import Changes
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
@@ -21,6 +21,7 @@ from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
 from citadel.pki.pem import read_certificates, read_crls, read_key
 from citadel.tasks import off_loop
+from citadel.watched_files import WatchedFiles
 
 
 class UnknownSecret(CitadelError):
@@ -126,7 +127,7 @@ class Catalog:
     def publish(self, identity: Identity) -> None:
         revocations = beside_file(identity, (self._crl_file.value if self._crl_file else None) or ())
         if self._settings.spiffe_validator:
-            roots = trust_domain_secret(ROOTS, identity.spiffe_id.trust_domain, identity.roots, revocations.crls)
+            roots = trust_domain_secret(ROOTS, identity, revocations.crls)
         else:
             roots = roots_secret(ROOTS, identity.roots, revocations)
         self._own = {CERTIFICATE: certificate_secret(CERTIFICATE, identity.chain, identity.key), ROOTS: roots}

@@ -1,9 +1,9 @@
-"""Calls to the CA, which is Citadel or istiod: one for a certificate, and one for Citadel's trust stream."""
+"""Calls to the CA, which is Citadel or istiod: for a certificate, and Citadel's for JWT-SVIDs and trust."""
 
 import asyncio
 import ipaddress
 import re
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +12,7 @@ import grpc
 from cryptography import x509
 
 from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
+from citadel._proto.jwt_pb2 import JwtSvidRequest, JwtSvidResponse
 from citadel.addresses import Address
 from citadel.agent.identity import Identity
 from citadel.agent.settings import CaSettings
@@ -26,6 +27,7 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.text import decode_text
 
 METHOD = "/istio.v1.auth.IstioCertificateService/CreateCertificate"
+JWT_METHOD = "/citadel.jwt.v1.JwtService/CreateJwtSvid"
 WATCH_METHOD = "/citadel.trust.v1.TrustService/WatchTrust"
 DEADLINE_SECONDS = 10
 MAX_TOKEN_BYTES = 16 * 1024
@@ -36,6 +38,10 @@ _LONGEST_STREAM_SECONDS = 30 * 60
 
 class NoTrustStream(CitadelError):
     """The CA is istiod, or an earlier release of Citadel."""
+
+
+class NoJwtSvid(CitadelError):
+    """The CA will not give this caller a JWT-SVID, so asking again will not help."""
 
 
 def read_token(path: Path) -> str:
@@ -75,6 +81,30 @@ async def request_identity(
     except CitadelError as error:
         raise CitadelError(f"the reply from the CA at {address} is unusable: {error}") from None
     return identity
+
+
+async def request_jwt(
+    settings: CaSettings,
+    address: Address,
+    roots: Iterable[x509.Certificate],
+    credential: str | Identity,
+    audiences: Sequence[str],
+) -> str:
+    async with _channel(settings, address, roots, credential) as channel:
+        call = channel.unary_unary(JWT_METHOD, JwtSvidRequest.SerializeToString, JwtSvidResponse.FromString)
+        try:
+            reply: JwtSvidResponse | None = await call(
+                JwtSvidRequest(audiences=audiences), metadata=_headers(settings, credential), timeout=DEADLINE_SECONDS
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                raise NoJwtSvid(f"the CA at {address} has no JWT-SVIDs: it is istiod, or an earlier Citadel") from None
+            is_final = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INVALID_ARGUMENT)
+            kind = NoJwtSvid if is_final else CitadelError
+            raise kind(_explain(error, address, _server_name(settings, address))) from None
+    if not (reply and re.fullmatch(r"[\w-]+\.[\w-]+\.[\w-]+", reply.token, re.ASCII)):
+        raise CitadelError(f"the reply from {address} holds no token: check the CA's address")
+    return reply.token
 
 
 async def watch_trust(

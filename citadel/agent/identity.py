@@ -1,14 +1,15 @@
 """A key, its certificate and the roots that came with it, checked to belong together. No I/O and no clock."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from citadel.agent.update import Revocations, TrustUpdate
 from citadel.durations import format_time
 from citadel.errors import CitadelError
+from citadel.pki.bundles import Bundle
 from citadel.pki.certificates import earliest_expiry, is_self_signed
-from citadel.pki.keys import PrivateKey
+from citadel.pki.keys import PrivateKey, PublicKey
 from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, verify_leaf
 from citadel.pki.pem import parse_certificates
 from citadel.pki.spiffe import SpiffeId
@@ -62,6 +63,18 @@ class Identity:
     def workload(self) -> tuple[str, str]:
         """The namespace and the account, which no renewal may change. The CA chooses the trust domain."""
         return self.spiffe_id.namespace, self.spiffe_id.account
+
+    @property
+    def partners(self) -> dict[str, Bundle]:
+        """Other trust domains' bundles. None of them may stand for this identity's own domain."""
+        given = self.update.partners if self.update else {}
+        return {domain: bundle for domain, bundle in given.items() if domain != self.spiffe_id.trust_domain}
+
+    @property
+    def jwt_keys(self) -> dict[str, Mapping[str, PublicKey]]:
+        """The keys that verify JWT-SVIDs, by trust domain and key ID."""
+        own = {self.spiffe_id.trust_domain: self.update.jwt_keys if self.update else {}}
+        return own | {domain: bundle.jwt_keys for domain, bundle in self.partners.items()}
 
     @property
     def serial(self) -> str:

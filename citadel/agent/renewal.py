@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -12,18 +12,18 @@ import structlog
 from cryptography import x509
 
 from citadel.addresses import Address
-from citadel.agent.client import read_token, request_identity
+from citadel.agent.client import read_token, request_identity, request_jwt
 from citadel.agent.identity import Identity, check_successor
 from citadel.agent.output import CHAIN, read_identity
 from citadel.agent.schedule import TICK, Plan, after_failure, after_success, hurried
 from citadel.agent.settings import AgentSettings
 from citadel.agent.trust import LatestUpdate, reason_to_renew
 from citadel.agent.update import TrustUpdate
-from citadel.agent.watch import WatchedFiles
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.pki.pem import read_certificates
 from citadel.tasks import off_loop
+from citadel.watched_files import WatchedFiles
 
 log = structlog.get_logger()
 Roots = frozenset[x509.Certificate]
@@ -91,8 +91,11 @@ class Issuer:
                 raise
             raise CitadelError("; ".join([*problems, f"by token: {error}"])) from None
 
+    async def issue_jwt(self, current: Identity, audiences: Sequence[str]) -> str:
+        return await request_jwt(self._settings, *await self.way_in(current), audiences)
+
     async def way_in(self, current: Identity) -> tuple[Address, Roots, str | Identity]:
-        """Returns the address, the roots and the credential with which to open the trust stream."""
+        """Returns the address, the roots and the credential for the trust stream and for JWT-SVIDs."""
         if self._settings.mtls_addr and utc_now() < current.expires:
             return self._settings.mtls_addr, self._trusted(current), current
         token = await self._token()

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from citadel.agent.catalog import Catalog, ForeignRoots
 from citadel.agent.identity import Identity, handover
+from citadel.agent.jwt_svids import JwtSvids
 from citadel.agent.listener import Listener
 from citadel.agent.output import OutputWriter
 from citadel.agent.renewal import Issuer, Renewer
@@ -39,10 +40,10 @@ class Agent:
     def __init__(self, settings: AgentSettings) -> None:
         self.catalog = Catalog(settings)
         self.sds = SecretDiscovery(self.catalog)
-        handlers = [*self.sds.handlers(), workload_handler(self.catalog)]
-        self.listener = Listener(settings.socket, settings.socket_mode, handlers)
         latest = LatestUpdate()
         issuer = Issuer(settings, latest)
+        handlers = [*self.sds.handlers(), workload_handler(self.catalog, JwtSvids(issuer.issue_jwt))]
+        self.listener = Listener(settings.socket, settings.socket_mode, handlers)
         self.renewer = Renewer(settings, issuer, self._deliver, latest=latest)
         self.stream = TrustStream(settings, issuer, self.renewer, self._serve)
         self.crl_problem = ""
@@ -90,7 +91,8 @@ class Agent:
             self.catalog.publish(last)
             if last.revocations != (served.revocations if served else Revocations()):
                 log.info("crls_changed", crls=len(last.revocations.crls), entries=sum(map(len, last.revocations.crls)))
-            if self._output and last != served:
+            # The stored update must follow partners too, or a restart could bring a removed one back.
+            if self._output and not (served and (last, last.partners) == (served, served.partners)):
                 self._output.offer(last)
             if self._foreign_roots:
                 self._foreign_roots.check(last)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from google.protobuf.any_pb2 import Any
 
 from citadel._proto import secret_pb2
+from citadel.agent.identity import Identity
 from citadel.agent.update import Revocations
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.crl import Crls, crls_pem
@@ -48,10 +49,14 @@ def roots_secret(name: str, roots: Certificates, revocations: Revocations | None
     return _sealed(secret)
 
 
-def trust_domain_secret(name: str, trust_domain: str, roots: Certificates, crls: Crls) -> Secret:
-    """Returns roots that vouch for one trust domain only. This validator reads its CRLs from among the roots."""
+def trust_domain_secret(name: str, identity: Identity, crls: Crls) -> Secret:
+    """Returns roots that each vouch for one trust domain only. This validator reads its CRLs from among the roots."""
     config = secret_pb2.SPIFFECertValidatorConfig()
-    config.trust_domains.add(name=trust_domain).trust_bundle.inline_bytes = certificates_pem(roots) + crls_pem(crls)
+    own = certificates_pem(identity.roots) + crls_pem(crls)
+    config.trust_domains.add(name=identity.spiffe_id.trust_domain).trust_bundle.inline_bytes = own
+    for domain, bundle in identity.partners.items():
+        if bundle.roots:
+            config.trust_domains.add(name=domain).trust_bundle.inline_bytes = certificates_pem(bundle.roots)
     secret = secret_pb2.Secret(name=name)
     secret.validation_context.custom_validator_config.name = "envoy.tls.cert_validator.spiffe"
     secret.validation_context.custom_validator_config.typed_config.Pack(config)

@@ -1,5 +1,6 @@
 """What Citadel tells an agent about trust, over the stream and with each signing reply. No I/O and no clock."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
@@ -8,10 +9,13 @@ from google.protobuf.message import DecodeError
 
 from citadel._proto import trust_pb2
 from citadel.errors import CitadelError
+from citadel.pki.bundles import BadBundle, Bundle, parse_bundle
 from citadel.pki.certificates import UNREADABLE
 from citadel.pki.crl import Crls
+from citadel.pki.keys import PublicKey
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import parse_der_certificate, parse_der_crl
+from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
 
 # The CA's state has at most 1 MiB, and an update holds only parts of it.
 MAX_UPDATE_BYTES = 2 << 20
@@ -40,6 +44,8 @@ class TrustUpdate:
     margin: timedelta
     max_staleness: timedelta
     message: bytes = field(compare=False, repr=False)
+    jwt_keys: Mapping[str, PublicKey] = field(default_factory=dict, hash=False)
+    partners: Mapping[str, Bundle] = field(default_factory=dict, hash=False)
 
     @classmethod
     def parse(cls, message: bytes) -> "TrustUpdate":
@@ -56,8 +62,10 @@ class TrustUpdate:
                 timedelta(seconds=sent.margin_seconds),
                 timedelta(seconds=sent.max_staleness_seconds),
                 message,
+                parse_bundle("its JWT keys", sent.jwt_keys).jwt_keys if sent.jwt_keys else {},
+                {check_trust_domain(name): parse_bundle(name, sent.partners[name]) for name in sorted(sent.partners)},
             )
-        except (DecodeError, OverflowError, OSError, *UNREADABLE):
+        except (BadBundle, DecodeError, InvalidIdentity, OverflowError, OSError, *UNREADABLE):
             raise CitadelError("the trust update is damaged") from None
         if update.serving_root not in update.roots or not update.signers:
             raise CitadelError("the trust update lacks the signer or its root")

@@ -1,30 +1,63 @@
-"""The X.509 half of the SPIFFE Workload API. The other methods answer UNIMPLEMENTED."""
+"""The SPIFFE Workload API."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import TypeAlias
 
 import grpc
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from google.protobuf.message import DecodeError
 
-from citadel._proto.workload_pb2 import X509SVID, X509BundlesResponse, X509SVIDResponse
+from citadel._proto.workload_pb2 import (
+    JWTSVID,
+    X509SVID,
+    JWTBundlesResponse,
+    JWTSVIDRequest,
+    JWTSVIDResponse,
+    ValidateJWTSVIDRequest,
+    ValidateJWTSVIDResponse,
+    X509BundlesResponse,
+    X509SVIDResponse,
+)
 from citadel.agent.catalog import PATIENCE, Catalog
+from citadel.agent.client import NoJwtSvid
+from citadel.agent.identity import Identity
+from citadel.agent.jwt_svids import JwtSvids
+from citadel.durations import utc_now
+from citadel.errors import CitadelError, InvalidRequest
+from citadel.pki.bundles import Bundle, bundle_bytes
+from citadel.pki.jwt_svid import InvalidJwt, check_audiences, validate
 
 _HEADER = "workload.spiffe.io"
+_NOT_READY = "the agent has no valid certificate: its log says why"
+_Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+_Handler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
 
 
-def workload_handler(catalog: Catalog) -> grpc.GenericRpcHandler:
-    methods = {"FetchX509SVID": _streaming(catalog, _svid), "FetchX509Bundles": _streaming(catalog, _bundles)}
+def workload_handler(catalog: Catalog, tokens: JwtSvids) -> grpc.GenericRpcHandler:
+    methods = {
+        "FetchX509SVID": _streaming(catalog, _svid),
+        "FetchX509Bundles": _streaming(catalog, _bundles),
+        "FetchJWTBundles": _streaming(catalog, _jwt_bundles),
+        "FetchJWTSVID": _unary(catalog, partial(_jwt_svid, tokens)),
+        "ValidateJWTSVID": _unary(catalog, _validated),
+    }
     return grpc.method_handlers_generic_handler("SpiffeWorkloadAPI", methods)
 
 
-def _streaming(catalog: Catalog, build: Callable[[Catalog], bytes | None]) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def stream(request: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        # The standard asks for this header so that a program tricked into forwarding a request cannot fetch a key.
-        if [value for key, value in context.invocation_metadata() or () if key == _HEADER] != ["true"]:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"send the header '{_HEADER}: true'")
+async def _check_header(context: _Context) -> None:
+    # The standard asks for this header so that a program tricked into forwarding a request cannot fetch a key.
+    if [value for key, value in context.invocation_metadata() or () if key == _HEADER] != ["true"]:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"send the header '{_HEADER}: true'")
+
+
+def _streaming(catalog: Catalog, build: Callable[[Catalog], bytes | None]) -> _Handler:
+    async def stream(request: bytes, context: _Context) -> None:
+        await _check_header(context)
         await catalog.changes.until(lambda: build(catalog), PATIENCE)
         if not build(catalog):
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the agent has no valid certificate: its log says why")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, _NOT_READY)
         sent = None
         with catalog.changes.listen() as changed:
             while True:
@@ -37,6 +70,27 @@ def _streaming(catalog: Catalog, build: Callable[[Catalog], bytes | None]) -> "g
     return grpc.unary_stream_rpc_method_handler(stream)
 
 
+def _unary(catalog: Catalog, answer: Callable[[Identity, bytes], Awaitable[bytes]]) -> _Handler:
+    async def call(request: bytes, context: _Context) -> bytes:
+        await _check_header(context)
+        await catalog.changes.until(catalog.valid_identity, PATIENCE)
+        try:
+            if not (identity := catalog.valid_identity()):
+                raise CitadelError(_NOT_READY)
+            return await answer(identity, request)
+        except (DecodeError, InvalidJwt, InvalidRequest) as error:
+            code, text = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+        except NoJwtSvid as error:
+            code, text = grpc.StatusCode.PERMISSION_DENIED, str(error)
+        except CitadelError as error:
+            code, text = grpc.StatusCode.UNAVAILABLE, str(error)
+        context.set_code(code)
+        context.set_details(text)
+        return b""
+
+    return grpc.unary_unary_rpc_method_handler(call)
+
+
 def _svid(catalog: Catalog) -> bytes | None:
     if not (identity := catalog.valid_identity()):
         return None
@@ -46,14 +100,52 @@ def _svid(catalog: Catalog) -> bytes | None:
         x509_svid_key=identity.key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption()),
         bundle=b"".join(_der(identity.roots)),
     )
-    return X509SVIDResponse(svids=[svid], crl=_der(catalog.crls)).SerializeToString()
+    reply = X509SVIDResponse(svids=[svid], crl=_der(catalog.crls), federated_bundles=_partners_roots(identity))
+    return reply.SerializeToString(deterministic=True)
 
 
 def _bundles(catalog: Catalog) -> bytes | None:
     if not (identity := catalog.identity):
         return None
-    bundles = {f"spiffe://{identity.spiffe_id.trust_domain}": b"".join(_der(identity.roots))}
-    return X509BundlesResponse(bundles=bundles, crl=_der(catalog.crls)).SerializeToString()
+    bundles = {
+        f"spiffe://{identity.spiffe_id.trust_domain}": b"".join(_der(identity.roots)),
+        **_partners_roots(identity),
+    }
+    return X509BundlesResponse(bundles=bundles, crl=_der(catalog.crls)).SerializeToString(deterministic=True)
+
+
+def _partners_roots(identity: Identity) -> dict[str, bytes]:
+    return {f"spiffe://{name}": b"".join(_der(each.roots)) for name, each in identity.partners.items() if each.roots}
+
+
+def _jwt_bundles(catalog: Catalog) -> bytes | None:
+    if not (identity := catalog.identity):
+        return None
+    bundles = {f"spiffe://{name}": bundle_bytes(Bundle(jwt_keys=keys)) for name, keys in identity.jwt_keys.items()}
+    return JWTBundlesResponse(bundles=bundles).SerializeToString(deterministic=True)
+
+
+async def _jwt_svid(tokens: JwtSvids, identity: Identity, message: bytes) -> bytes:
+    request, own = JWTSVIDRequest.FromString(message), str(identity.spiffe_id)
+    audiences = check_audiences(request.audience)
+    if request.spiffe_id not in ("", own):
+        raise NoJwtSvid(f"this agent serves only {own}")
+    token = await tokens.token(identity, audiences)
+    return JWTSVIDResponse(svids=[JWTSVID(spiffe_id=own, svid=token)]).SerializeToString()
+
+
+async def _validated(identity: Identity, message: bytes) -> bytes:
+    request = ValidateJWTSVIDRequest.FromString(message)
+    if not (request.audience and request.svid):
+        raise InvalidJwt("give the token, and the audience that it must be for")
+    try:
+        claims = validate(request.svid, request.audience, identity.jwt_keys, utc_now())
+        reply = ValidateJWTSVIDResponse(spiffe_id=claims["sub"])
+        reply.claims.update(claims)
+        return reply.SerializeToString()
+    except (InvalidJwt, OverflowError, RecursionError, ValueError) as error:
+        cause = error if isinstance(error, InvalidJwt) else "its claims cannot be passed on"
+        raise InvalidJwt(f"the token is refused: {cause}") from None
 
 
 def _der(items: Iterable[x509.Certificate | x509.CertificateRevocationList]) -> list[bytes]:

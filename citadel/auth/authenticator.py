@@ -49,6 +49,8 @@ class AuthenticatorChain:
 
     async def admit(self, credentials: Credentials, state: State, now: datetime) -> Grant:
         """Raises a `Refusal` unless the credentials prove an identity. The verdict holds for this state only."""
+        if state.jwt_keys:
+            _check_no_jwt_svid(credentials)
         if credentials.impersonate:
             return await self._admit_node_proxy(credentials, state, now)
         refusals = []
@@ -74,3 +76,14 @@ class AuthenticatorChain:
             return grant
         detail = "asking for another's identity takes a pod's token, and a cluster to check it"
         raise Unauthenticated("no_credentials", detail, "send the node proxy's token to a CA with a cluster")
+
+
+def _check_no_jwt_svid(credentials: Credentials) -> None:
+    """Whoever receives a JWT-SVID could show it here, and an API server may have been told to accept its issuer."""
+    try:
+        subject = credentials.token.claims.get("sub") if credentials.token else None
+    except Unauthenticated:
+        return  # Its authenticator says what is wrong with it.
+    if isinstance(subject, str) and subject.startswith("spiffe://"):
+        fix = "send a service-account token or a join token"
+        raise Unauthenticated("token_is_a_jwt_svid", "a JWT-SVID is not a credential at the CA", fix)

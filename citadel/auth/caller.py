@@ -53,3 +53,5 @@ class Grant:
     pod: str = ""
     """The caller's pod."""
     node: str = ""
+    dns_names: tuple[str, ...] = ()
+    """Those that a VM's credential carries. The state decides whether it still has them."""

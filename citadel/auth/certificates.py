@@ -12,7 +12,7 @@ from cryptography import x509
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
-from citadel.pki.certificates import UNREADABLE, name_of
+from citadel.pki.certificates import UNREADABLE, extension, name_of
 from citadel.pki.crl import is_listed
 from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
@@ -35,7 +35,7 @@ class ClientCertificateAuthenticator:
         if credentials.certificate is None:
             return None
         identity = check_client_certificate(credentials.certificate, state, self.settings, now)
-        return Grant(identity, identity, "client-certificate")
+        return Grant(identity, identity, "client-certificate", dns_names=_vm_names(credentials.certificate, state))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,15 @@ class ForwardedCertificateAuthenticator:
         if not (values := credentials.values("x-forwarded-client-cert")):
             return None
         identity = check_forwarded(values, credentials.peer, state, self.settings, now)
-        return Grant(identity, identity, "forwarded-certificate")
+        encoded = _encoded_leaf(parse_forwarded(",".join(values))) if state.vm_names else None
+        names = _vm_names(_forwarded_leaf(encoded, now), state) if encoded else ()
+        return Grant(identity, identity, "forwarded-certificate", dns_names=names)
+
+
+def _vm_names(leaf: x509.Certificate, state: State) -> tuple[str, ...]:
+    """Returns the names that a renewal keeps. Those from templates are made anew, so that they follow the flags."""
+    names = extension(leaf, x509.SubjectAlternativeName) if state.vm_names else None
+    return tuple(name for name in names.get_values_for_type(x509.DNSName) if name in state.vm_names) if names else ()
 
 
 def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
@@ -92,8 +100,8 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
         identity = settings.check_in_mesh(SpiffeId.parse(uris[0]))
     except InvalidIdentity:
         raise _bad_header(f"names {uris[0]!r:.300}, which is not a workload's SPIFFE ID") from None
-    if encoded := fields.get("chain") or fields.get("cert"):
-        if check_client_certificate(_forwarded_leaf(encoded[0], now), state, settings, now) != identity:
+    if (encoded := _encoded_leaf(fields)) is not None:
+        if check_client_certificate(_forwarded_leaf(encoded, now), state, settings, now) != identity:
             raise _bad_header("holds the certificate of another identity")
     elif any(len(crl) for crl in state.crls) or revoked_leaves(state):
         raise _bad_header("holds no certificate to check against the CRL")
@@ -114,6 +122,10 @@ def parse_forwarded(text: str) -> dict[str, list[str]]:
         fields.setdefault(found[1].lower(), []).append(found[2] or found[3] or "")
         position = found.end()
     return fields
+
+
+def _encoded_leaf(fields: dict[str, list[str]]) -> str | None:
+    return next(iter(fields.get("chain") or fields.get("cert") or ()), None)
 
 
 def _forwarded_leaf(encoded: str, now: datetime) -> x509.Certificate:

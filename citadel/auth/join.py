@@ -1,5 +1,6 @@
 """Join tokens, with which a workload outside Kubernetes gets its first certificate. Their key is in the state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -33,8 +34,7 @@ class JoinTokenAuthenticator:
         if self.has_cluster and not self.settings.join_tokens:
             fix = "to admit workloads outside Kubernetes, turn on --join-tokens"
             raise Unauthenticated("join_tokens_disabled", "this CA has a cluster, and takes no join tokens", fix)
-        identity = verify_join_token(state.join_key, text, self.settings.trust_domain, now)
-        return Grant(identity, identity, "join-token")
+        return verify_join_token(state.join_key, text, self.settings.trust_domain, now)
 
     def _is_for_another_authenticator(self, credentials: Credentials) -> bool:
         rule = self.settings.jwt_rule
@@ -43,12 +43,14 @@ class JoinTokenAuthenticator:
         return self.has_cluster and credentials.token is not None and credentials.token.issuer != ISSUER
 
 
-def mint_join_token(key: bytes, identity: SpiffeId, lifetime: timedelta, now: datetime) -> str:
+def mint_join_token(
+    key: bytes, identity: SpiffeId, lifetime: timedelta, now: datetime, dns_names: Sequence[str] = ()
+) -> str:
     claims = {"iss": ISSUER, "sub": f"{identity.namespace}/{identity.account}", "iat": now, "exp": now + lifetime}
-    return jwt.encode(claims, key, _ALGORITHM)
+    return jwt.encode(claims | ({"dns": list(dns_names)} if dns_names else {}), key, _ALGORITHM)
 
 
-def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) -> SpiffeId:
+def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) -> Grant:
     try:
         claims = jwt.decode(
             token,
@@ -65,4 +67,4 @@ def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) 
     if now.timestamp() >= claims["exp"]:
         expiry = format_time(datetime.fromtimestamp(claims["exp"], now.tzinfo))
         raise Unauthenticated("join_token_expired", f"the join token of {identity} expired at {expiry}", _NEW_TOKEN)
-    return identity
+    return Grant(identity, identity, "join-token", dns_names=tuple(claims.get("dns", ())))

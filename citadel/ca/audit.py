@@ -10,6 +10,8 @@ from citadel.errors import Refusal, Unavailable
 from citadel.logs import audit_logger, log_problem
 from citadel.pki.certificates import fingerprint, name_of
 from citadel.pki.crl import number_of
+from citadel.pki.jwt_lint import JwtIntent
+from citadel.pki.templates import NO_NAMES, LeafNames
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.revoked import revoked_leaves
 from citadel.trust.state import KeyRequest, State
@@ -28,6 +30,12 @@ def check_audit_log() -> None:
 def audit_signature(event: str, certificate: x509.Certificate, signer: str, **fields: object) -> None:
     not_after = format_time(certificate.not_valid_after_utc)
     _audit.info(event, serial=f"{certificate.serial_number:x}", not_after=not_after, signer=signer, **fields)
+
+
+def audit_jwt(intent: JwtIntent, token_id: str, **fields: object) -> None:
+    """The token's `jti` claim leads from a verifier's log to this line."""
+    about = {"jti": token_id, "audiences": list(intent.audiences), "not_after": format_time(intent.latest_end)}
+    _audit.info("jwt_signed" if "kind" in fields else "jwt_issued", **about, signer=intent.key_id, **fields)
 
 
 def audit_request(request: KeyRequest) -> None:
@@ -61,6 +69,13 @@ def about_grant(grant: Grant) -> dict[str, object]:
         "pod": grant.pod,
         "node": grant.node,
     }
+
+
+def about_names(names: LeafNames) -> dict[str, object]:
+    if names is NO_NAMES:
+        return {}
+    about = {"dns_names": list(names.dns), "common_name": names.common_name, "names_left_out": dict(names.left_out)}
+    return {field: value for field, value in about.items() if value}
 
 
 def about_certificate(certificate: x509.Certificate) -> dict[str, object]:

@@ -1,7 +1,7 @@
-"""One request's way to a leaf: authenticate, authorise, check the CSR, and have the signer lint, sign and audit."""
+"""One request's way to an SVID: authenticate, authorise, check it, and have the signer lint, sign and audit."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,12 +13,17 @@ from cryptography import x509
 from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
+from citadel.auth.naming import Naming
 from citadel.ca.audit import MAX_TEXT, about_grant
 from citadel.ca.reconciler import Reconciler
+from citadel.ca.signer import sign_jwt
 from citadel.durations import format_duration, utc_now
 from citadel.errors import InvalidRequest
 from citadel.pki.csr import VerifiedCsr, verify_csr
+from citadel.pki.jwt_lint import JwtIntent
+from citadel.pki.jwt_svid import check_audiences
 from citadel.pki.keys import in_hsm
+from citadel.trust.jwt_keys import jwt_terms
 from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State
 
@@ -29,8 +34,10 @@ class Request:
 
     id: str
     credentials: Credentials
-    csr: str
-    seconds: int
+    csr: str = ""
+    seconds: int = 0
+    audiences: Sequence[str] = ()
+    """For a JWT-SVID."""
     grant: Grant | None = None
     """Set once the caller is known, so that a refusal can name it."""
 
@@ -60,7 +67,9 @@ class Issuance:
         max_lifetime: timedelta,
         pause: Callable[[], Awaitable[None]],
         clock: Callable[[], datetime] = utc_now,
+        naming: Naming | None = None,
     ) -> None:
+        self._naming = naming or Naming()
         self._reconciler, self._authenticator, self._pause, self._clock = reconciler, authenticator, pause, clock
         self._default_lifetime, self._max_lifetime = default_lifetime, max_lifetime
         # The HSM has a thread of its own, so that one that hangs holds up nothing else.
@@ -70,11 +79,7 @@ class Issuance:
         """The state that judges a request signs it. If another arrives on the way, the request starts again."""
         may_wait = True
         while True:
-            now = self._clock()
-            state = self._reconciler.current(now).state
-            request.grant = grant = await self._authenticator.admit(request.credentials, state, now)
-            check_not_denied(state.denials, grant, now)
-            await self._pause()
+            state, grant = await self._judge(request)
             csr, lifetime = verify_csr(request.csr), self._lifetime(request.seconds)
             await self._pause()
             if may_wait and await self._reconciler.make_room(lifetime):
@@ -84,6 +89,37 @@ class Issuance:
                 return issued
             else:
                 may_wait = True
+
+    async def issue_jwt(self, request: Request) -> str:
+        """Like `issue`, for a JWT-SVID."""
+        while True:
+            state, grant = await self._judge(request)
+            audiences, needs_hsm = check_audiences(request.audiences), any(in_hsm(key.key) for key in state.jwt_keys)
+            async with self._hsm_turn if needs_hsm else nullcontext():
+                now = self._clock()
+                if self._reconciler.current(now).state != state:
+                    continue
+                key, issuer, end = jwt_terms(state, now)
+                intent = JwtIntent(
+                    identity=str(grant.identity),
+                    audiences=audiences,
+                    issuer=issuer,
+                    key_id=key.id,
+                    now=now,
+                    latest_end=end,
+                )
+                audit = {"request_id": request.id, "peer": request.credentials.peer, **about_grant(grant)}
+                sign = partial(sign_jwt, key, intent, audit)
+                return await asyncio.wrap_future(self._hsm_thread.submit(sign)) if needs_hsm else sign()
+
+    async def _judge(self, request: Request) -> tuple[State, Grant]:
+        """Authenticates and authorises. The grant holds only for the state that is returned with it."""
+        now = self._clock()
+        state = self._reconciler.current(now).state
+        request.grant = grant = await self._authenticator.admit(request.credentials, state, now)
+        check_not_denied(state.denials, grant, now)
+        await self._pause()
+        return state, grant
 
     def _lifetime(self, seconds: int) -> timedelta:
         if seconds > self._max_lifetime.total_seconds():
@@ -106,6 +142,6 @@ class Issuance:
             if snapshot.state != state or snapshot.issuer is None:
                 return None
             end, issuer = leaf_end(state, lifetime, now), snapshot.usable_issuer()
-            sign = partial(issuer.sign, grant.identity, csr, now, end, audit)
+            sign = partial(issuer.sign, grant.identity, csr, now, end, audit, self._naming.names_for(grant, state))
             leaf = await asyncio.wrap_future(self._hsm_thread.submit(sign)) if needs_hsm else sign()
         return Issued(now, grant, leaf, state.newest, issuer.reply_tail, peer, state)

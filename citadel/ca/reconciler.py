@@ -12,7 +12,16 @@ from functools import partial
 import structlog
 
 from citadel.ca.audit import audit_changes
-from citadel.ca.signer import Issuer, check_key_of, meet, meet_if_possible, prove_files, sign_crl
+from citadel.ca.signer import (
+    Issuer,
+    check_key_of,
+    keep_jwt_key,
+    make_jwt_key,
+    meet,
+    meet_if_possible,
+    prove_files,
+    sign_crl,
+)
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable
 from citadel.store.base import Conflict, Reading, Store, Stored, update
@@ -23,7 +32,9 @@ from citadel.trust.crl_planner import Outlook, plan_crls
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import lost_denials
 from citadel.trust.holds import check_same_mesh, with_policy
+from citadel.trust.jwt_keys import jwt_key_need, with_jwt_key, without_ended_jwt_keys
 from citadel.trust.needs import until_met
+from citadel.trust.own_bundle import with_bundle_marked
 from citadel.trust.planner import plan
 from citadel.trust.recovery import recovered_state
 from citadel.trust.renewal import for_upstream, with_answer_taken
@@ -193,7 +204,7 @@ class Reconciler:
         insist = not self._introduced or self._overruled(stored.state, now)
         state = with_crls_rejudged(stored.state, now)
         state = with_policy(state, self._policy, now) if insist else state
-        state = await self._planned(self.inputs.apply(state, now, insist=insist), now)
+        state = with_bundle_marked(await self._planned(self.inputs.apply(state, now, insist=insist), now))
         # A horizon never comes down, so under a doubtful clock only a request may raise it.
         if room:
             state = raise_horizon(state, room, now)
@@ -285,6 +296,7 @@ class Reconciler:
             with_answer_taken,
             partial(_with_own_crls, outlook=Outlook(self._max_staleness, in_doubt, was_away)),
             partial(_proven_plan, clock_in_doubt=in_doubt),
+            partial(_with_jwt_keys, clock_in_doubt=in_doubt),
         ):
             try:
                 async with asyncio.timeout(_KEY_WAIT_SECONDS):
@@ -346,8 +358,18 @@ def _with_own_crls(state: State, now: datetime, *, outlook: Outlook) -> State:
     return until_met(partial(plan_crls, state, now, outlook), sign_crl)
 
 
+def _with_jwt_keys(state: State, now: datetime, *, clock_in_doubt: bool) -> State:
+    for key in state.jwt_keys:
+        keep_jwt_key(key)
+    if clock_in_doubt:  # A key would be dropped too soon, or given a turn that never comes.
+        return state
+    state = without_ended_jwt_keys(state, now)
+    need = jwt_key_need(state, now)
+    return with_jwt_key(state, *make_jwt_key(need, state.policy.trust_domain, now), now) if need else state
+
+
 def _signed_parts(state: State) -> object:
-    return state.newest.config, state.keys, state.revocations.crls if state.revocations else ()
+    return state.newest.config, state.keys, state.jwt_keys, state.revocations.crls if state.revocations else ()
 
 
 def _with_proven_keys(state: State, now: datetime) -> State:

@@ -3,13 +3,23 @@
 A key may be in an HSM, so any function here may block. Only `Issuer.sign` without an HSM suits the event loop.
 """
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
+import jwt
 from cryptography import x509
 
-from citadel.ca.audit import about_certificate, audit_crl, audit_request, audit_signature, check_audit_log
+from citadel.ca.audit import (
+    about_certificate,
+    about_names,
+    audit_crl,
+    audit_jwt,
+    audit_request,
+    audit_signature,
+    check_audit_log,
+)
 from citadel.errors import CannotSign, Refusal
 from citadel.keys.manager import key_manager
 from citadel.pki.builders import (
@@ -25,15 +35,18 @@ from citadel.pki.builders import (
 )
 from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.csr import VerifiedCsr
+from citadel.pki.jwt_lint import JwtIntent, lint_jwt
+from citadel.pki.jwt_svid import algorithms_for, claims_for
 from citadel.pki.keys import PrivateKey, PublicKey, check_key, generate_key, in_hsm, key_id, key_pem, signature_hash
 from citadel.pki.lint import CrlIntent, Intent, Kind, lint, lint_crl, lint_leaf, lint_request
 from citadel.pki.material import Material
 from citadel.pki.names import host_name
 from citadel.pki.paths import InvalidPath, signer_path, verify_leaf
 from citadel.pki.spiffe import SpiffeId
+from citadel.pki.templates import NO_NAMES, LeafNames
 from citadel.trust.crossing import serving_chain
-from citadel.trust.needs import Copy, Need, NewCrl, NewRequest, Signed
-from citadel.trust.state import KeyRequest, SigningConfig, State
+from citadel.trust.needs import Copy, Need, NewCrl, NewJwtKey, NewRequest, Signed
+from citadel.trust.state import JwtKey, KeyRequest, SigningConfig, State
 
 _THROW_AWAY_KEY = generate_key()
 _TRIAL_LIFETIME = timedelta(seconds=2)
@@ -53,6 +66,7 @@ class Issuer:
         self._signer = config.authority.signer
         self._profile = LeafProfile(self._signer, (*config.chain, *config.own_roots))
         self._key = _open(reference, self._signer)
+        self._linted_shapes = {(False, False)}
         try:
             signer_path(self._signer, config.chain, config.bundle, trust_domain, now)
             # The trial asks for a common name, so that the whole profile is linted.
@@ -63,23 +77,34 @@ class Issuer:
             raise CannotSign("signer_invalid", f"a trial certificate does not verify: {error}") from None
 
     def sign(
-        self, identity: SpiffeId, csr: VerifiedCsr, now: datetime, end: datetime, audit: Mapping[str, object]
+        self,
+        identity: SpiffeId,
+        csr: VerifiedCsr,
+        now: datetime,
+        end: datetime,
+        audit: Mapping[str, object],
+        names: LeafNames = NO_NAMES,
     ) -> x509.Certificate:
-        """Signs one leaf. The trial has passed every rule, so this one gets only the cheap ones."""
-        draft, intent = self._draft(identity, csr, now, end)
+        """Signs one leaf. Another of its shape has passed every rule, so this one gets only the cheap ones."""
+        draft, intent = self._draft(identity, csr, now, end, names)
+        if (shape := (bool(names.dns), bool(names.common_name))) not in self._linted_shapes:
+            _rehearsed(draft, intent)
+            self._linted_shapes.add(shape)
         leaf = _use_key(draft, intent, self._key, lint_leaf)
-        audit_signature("issued", leaf, self.config.authority.key_id, **audit)
+        audit_signature("issued", leaf, self.config.authority.key_id, **audit, **about_names(names))
         return leaf
 
-    def _draft(self, identity: SpiffeId, csr: VerifiedCsr, now: datetime, end: datetime) -> tuple[Draft, Intent]:
-        names = [x509.UniformResourceIdentifier(str(identity))]
-        intent = _intent("workload", self._signer, csr.public_key, now, end, names)
-        return self._profile.workload(identity, csr, Validity.between(now, end)), intent
+    def _draft(
+        self, identity: SpiffeId, csr: VerifiedCsr, now: datetime, end: datetime, names: LeafNames = NO_NAMES
+    ) -> tuple[Draft, Intent]:
+        meant = [x509.UniformResourceIdentifier(str(identity)), *map(x509.DNSName, names.dns)]
+        intent = _intent("workload", self._signer, csr.public_key, now, end, meant, common_name=names.common_name)
+        return self._profile.workload(identity, csr, Validity.between(now, end), names), intent
 
 
 @dataclass(frozen=True, slots=True)
 class ServerCertificate:
-    """A TLS certificate and its key, for the CA itself or for istiod."""
+    """A TLS certificate and its key, for the CA itself, its bundle endpoint or istiod."""
 
     leaf: x509.Certificate
     chain_pem: bytes
@@ -87,15 +112,19 @@ class ServerCertificate:
 
 
 def sign_server(
-    state: State, purpose: str, hosts: Sequence[str], lifetime: timedelta, now: datetime
+    state: State, purpose: str, hosts: Sequence[str], lifetime: timedelta, now: datetime, spiffe_id: str = ""
 ) -> ServerCertificate:
-    """These ignore the horizon, as they are issued again whenever the signer or its chain changes."""
+    """These ignore the horizon, as they are issued again whenever the signer or its chain changes.
+
+    Only the bundle endpoint has a `spiffe_id`.
+    """
     authority, key = state.newest.config.authority, generate_key()
     if now >= authority.expiry:
         raise CannotSign("signer_expired", "the signer's path has expired", "see `citadel root status`")
     end = min(now + lifetime, authority.expiry)
-    draft = LeafProfile(authority.signer).server(hosts, key.public_key(), Validity.between(now, end))
-    intent = _intent("server", authority.signer, key.public_key(), now, end, [host_name(host) for host in hosts])
+    draft = LeafProfile(authority.signer).server(hosts, key.public_key(), Validity.between(now, end), spiffe_id)
+    names = [*([x509.UniformResourceIdentifier(spiffe_id)] if spiffe_id else []), *map(host_name, hosts)]
+    intent = _intent("endpoint" if spiffe_id else "server", authority.signer, key.public_key(), now, end, names)
     leaf = _sign(draft, intent, _open(state.keys[authority.key_id], authority.signer), purpose)
     return ServerCertificate(leaf, certificates_pem((leaf, *serving_chain(state, now))), key_pem(key))
 
@@ -133,6 +162,34 @@ def sign_crl(need: NewCrl) -> x509.CertificateRevocationList | Refusal:
     except Refusal as refusal:
         return refusal
     return crl
+
+
+def sign_jwt(key: JwtKey, intent: JwtIntent, audit: Mapping[str, object]) -> str:
+    """Signs a JWT-SVID that lasts as long as the intent allows."""
+    return _use_jwt_key(key_manager(key.key).open(key.key, key.public_key), intent, audit)
+
+
+def make_jwt_key(need: NewJwtKey, trust_domain: str, now: datetime) -> tuple[str, PublicKey]:
+    """Makes a key, and proves it with a token that is thrown away. Call `keep_jwt_key` once it is stored."""
+    check_audit_log()
+    reference, key = key_manager(need.key_store).generate(need.key_store, need.key_type, "jwt")
+    intent = JwtIntent(
+        identity=f"spiffe://{trust_domain}/citadel/trial",
+        audiences=["trial"],
+        issuer="trial",
+        key_id=key_id(key.public_key()),
+        now=now,
+        latest_end=now + _TRIAL_LIFETIME,
+    )
+    lint_jwt(_encoded(intent, "trial", _THROW_AWAY_KEY), intent)
+    _use_jwt_key(key, intent, {"kind": "trial"})
+    return reference, key.public_key()
+
+
+def keep_jwt_key(key: JwtKey) -> None:
+    """Opens a stored key. Until then, an HSM offers it again in place of a new one."""
+    if in_hsm(key.key):
+        key_manager(key.key).open(key.key, key.public_key)
 
 
 def rehearse(need: Need) -> Signed:
@@ -205,6 +262,25 @@ def _use_key(
     return certificate
 
 
+def _use_jwt_key(key: PrivateKey, intent: JwtIntent, audit: Mapping[str, object]) -> str:
+    """The one place where a JWT key signs."""
+    check_audit_log()
+    token_id = secrets.token_hex(16)
+    token = _encoded(intent, token_id, key)
+    try:
+        lint_jwt(token, intent)
+    except CannotSign:
+        audit_jwt(intent, token_id, kind="discarded")
+        raise
+    audit_jwt(intent, token_id, **audit)
+    return token
+
+
+def _encoded(intent: JwtIntent, token_id: str, key: PrivateKey) -> str:
+    claims = claims_for(intent.identity, intent.audiences, intent.issuer, token_id, intent.now, intent.latest_end)
+    return jwt.encode(claims, key, algorithms_for(key.public_key())[0], {"kid": intent.key_id})
+
+
 def _audit(certificate: x509.Certificate, intent: Intent, key: PrivateKey, kind: str) -> None:
     about = about_certificate(certificate) | {"names": [str(name.value) for name in intent.names]}
     audit_signature("signed", certificate, key_id(key.public_key()), kind=kind, **about)
@@ -229,6 +305,7 @@ def _intent(
     end: datetime,
     names: Sequence[x509.GeneralName],
     original: x509.Certificate | None = None,
+    common_name: str = "",
 ) -> Intent:
     identifier = extension(issuer, x509.SubjectKeyIdentifier)
     return Intent(
@@ -237,6 +314,7 @@ def _intent(
         issuer_key_id=identifier.digest if identifier else None,
         public_key=public_key,
         names=names,
+        common_name=common_name,
         original=original,
         now=now,
         latest_end=end,

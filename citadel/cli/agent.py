@@ -11,7 +11,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from citadel.addresses import Address
-from citadel.agent.client import read_token, request_identity
+from citadel.agent.client import read_token, request_identity, request_jwt
 from citadel.agent.output import write_identity
 from citadel.agent.run import running_agent
 from citadel.agent.settings import AgentSettings, CaSettings
@@ -29,6 +29,7 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.files import read_file
 from citadel.logs import configure_logs
+from citadel.pki.jwt_svid import check_audiences
 from citadel.pki.keys import KeyType
 from citadel.pki.pem import read_certificates
 from citadel.pki.spiffe import SpiffeId
@@ -206,7 +207,7 @@ def agent(
         typer.Option(
             "--spiffe-validator",
             envvar="CITADEL_SPIFFE_VALIDATOR",
-            help="Make Envoy accept the roots for this trust domain only.",
+            help="Make Envoy accept each root for its own trust domain only, and give it partners' roots.",
         ),
     ] = False,
     monitoring: Annotated[
@@ -246,9 +247,18 @@ def agent(
 def request(
     ca: CaOptions,
     out: Annotated[
-        Path,
+        Path | None,
         output_option("--out", envvar="CITADEL_OUT", help="The folder for key.pem, cert-chain.pem and root-cert.pem."),
-    ],
+    ] = None,
+    jwt: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--jwt",
+            envvar="CITADEL_JWT_AUDIENCE",
+            metavar="AUDIENCE",
+            help="Print a JWT-SVID for this audience instead.",
+        ),
+    ] = None,
     impersonate: Annotated[
         SpiffeId | None,
         typer.Option(
@@ -260,10 +270,17 @@ def request(
         ),
     ] = None,
 ) -> None:
-    """Get one certificate and write it to files."""
+    """Get one certificate and write it to files, or print one JWT-SVID."""
+    if bool(out) == bool(jwt):
+        raise typer.BadParameter("give one: --out FOLDER for a certificate, or --jwt AUDIENCE for a token")
+    if jwt and impersonate:
+        raise CitadelError("a JWT-SVID is only for the caller's own identity: leave --impersonate out")
     settings = ca.settings()
     roots = read_certificates(str(settings.ca_root), read_file(settings.ca_root))
     token = read_token(settings.token_file)
+    if out is None:
+        print(asyncio.run(request_jwt(settings, settings.ca_addr, roots, token, check_audiences(jwt or ()))))
+        return
     identity = asyncio.run(request_identity(settings, settings.ca_addr, roots, token, impersonate))
     write_identity(out, identity)
     print(f"{identity.spiffe_id}\nserial {identity.serial}, valid until {format_time(identity.expires)}, in {out}")

@@ -28,6 +28,8 @@ COMMANDS = {
     "deny": "deny",
     "revoke": "revoke",
     "crl": "revoke",
+    "federate": "federate",
+    "names": "names",
 }
 
 

@@ -1,7 +1,6 @@
 """`citadel deny add`, `remove` and `list`."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import Annotated, Literal
@@ -27,7 +26,6 @@ from citadel.errors import CitadelError
 from citadel.ledger.entry import time_of
 from citadel.ledger.queries import holdings
 from citadel.pki.spiffe import SpiffeId
-from citadel.store.base import update
 from citadel.trust.denials import DenialKey, denial_key, find_denial, in_force, with_denial, without_denial
 from citadel.trust.state import Denial, State
 
@@ -112,7 +110,7 @@ def add(
     if earlier := find_denial(state, key, now):
         say(f"It replaces the entry of {when(earlier.added, now)}: {earlier.reason}")
     confirm("Go on?", yes)
-    state = _store(where, lambda latest: with_denial(latest, denial, utc_now()))
+    state = asyncio.run(where.update(lambda latest: with_denial(latest, denial, utc_now())))
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
     # Only now, so that a ledger that is slow or down cannot delay the denial.
     _print_bound(state)
@@ -128,7 +126,7 @@ def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> Non
     without_denial(asyncio.run(where.load()), key, utc_now())  # a mistyped name is refused before the question
     say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
     confirm("Go on?", yes)
-    _store(where, lambda latest: without_denial(latest, key, utc_now()))
+    asyncio.run(where.update(lambda latest: without_denial(latest, key, utc_now())))
     say("Stored. Running replicas follow within 5 seconds.", "green")
 
 
@@ -153,14 +151,6 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
 def check_reason(reason: str) -> None:
     if len(reason) > MAX_REASON or not reason.isprintable():
         raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
-
-
-def _store(where: StateOptions, change: Callable[[State], State]) -> State:
-    async def main() -> State:
-        async with where.open() as (store, _):
-            return await update(store, change)
-
-    return asyncio.run(main())
 
 
 def _print_bound(state: State) -> None:

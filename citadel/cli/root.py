@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,14 +20,17 @@ from citadel.cli.state_options import (
 from citadel.cli.terminal import confirm, print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.federation.documents import oidc_keys
 from citadel.files import exists, read_file, write_file
 from citadel.ledger.holders import count_holders
+from citadel.pki.bundles import bundle_json
 from citadel.pki.certificates import certificates_pem, name_of
 from citadel.store.backup import check_vacant, export_signer, prepare_restore
 from citadel.store.base import load
 from citadel.store.locations import RootNames, open_files
 from citadel.trust.codec import MAX_BYTES, decode, encode
 from citadel.trust.holds import hold_for_export
+from citadel.trust.own_bundle import own_bundle
 from citadel.trust.planner import describe
 from citadel.trust.report import unstarted_json
 from citadel.trust.requests import waiting_for
@@ -61,10 +64,22 @@ def bundle(
     own: Annotated[
         bool, typer.Option("--own", envvar="CITADEL_OWN", help="Leave out the extra roots, as for another cluster.")
     ] = False,
+    form: Annotated[
+        Literal["pem", "spiffe", "oidc"],
+        typer.Option(
+            "--format",
+            envvar="CITADEL_BUNDLE_FORMAT",
+            help="The roots as PEM; the SPIFFE bundle, with the JWT keys; or those keys alone, as OIDC wants them.",
+        ),
+    ] = "pem",
 ) -> None:
-    """Print the trusted roots as PEM."""
-    config = asyncio.run(where.load()).newest.config
-    sys.stdout.buffer.write(certificates_pem(config.own_roots if own else config.bundle))
+    """Print the trusted roots, or the bundle that partners need."""
+    state = asyncio.run(where.load())
+    found = own_bundle(state, extra_roots=not own)
+    if form == "pem":
+        sys.stdout.buffer.write(certificates_pem(found.roots))
+    else:
+        print_json(bundle_json(found) if form == "spiffe" else oidc_keys(state))
 
 
 for command in (root_csr.csr, root_rotate.rotate, root_change.abort, root_change.release, root_change.confirm_clock):

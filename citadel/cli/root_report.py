@@ -11,11 +11,12 @@ from citadel.ledger.holders import Holders
 from citadel.pki.certificates import label_of
 from citadel.pki.keys import describe_key, in_hsm
 from citadel.trust import status
+from citadel.trust.partners import profile_of
 from citadel.trust.renewal import next_renewal
 from citadel.trust.report import status_json
 from citadel.trust.requests import waiting_for
 from citadel.trust.revocation_status import revocation_summary
-from citadel.trust.state import State
+from citadel.trust.state import JwtKey, Partner, State
 from citadel.trust.targets import renewal_time
 
 _PHASES: dict[status.Phase, tuple[str, str]] = {
@@ -44,6 +45,10 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
         say(f"Pending: {waiting}", "yellow")
     if summary := revocation_summary(state, now):
         say(summary, "yellow")
+    for key in state.jwt_keys:
+        say(_describe_jwt_key(key, now))
+    for partner in state.partners:
+        say(f"Partner {describe_partner(partner, now)}")
     for warning in warnings:
         say(f"Warning: {warning}", "bold red")
 
@@ -115,6 +120,22 @@ def print_certificates(certificates: list[tuple[str, x509.Certificate]], now: da
         )
         rows.add_row(*map(plain, cells))
     console.print(rows)
+
+
+def describe_partner(partner: Partner, now: datetime) -> str:
+    bundle = partner.bundle
+    holds = f"roots: {len(bundle.roots)}, JWT keys: {len(bundle.jwt_keys)}" if bundle else "no bundle"
+    refresh = f"refreshed {when(partner.refreshed, now)}" if partner.refreshed else "not refreshed yet"
+    return f"{partner.domain} ({profile_of(partner)}; {holds}){f': {refresh}' if partner.url else ''}"
+
+
+def _describe_jwt_key(key: JwtKey, now: datetime) -> str:
+    name = f"JWT key {key.id[:8]} ({describe_key(key.public_key)}{', in an HSM' if in_hsm(key.key) else ''})"
+    if now < key.signs_from:
+        return f"{name} is published, and signs from {when(key.signs_from, now)}"
+    if now < key.signs_until:
+        return f"{name} has its turn until {when(key.signs_until, now)}"
+    return f"{name} no longer signs; its last token ends by {when(key.expires, now)}"
 
 
 def _use_of(state: State, role: status.Role, certificate: x509.Certificate) -> str:

@@ -13,7 +13,9 @@ from typing import Annotated
 from citadel.agent.run import running_agent
 from citadel.agent.settings import AgentSettings
 from citadel.auth.join import mint_join_token
+from citadel.auth.settings import parse_list
 from citadel.ca.reconciler import Reconciler
+from citadel.cli.beyond_options import FederationOptions, NameOptions
 from citadel.cli.options import (
     LogLevel,
     LogLevelOption,
@@ -57,6 +59,8 @@ def serve(
     auth: AuthOptions,
     ledger: LedgerOptions,
     publishing: PublishOptions,
+    names: NameOptions,
+    federation: FederationOptions,
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Run the CA."""
@@ -64,12 +68,15 @@ def serve(
     auth_settings, publish = auth.settings(client_certificates=renews_by_certificate), publishing.settings()
     istiod_names = (f"istiod.{auth_settings.istio_namespace}.svc", *publish.istiod_hosts) if publish else ()
     upstream_settings = upstream.settings()
+    endpoint = federation.endpoint()
+    hostnames = listeners.hostnames(*([endpoint.address] if endpoint else []))
+    naming = names.naming((*hostnames, *parse_list(publishing.istiod_hosts)), auth_settings.istio_namespace)
     settings = ServerSettings(
         state=where.location,
         listen=listeners.listen,
         monitoring=listeners.monitoring,
         mtls_listen=listeners.mtls_listen,
-        hostnames=listeners.hostnames(),
+        hostnames=hostnames,
         max_calls=listeners.max_calls,
         max_streams=listeners.max_streams,
         idle_timeout=listeners.idle_timeout,
@@ -90,6 +97,9 @@ def serve(
             node_proxies=bool(auth_settings.trusted_node_accounts),
             server_names=tuple(sorted({*parse_hostnames(listeners.hostname), *istiod_names})),
             upstream=upstream_settings.name if upstream_settings else "",
+            refresh_hint=federation.refresh_hint(),
+            jwt=federation.jwt(),
+            name_templates=tuple(template.text for template in naming.templates),
         ),
         cacerts=trust.cacerts,
         passphrase_file=trust.passphrase_file,
@@ -101,6 +111,8 @@ def serve(
         ledger=LedgerSettings(ledger.ledger, ledger.ledger_retention),
         publish=publish,
         upstream=upstream_settings,
+        naming=naming,
+        endpoint=endpoint,
     )
 
     async def main() -> None:

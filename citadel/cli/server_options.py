@@ -91,9 +91,9 @@ class ListenOptions(PortOptions):
         ),
     ] = duration_default("15s")
 
-    def hostnames(self) -> tuple[str, ...]:
+    def hostnames(self, *more_listeners: Address) -> tuple[str, ...]:
         names = checked_hostnames(self.hostname)
-        bound = [address.host for address in (self.listen, self.mtls_listen) if address]
+        bound = [address.host for address in (self.listen, self.mtls_listen, *more_listeners) if address]
         return (*names, *(host for host in bound if host not in ("0.0.0.0", "::")))
 
 

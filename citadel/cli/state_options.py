@@ -1,6 +1,6 @@
 """The flags that say where the trust state, CA files, keys and the ledger are."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from citadel.keys.hsm_uri import HsmUri
 from citadel.ledger.database import Database, NoLedger
 from citadel.ledger.location import connector, locate, parse_choice
 from citadel.pki.keys import KeyType
-from citadel.store.base import Store, load, load_document
+from citadel.store.base import Store, load, load_document, update
 from citadel.store.locations import Location, open_store, parse_location
 from citadel.trust.state import State, Unstarted
 
@@ -62,6 +62,10 @@ class StateOptions(ClusterOptions):
     async def load(self) -> State:
         async with self.open() as (store, _):
             return await load(store)
+
+    async def update(self, change: Callable[[State], State]) -> State:
+        async with self.open() as (store, _):
+            return await update(store, change)
 
     async def load_document(self) -> State | Unstarted:
         async with self.open() as (store, _):

@@ -27,21 +27,21 @@ _UNUSED_SECONDS = 3600
 
 # A replica that cannot store a new root tries again every second, and must not fill the HSM with keys. So until a
 # key has been opened by its reference, which shows that it was stored, it is offered again in place of a new one.
-_unused: dict[tuple[HsmUri, KeyType], tuple[HsmUri, PublicKey, float]] = {}
+_unused: dict[tuple[HsmUri, KeyType, str], tuple[HsmUri, PublicKey, float]] = {}
 
 
 class HsmKeys:
     """The `KeyManager` for keys in an HSM."""
 
-    def generate(self, key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[str, PrivateKey]:
         hsm = HsmUri.parse(key_store).without_key()
 
         def generate(session: Any) -> tuple[HsmUri, PublicKey, float]:
-            made = _unused.get((hsm, key_type))
+            made = _unused.get((hsm, key_type, purpose))
             if made is None or time.monotonic() - made[2] > _UNUSED_SECONDS:
                 key_id = secrets.token_bytes(8)
-                uri = replace(hsm, label=f"citadel-root-{key_id.hex()}", id=key_id)
-                made = _unused[hsm, key_type] = uri, _generate(session, uri, key_type), time.monotonic()
+                uri = replace(hsm, label=f"citadel-{purpose}-{key_id.hex()}", id=key_id)
+                made = _unused[hsm, key_type, purpose] = uri, _generate(session, uri, key_type), time.monotonic()
             return made
 
         uri, public_key, _ = in_session(hsm, generate, _GENERATE_SECONDS)

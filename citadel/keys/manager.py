@@ -11,7 +11,7 @@ from citadel.pki.pem import parse_key
 class KeyManager(Protocol):
     """Makes and opens private CA keys. A call may block, and raises `Unavailable` if the keys cannot be reached."""
 
-    def generate(self, key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[str, PrivateKey]:
         """Returns a new key's reference, and the key."""
 
     def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
@@ -27,7 +27,7 @@ class KeyManager(Protocol):
 class StateKeys:
     """Keys that are kept in the trust state."""
 
-    def generate(self, key_store: str, key_type: KeyType) -> tuple[str, PrivateKey]:
+    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[str, PrivateKey]:
         key = generate_key(key_type)
         return key_pem(key).decode(), key
 
@@ -54,6 +54,6 @@ def key_manager(reference: str) -> KeyManager:
     return StateKeys()
 
 
-@lru_cache(maxsize=4)  # Checking an RSA key takes tens of milliseconds.
+@lru_cache(maxsize=8)  # Checking an RSA key takes tens of milliseconds.
 def _parsed(pem: str) -> PrivateKey:
     return parse_key("the state's signing key", pem.encode())

@@ -15,6 +15,7 @@ from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import PublicKey, check_key, key_id
 from citadel.pki.names import constrains, host_name
 from citadel.pki.spiffe import SpiffeId
+from citadel.pki.templates import NO_NAMES, LeafNames
 
 Draft: TypeAlias = x509.CertificateBuilder
 
@@ -86,15 +87,17 @@ class LeafProfile:
         if identifier := extension(issuer, x509.SubjectKeyIdentifier):
             self._shared.append(_authority_key(identifier))
 
-    def workload(self, identity: SpiffeId, csr: VerifiedCsr, validity: Validity) -> Draft:
-        uri = str(identity)
-        subject = _NO_SUBJECT
-        if csr.wants_common_name and self._may_name and len(uri) <= _MAX_NAME_PART:
-            subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, uri)])
-        return self._leaf(subject, [x509.UniformResourceIdentifier(uri)], csr.public_key, validity)
+    def workload(self, identity: SpiffeId, csr: VerifiedCsr, validity: Validity, names: LeafNames = NO_NAMES) -> Draft:
+        uri, common_name = str(identity), names.common_name
+        if not common_name and csr.wants_common_name and self._may_name and len(uri) <= _MAX_NAME_PART:
+            common_name = uri
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)]) if common_name else _NO_SUBJECT
+        alternatives = [x509.UniformResourceIdentifier(uri), *map(x509.DNSName, names.dns)]
+        return self._leaf(subject, alternatives, csr.public_key, validity)
 
-    def server(self, hosts: Sequence[str], key: PublicKey, validity: Validity) -> Draft:
-        return self._leaf(_NO_SUBJECT, [host_name(host) for host in hosts], key, validity)
+    def server(self, hosts: Sequence[str], key: PublicKey, validity: Validity, spiffe_id: str = "") -> Draft:
+        own_id = [x509.UniformResourceIdentifier(spiffe_id)] if spiffe_id else []
+        return self._leaf(_NO_SUBJECT, [*own_id, *map(host_name, hosts)], key, validity)
 
     def _leaf(self, subject: x509.Name, names: list[x509.GeneralName], key: PublicKey, validity: Validity) -> Draft:
         extensions = [

@@ -5,6 +5,7 @@ rehearsal that a throw-away key signed gets the same verdict as the real certifi
 specification of that name.
 """
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -17,9 +18,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from citadel.errors import CannotSign
 
-Kind: TypeAlias = Literal["workload", "server", "root", "cross"]
+Kind: TypeAlias = Literal["workload", "server", "endpoint", "root", "cross"]
 _Value = TypeVar("_Value", bound=x509.ExtensionType)
 _UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
+_PLAIN_HOST = re.compile(r"([a-z0-9-]{1,63}\.)*(?!localhost$|[0-9]+$)[a-z0-9-]{1,63}")
 _IN_A_LEAF = (
     x509.AuthorityKeyIdentifier,
     x509.BasicConstraints,
@@ -41,6 +43,8 @@ class Intent:
     public_key: PublicKeyTypes
     names: Sequence[x509.GeneralName] = ()
     """A leaf's subject alternative names, in order."""
+    common_name: str = ""
+    """The one that the operator's template gives a workload."""
     original: x509.Certificate | None = None
     """The CA certificate that a renewal or a cross-certificate copies."""
     adds_crl_sign: bool = False
@@ -75,7 +79,8 @@ def lint(certificate: x509.Certificate, intent: Intent) -> None:
 
 def lint_leaf(certificate: x509.Certificate, intent: Intent) -> None:
     """Like `lint`, with only the rules that are cheap enough for every workload's leaf."""
-    _enforce(_EVERY_LEAF, certificate, intent)
+    is_named = len(intent.names) > 1 or intent.common_name
+    _enforce(_EVERY_NAMED_LEAF if is_named else _EVERY_LEAF, certificate, intent)
 
 
 def lint_request(csr: x509.CertificateSigningRequest, subject: x509.Name, public_key: PublicKeyTypes) -> None:
@@ -138,9 +143,27 @@ def _has_only_known_extensions(certificate: x509.Certificate, intent: Intent) ->
 
 def _has_one_spiffe_id(leaf: x509.Certificate, intent: Intent) -> bool:
     match list(_value(leaf, x509.SubjectAlternativeName) or ()):
-        case [x509.UniformResourceIdentifier(value=uri) as name] if [name] == list(intent.names):
+        case [x509.UniformResourceIdentifier(value=uri), *others] as names if names == list(intent.names):
             trust_domain, _, path = uri.removeprefix("spiffe://").partition("/")
-            return uri.startswith("spiffe://") and bool(trust_domain and path)
+            is_alone = not any(isinstance(other, x509.UniformResourceIdentifier) for other in others)
+            return uri.startswith("spiffe://") and bool(trust_domain and path) and is_alone
+    return False
+
+
+def _has_only_plain_dns_names(leaf: x509.Certificate, _: Intent) -> bool:
+    """No wildcard, address or `localhost`, each of which a client might take for another server."""
+    return all(
+        isinstance(name, x509.DNSName) and len(name.value) <= 253 and _PLAIN_HOST.fullmatch(name.value)
+        for name in _value(leaf, x509.SubjectAlternativeName) or ()
+        if not isinstance(name, x509.UniformResourceIdentifier)
+    )
+
+
+def _is_no_workload(leaf: x509.Certificate, _: Intent) -> bool:
+    match list(_value(leaf, x509.SubjectAlternativeName) or ()):
+        case [x509.UniformResourceIdentifier(value=uri), *hosts]:
+            are_hosts = all(isinstance(name, x509.DNSName | x509.IPAddress) for name in hosts)
+            return are_hosts and uri.split("/")[3:] == ["citadel", "bundle-endpoint"]
     return False
 
 
@@ -152,9 +175,9 @@ def _has_only_its_hosts(leaf: x509.Certificate, intent: Intent) -> bool:
 
 def _subject_adds_no_name(leaf: x509.Certificate, intent: Intent) -> bool:
     if not leaf.subject.rdns:
-        return _is_critical(leaf, x509.SubjectAlternativeName)
-    permitted = [(NameOID.COMMON_NAME, name.value) for name in intent.names]
-    return all((attribute.oid, attribute.value) in permitted for attribute in leaf.subject)
+        return not intent.common_name and _is_critical(leaf, x509.SubjectAlternativeName)
+    permitted = [intent.common_name] if intent.common_name else [name.value for name in intent.names[:1]]
+    return [(part.oid, part.value) for part in leaf.subject] == [(NameOID.COMMON_NAME, name) for name in permitted]
 
 
 def _is_not_a_ca(leaf: x509.Certificate, _: Intent) -> bool:
@@ -257,18 +280,23 @@ def _may_be_signed(_: x509.CertificateRevocationList, intent: CrlIntent) -> bool
     return usage is None or usage.crl_sign
 
 
-_LEAVES: tuple[Kind, ...] = ("workload", "server")
+_LEAVES: tuple[Kind, ...] = ("workload", "server", "endpoint")
 _CAS: tuple[Kind, ...] = ("root", "cross")
 _ALL = _LEAVES + _CAS
 
 _EVERY_LEAF = (
-    Rule("spiffe-id", "X509-SVID 2, 3.1", ("workload",), _has_one_spiffe_id),
+    Rule("spiffe-id", "X509-SVID 2, 3.1", ("workload", "endpoint"), _has_one_spiffe_id),
     Rule("public-key", "RFC 5280 4.1.2.7", _ALL, lambda built, intent: built.public_key() == intent.public_key),
     Rule("validity", "RFC 5280 4.1.2.5", _ALL, _in_date),
     Rule("not-a-ca", "X509-SVID 4.1, 4.3", _LEAVES, _is_not_a_ca),
 )
-RULES = (
+_EVERY_NAMED_LEAF = (
     *_EVERY_LEAF,
+    Rule("dns-names", "RFC 5280 4.2.1.6", ("workload",), _has_only_plain_dns_names),
+    Rule("leaf-subject", "RFC 5280 4.1.2.6", _LEAVES, _subject_adds_no_name),
+)
+RULES = (
+    *_EVERY_NAMED_LEAF,
     Rule("version", "RFC 5280 4.1.2.1", _ALL, lambda built, _: built.version is x509.Version.v3),
     # A positive integer of 20 octets has 159 bits, as the first bit is its sign.
     Rule("serial", "RFC 5280 4.1.2.2", _ALL, lambda built, _: 0 < built.serial_number < 1 << 159),
@@ -276,7 +304,7 @@ RULES = (
     Rule("authority-key-id", "RFC 5280 4.2.1.1", _ALL, _names_its_issuers_key),
     Rule("known-extensions", "RFC 5280 4.2", _ALL, _has_only_known_extensions),
     Rule("host-names", "RFC 5280 4.2.1.6", ("server",), _has_only_its_hosts),
-    Rule("leaf-subject", "RFC 5280 4.1.2.6", _LEAVES, _subject_adds_no_name),
+    Rule("endpoint-names", "SPIFFE Federation 5.2.2", ("endpoint",), _is_no_workload),
     Rule("leaf-key-usage", "X509-SVID 4.3", _LEAVES, _signs_handshakes),
     Rule("leaf-purposes", "X509-SVID 4.4", _LEAVES, _is_for_tls_only),
     Rule("is-a-ca", "RFC 5280 4.2.1.3, 4.2.1.9", _CAS, _is_a_ca),

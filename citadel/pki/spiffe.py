@@ -13,6 +13,8 @@ _TRUST_DOMAIN = re.compile(r"[a-z0-9._-]{1,255}")
 _SEGMENT = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]+")
 _SHAPE = re.compile(r"spiffe://([^/]*)/ns/([^/]*)/sa/([^/]*)")
 _MAX_LENGTH = 2048
+# It is not of the shape of a workload's ID, so no workload can get it.
+BUNDLE_ENDPOINT_PATH = "/citadel/bundle-endpoint"
 
 
 class InvalidIdentity(CitadelError):
@@ -23,6 +25,14 @@ def check_trust_domain(name: str) -> str:
     if not _TRUST_DOMAIN.fullmatch(name):
         raise InvalidIdentity(f"{name[:300]!r} is not a trust domain: use 1 to 255 of a-z, 0-9, '.', '-' and '_'")
     return name
+
+
+def trust_domain_of(text: str) -> str | None:
+    """Returns the domain of a SPIFFE ID of any shape, as a partner's may be, or None if the text is no such ID."""
+    scheme, _, rest = text.partition("://")
+    domain, *path = rest.split("/")
+    is_whole = scheme == "spiffe" and _TRUST_DOMAIN.fullmatch(domain) and path and all(map(_SEGMENT.fullmatch, path))
+    return domain if is_whole and len(text) <= _MAX_LENGTH else None
 
 
 @dataclass(frozen=True, slots=True)

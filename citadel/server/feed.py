@@ -6,7 +6,10 @@ from math import ceil
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel._proto.trust_pb2 import TrustUpdate
+from citadel.pki.bundles import Bundle, bundle_bytes
 from citadel.trust.handout import crls_for_agents
+from citadel.trust.own_bundle import jwt_keys_of
+from citadel.trust.partners import trusted_bundles
 from citadel.trust.state import State
 
 # Epochs and revocations end with time, so the update is made again this often even if the state stays the same.
@@ -27,7 +30,7 @@ class Feed:
         last = self._made_from
         if last is None or last[0] is not state or abs(now - last[1]) >= _REBUILD_AFTER:
             update = _content(state, self._max_staleness, now)
-            content = update.SerializeToString()
+            content = update.SerializeToString(deterministic=True)
             self.changes += content != self._content
             update.generation = state.generation
             self._made_from, self._content, self._message = (state, now), content, update.SerializeToString()
@@ -47,4 +50,7 @@ def _content(state: State, max_staleness: timedelta, now: datetime) -> TrustUpda
         crls_until=ceil(handout.until.timestamp()) if handout.until else 0,
         margin_seconds=ceil(state.policy.margin.total_seconds()),
         max_staleness_seconds=ceil(max_staleness.total_seconds()),
+        jwt_keys=bundle_bytes(Bundle(jwt_keys=jwt_keys_of(state))) if state.jwt_keys else b"",
+        # The sequence number and the hint are left out, so that only a change of keys is news.
+        partners={domain: bundle_bytes(Bundle(b.roots, b.jwt_keys)) for domain, b in trusted_bundles(state).items()},
     )

@@ -1,4 +1,4 @@
-"""A gRPC listener: the certificate service, the trust stream, health and reflection, over TLS."""
+"""A gRPC listener: the signing calls, the trust stream, health and reflection, over TLS."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from citadel.addresses import Address
 from citadel.errors import CitadelError
 from citadel.server import streams
-from citadel.server.service import MAX_CALL_SECONDS, MAX_WAIT_SECONDS, SERVICE, CertificateService
+from citadel.server.service import MAX_CALL_SECONDS, MAX_WAIT_SECONDS, SigningService
 from citadel.server.tls import OwnCertificate
 
 MAX_REQUEST_BYTES = 64 * 1024
@@ -56,7 +56,7 @@ _OPTIONS = {
 async def listening(
     address: Address,
     mtls_address: Address | None,
-    service: CertificateService,
+    service: SigningService,
     trust: streams.TrustStreams,
     checks: health.aio.HealthServicer,
     own: OwnCertificate,
@@ -69,13 +69,13 @@ async def listening(
 
     async def start(address: Address, *, client_certificates: bool) -> Address:
         server = grpc.aio.server(options=options)
-        # A registered method has a queue of its own, so health checks do not wait behind its calls.
-        server.add_registered_method_handlers(SERVICE, service.handlers(client_certificates=client_certificates))
-        server.add_registered_method_handlers(streams.SERVICE, trust.handlers(client_certificates=client_certificates))
+        services = service.handlers(client_certificates=client_certificates)
+        services[streams.SERVICE] = trust.handlers(client_certificates=client_certificates)
+        for name, methods in services.items():
+            # A registered method has a queue of its own, so health checks do not wait behind its calls.
+            server.add_registered_method_handlers(name, methods)
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection(
-            [SERVICE, streams.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         try:
             port = server.add_secure_port(str(address), own.credentials(client_certificates=client_certificates))
         except RuntimeError:

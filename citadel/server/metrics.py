@@ -93,6 +93,33 @@ class RequestMetrics(Collector):
         yield CounterMetricFamily("citadel_log_lines_lost", "Lines dropped while the log was stuck.", log_lines_lost())
 
 
+class JwtMetrics(Collector):
+    """Counts requests for JWT-SVIDs. They are kept apart, so that Istio's counters still mean certificates."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.in_progress = self._issued = 0
+        self._reasons = Counter({"jwt_key_missing": 0})
+        registry.register(self)
+
+    def started(self) -> None:
+        self.in_progress += 1
+
+    def issued(self, seconds: float) -> None:
+        self.in_progress -= 1
+        self._issued += 1
+
+    def refused(self, refusal: Refusal, seconds: float) -> None:
+        self.in_progress -= 1
+        self._reasons[refusal.reason] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("citadel_jwt_svids_issued", "JWT-SVIDs issued.", self._issued)
+        refusals = CounterMetricFamily("citadel_jwt_refusals", "JWT-SVIDs refused, by reason code.", labels=["reason"])
+        for reason, count in dict(self._reasons).items():
+            refusals.add_metric([reason], count)
+        yield refusals
+
+
 def _signing_error(refusal: Refusal) -> str | None:
     if isinstance(refusal, InvalidRequest):
         return "TTL_ERROR" if refusal.reason == "ttl_too_long" else "CSR_ERROR"
@@ -119,6 +146,7 @@ class TrustMetrics(Collector):
             yield _gauge("state_age_seconds", "Time since the trust state was last read.", age)
             yield from _expiries(snapshot.state, now)
             yield from _rotation(snapshot.state, now)
+            yield from _partners(snapshot.state)
         if (document := self._reconciler.document) and upstream_of(document):
             yield from _upstream(document, now)
 
@@ -178,6 +206,14 @@ def _upstream(document: State | Unstarted, now: datetime) -> Iterator[Metric]:
         yield _gauge("upstream_renewal_timestamp_seconds", "When the next renewal is or was due.", due.timestamp())
 
 
+def _partners(state: State) -> Iterator[Metric]:
+    followed = [partner for partner in state.partners if partner.url]
+    failing = {partner.domain: bool(partner.problem) for partner in followed}
+    refreshed = {partner.domain: partner.refreshed.timestamp() if partner.refreshed else 0 for partner in followed}
+    yield _by("partner_failing", "1 if the last poll of a partner's endpoint failed.", "trust_domain", failing)
+    yield _by("partner_refresh_timestamp_seconds", "When a poll last succeeded; 0 if never.", "trust_domain", refreshed)
+
+
 def _one_for(names: Iterable[str], chosen: list[str]) -> dict[str, bool]:
     return {name: name in chosen for name in names}
 
@@ -186,7 +222,7 @@ def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"citadel_{name}", text, float(value))
 
 
-def _by(name: str, text: str, label: str, values: Mapping[str, bool]) -> Metric:
+def _by(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(f"citadel_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], float(value))

@@ -15,12 +15,15 @@ from grpc_health.v1 import health, health_pb2
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
+from citadel.auth.naming import Naming
 from citadel.auth.settings import AuthSettings
 from citadel.ca.issuance import Issuance
 from citadel.ca.reconciler import Reconciler
 from citadel.ca.renewer import Renewer
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
+from citadel.federation.follower import follow_partners
+from citadel.federation.settings import EndpointSettings
 from citadel.ledger.location import locate
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
@@ -30,10 +33,10 @@ from citadel.server.authentication import open_authenticator
 from citadel.server.feed import Feed
 from citadel.server.listener import listening
 from citadel.server.lookups import Lookups
-from citadel.server.metrics import RequestMetrics, TrustMetrics
+from citadel.server.metrics import JwtMetrics, RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.scheduler import Scheduler, next_step
-from citadel.server.service import MAX_CALL_SECONDS, SERVICE, CertificateService
+from citadel.server.service import MAX_CALL_SECONDS, SERVICE, SigningService
 from citadel.server.streams import TrustStreams
 from citadel.server.tls import OwnCertificate
 from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
@@ -72,6 +75,8 @@ class ServerSettings:
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
     publish: PublishSettings | None = None
     upstream: UpstreamSettings | None = None
+    naming: Naming = field(default_factory=Naming)
+    endpoint: EndpointSettings | None = None
 
     def __post_init__(self) -> None:
         if _resolved(self.state) == _resolved(self.cacerts):
@@ -85,6 +90,10 @@ class ServerSettings:
             raise CitadelError(
                 f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
                 f"MAX_WORKLOAD_CERT_TTL ({format_duration(self.max_lifetime)})"
+            )
+        if self.policy.jwt and self.auth.jwt_rule and self.policy.jwt.issuer == self.auth.jwt_rule.issuer:
+            raise CitadelError(
+                "--jwt-issuer is also the issuer of JWT_RULE, but a JWT-SVID is no credential: change one"
             )
         if self.crls and self.cacerts:
             raise CitadelError("--crls and --cacerts both supply CRLs: put them in ca-crl.pem among the CA files")
@@ -141,7 +150,7 @@ async def running_ca(
     unready.checks += [reconciler.unready, lambda: own.unready(utc_now()), log_problem]
     ProcessCollector(registry=registry)
     registry.register(TrustMetrics(reconciler, own, unready))
-    metrics, checks = RequestMetrics(registry), health.aio.HealthServicer()
+    metrics, jwt_metrics, checks = RequestMetrics(registry), JwtMetrics(registry), health.aio.HealthServicer()
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -165,12 +174,19 @@ async def running_ca(
         await enter(background(reconciler.run(), _keep_up(reconciler, own, checks, unready)))
         await own.first()
         lookups = Lookups(reconciler, locate(settings.ledger.choice, settings.state), settings.auth.max_staleness)
-        await enter(background(lookups.run()))
+        await enter(background(lookups.run(), follow_partners(reconciler)))
+        if settings.endpoint:
+            from citadel.server.bundle_endpoint import running_endpoint
 
-        issuance = Issuance(reconciler, authenticator, settings.policy.lifetime, settings.max_lifetime, next_step)
+            await enter(
+                running_endpoint(settings.endpoint, settings.hostnames, settings.policy.trust_domain, reconciler)
+            )
+
+        lifetimes = settings.policy.lifetime, settings.max_lifetime
+        issuance = Issuance(reconciler, authenticator, *lifetimes, next_step, naming=settings.naming)
         scheduler = Scheduler(settings.max_calls, partial(_signs_in_hsm, reconciler))
         feed = Feed(settings.auth.max_staleness)
-        service = CertificateService(issuance, scheduler, metrics, record, feed)
+        service = SigningService(issuance, scheduler, metrics, jwt_metrics, record, feed)
         streams = TrustStreams(reconciler, authenticator, feed, settings.max_streams)
         registry.register(streams)
         await enter(background(streams.push(), streams.review()))

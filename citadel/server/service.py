@@ -1,32 +1,40 @@
-"""Istio's CreateCertificate call: its messages, its admission and its time limits."""
+"""The calls that sign, which are Istio's CreateCertificate and our CreateJwtSvid: their admission and time limits."""
 
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import grpc
 from cryptography.hazmat.primitives.serialization import Encoding
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from citadel._proto.ca_pb2 import IstioCertificateRequest, IstioCertificateResponse
+from citadel._proto.jwt_pb2 import JwtSvidRequest, JwtSvidResponse
 from citadel.ca.audit import about_grant, audit_refusal, check_audit_log
 from citadel.ca.issuance import Issuance, Issued, Request
-from citadel.errors import InvalidRequest, Refusal, Unavailable
+from citadel.errors import InvalidRequest, Unavailable
 from citadel.logs import log_written
 from citadel.server.feed import Feed
-from citadel.server.metrics import RequestMetrics
+from citadel.server.metrics import JwtMetrics, RequestMetrics
 from citadel.server.scheduler import Scheduler
 from citadel.server.wire import Context, as_refusal, credentials_of, peer_address, set_status
 
 SERVICE = "istio.v1.auth.IstioCertificateService"
+JWT_SERVICE = "citadel.jwt.v1.JwtService"
 # No Istio client sets a deadline. A call has the first to send its request and again to be worked on, and the second
 # to wait for its turn.
 MAX_CALL_SECONDS = 10.0
 MAX_WAIT_SECONDS = 120.0
+_ABANDONED = Unavailable("abandoned", "the caller went away")
+
+_Message = TypeVar("_Message", bound=Message)
+_Signed = TypeVar("_Signed")
+_Handlers = dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]
 
 
-class CertificateService:
+class SigningService:
     """Takes signing calls from gRPC, and gives each to `Issuance` within the limits."""
 
     def __init__(
@@ -34,30 +42,73 @@ class CertificateService:
         issuance: Issuance,
         scheduler: Scheduler,
         metrics: RequestMetrics,
+        jwt_metrics: JwtMetrics,
         record: Callable[[Issued], None],
         feed: Feed,
     ) -> None:
-        self._issuance, self._scheduler, self._metrics, self._record = issuance, scheduler, metrics, record
-        self._feed = feed
+        self._issuance, self._scheduler, self._record, self._feed = issuance, scheduler, record, feed
+        self._metrics, self._jwt_metrics = metrics, jwt_metrics
 
-    def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
-        async def create_certificate(_: object, context: Context) -> bytes:
-            reply = await self._call(context, client_certificates)
-            await log_written()  # A caller who is refused can then look its request ID up.
-            return reply
+    def handlers(self, *, client_certificates: bool) -> dict[str, _Handlers]:
+        """Returns the methods by service."""
 
-        # On the wire this is a unary call. As a stream, its handler starts at the headers, so a call that never sends
-        # its request is counted and ended too. It takes bytes, so that one which does not parse is audited.
-        return {"CreateCertificate": grpc.stream_unary_rpc_method_handler(create_certificate)}
+        def handler(call: Callable[[Context, bool], Awaitable[bytes]]) -> "grpc.RpcMethodHandler[bytes, bytes]":
+            async def handle(_: object, context: Context) -> bytes:
+                reply = await call(context, client_certificates)
+                await log_written()  # A caller who is refused can then look its request ID up.
+                return reply
+
+            # On the wire this is a unary call. As a stream, its handler starts at the headers, so a call that never
+            # sends its request is counted and ended too. It takes bytes, so that one which does not parse is audited.
+            return grpc.stream_unary_rpc_method_handler(handle)
+
+        return {
+            SERVICE: {"CreateCertificate": handler(self._create_certificate)},
+            JWT_SERVICE: {"CreateJwtSvid": handler(self._create_jwt_svid)},
+        }
 
     def busy(self) -> bool:
-        return self._metrics.in_progress > 0
+        return self._metrics.in_progress + self._jwt_metrics.in_progress > 0
 
-    async def _call(self, context: Context, client_certificates: bool) -> bytes:
+    async def _create_certificate(self, context: Context, client_certificates: bool) -> bytes:
+        def read(message: object, request_id: str, peer: str) -> Request:
+            asked = _parse(IstioCertificateRequest, message)
+            credentials = credentials_of(context, peer, client_certificates, _impersonated(asked))
+            return Request(request_id, credentials, asked.csr, asked.validity_duration)
+
+        async def sign(request: Request) -> tuple[Issued, bytes]:
+            issued = await self._issuance.issue(request)
+            # An agent must never hold a signer or roots without the CRLs that cover them, even with its stream down.
+            wants_update = request.credentials.values("citadel-trust")
+            return issued, self._feed.update_of(issued.state, issued.at) if wants_update else b""
+
+        if not (signed := await self._call(context, self._metrics, read, sign)):
+            return b""
+        issued, update = signed
+        self._record(issued)
+        chain = (issued.leaf.public_bytes(Encoding.PEM).decode(), *issued.reply_tail)
+        return IstioCertificateResponse(cert_chain=chain, trust_update=update).SerializeToString()
+
+    async def _create_jwt_svid(self, context: Context, client_certificates: bool) -> bytes:
+        def read(message: object, request_id: str, peer: str) -> Request:
+            audiences = tuple(_parse(JwtSvidRequest, message).audiences)
+            return Request(request_id, credentials_of(context, peer, client_certificates), audiences=audiences)
+
+        token = await self._call(context, self._jwt_metrics, read, self._issuance.issue_jwt)
+        return JwtSvidResponse(token=token).SerializeToString()
+
+    async def _call(
+        self,
+        context: Context,
+        metrics: RequestMetrics | JwtMetrics,
+        read: Callable[[object, str, str], Request],
+        sign: Callable[[Request], Awaitable[_Signed]],
+    ) -> _Signed | None:
+        """Returns None if the call is refused, having set its status."""
         started, request_id, connection = time.perf_counter(), os.urandom(8).hex(), context.peer()
         peer = peer_address(connection)
         request: Request | None = None
-        self._metrics.started()
+        metrics.started()
         try:
             with self._scheduler.admitted(peer):
                 check_audit_log()
@@ -66,32 +117,21 @@ class CertificateService:
                     limit.reschedule(_deadline(context, MAX_WAIT_SECONDS))
                     async with self._scheduler.turn(peer, connection):
                         limit.reschedule(_deadline(context, MAX_CALL_SECONDS))
-                        asked = _parse(message)
-                        credentials = credentials_of(context, peer, client_certificates, _impersonated(asked))
-                        request = Request(request_id, credentials, asked.csr, asked.validity_duration)
-                        issued = await self._issuance.issue(request)
-            # An agent must never hold a signer or roots without the CRLs that cover them, even with its stream down.
-            update = self._feed.update_of(issued.state, issued.at) if credentials.values("citadel-trust") else b""
-            # While the log keeps up, no certificate leaves before its audit line is written.
+                        signed = await sign(request := read(message, request_id, peer))
+            # While the log keeps up, nothing that was signed leaves before its audit line is written.
             await log_written()
             check_audit_log()
-        except asyncio.CancelledError:
-            self._refused(request_id, peer, Unavailable("abandoned", "the caller went away"), request, started)
-            raise
-        except Exception as error:
-            refusal = as_refusal(error, request_id)
-            self._refused(request_id, peer, refusal, request, started)
+        except (Exception, asyncio.CancelledError) as error:
+            refusal = as_refusal(error, request_id) if isinstance(error, Exception) else _ABANDONED
+            metrics.refused(refusal, time.perf_counter() - started)
+            about = about_grant(request.grant) if request and request.grant else {}
+            audit_refusal(refusal, request_id=request_id, peer=peer, **about)
+            if refusal is _ABANDONED:
+                raise
             set_status(context, refusal, request_id)
-            return b""
-        self._metrics.issued(time.perf_counter() - started)
-        self._record(issued)
-        chain = (issued.leaf.public_bytes(Encoding.PEM).decode(), *issued.reply_tail)
-        return IstioCertificateResponse(cert_chain=chain, trust_update=update).SerializeToString()
-
-    def _refused(self, request_id: str, peer: str, refusal: Refusal, request: Request | None, started: float) -> None:
-        self._metrics.refused(refusal, time.perf_counter() - started)
-        about = about_grant(request.grant) if request and request.grant else {}
-        audit_refusal(refusal, request_id=request_id, peer=peer, **about)
+            return None
+        metrics.issued(time.perf_counter() - started)
+        return signed
 
 
 def _deadline(context: Context, seconds: float) -> float:
@@ -102,13 +142,13 @@ def _deadline(context: Context, seconds: float) -> float:
     return asyncio.get_running_loop().time() + (seconds if remaining is None else min(seconds, 0.9 * remaining))
 
 
-def _parse(message: object) -> IstioCertificateRequest:
+def _parse(kind: type[_Message], message: object) -> _Message:
     if not isinstance(message, bytes):
         raise InvalidRequest("request_malformed", "the call ended without a message")
     try:
-        return IstioCertificateRequest.FromString(message)
+        return kind.FromString(message)
     except DecodeError:
-        raise InvalidRequest("request_malformed", "the message is not an IstioCertificateRequest") from None
+        raise InvalidRequest("request_malformed", f"the message is no {kind.__name__}") from None
 
 
 def _impersonated(request: IstioCertificateRequest) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
 import grpc
 import structlog
@@ -24,7 +25,8 @@ _KEY_WAIT_SECONDS = 5
 class OwnCertificate:
     """Keeps the certificate that the listeners show, and the roots for client certificates."""
 
-    def __init__(self, hostnames: Sequence[str]) -> None:
+    def __init__(self, hostnames: Sequence[str], purpose: str = "ca-tls", spiffe_id: str = "") -> None:
+        self._purpose, self._spiffe_id = purpose, spiffe_id
         self._hosts = tuple(dict.fromkeys((*hostnames, *_ALWAYS)))
         self._made_from: object = None
         self._client_roots = b""
@@ -50,11 +52,12 @@ class OwnCertificate:
             return
         try:
             async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                lifetime = state.policy.lifetime
-                self.current = await asyncio.to_thread(sign_server, state, "ca-tls", hosts, lifetime, now)
+                sign = partial(sign_server, state, self._purpose, hosts, state.policy.lifetime, now, self._spiffe_id)
+                self.current = await asyncio.to_thread(sign)
         except (CitadelError, TimeoutError) as error:
             if not self._failing:
-                log.error("cannot renew the CA's TLS certificate", problem=str(error) or "the key did not answer")
+                problem = str(error) or "the key did not answer"
+                log.error("cannot renew the CA's TLS certificate", kind=self._purpose, problem=problem)
             self._failing = True
         else:
             self._made_from, self._failing = made_from, False

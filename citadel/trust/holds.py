@@ -1,11 +1,11 @@
 """Holds and publication, which keep an epoch live beyond its horizon, and the settings that replicas store."""
 
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
 from citadel.pki.keys import in_hsm
-from citadel.trust.state import Epoch, Policy, State
+from citadel.trust.state import Epoch, JwtPolicy, Policy, State
 
 
 def oldest_held(state: State, now: datetime) -> Epoch | None:
@@ -67,9 +67,9 @@ def check_same_mesh(stored: Policy, own: Policy) -> None:
 
 def with_policy(state: State, policy: Policy, now: datetime) -> State:
     changes = [
-        f"{name} {getattr(state.policy, name)} to {value}"
-        for name, value in asdict(policy).items()
-        if value != getattr(state.policy, name)
+        f"{field.name} {_shown(old)} to {_shown(new)}"
+        for field in fields(policy)
+        if (old := getattr(state.policy, field.name)) != (new := getattr(policy, field.name))
     ]
     if not changes:
         return state
@@ -78,3 +78,9 @@ def with_policy(state: State, policy: Policy, now: datetime) -> State:
     if state.policy.crl_file and not policy.crl_file:
         state = replace(state, crls=(), crls_judged=None)
     return replace(state, policy=policy).noting(now, f"A replica changed the settings: {', '.join(changes)}")
+
+
+def _shown(setting: object) -> str:
+    if isinstance(setting, JwtPolicy):
+        return f"{setting.issuer} ({setting.lifetime}, {setting.key_type} for {setting.key_lifetime})"
+    return str(setting)

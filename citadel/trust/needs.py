@@ -63,6 +63,14 @@ class NewCrl:
 
 
 @dataclass(frozen=True, slots=True)
+class NewJwtKey:
+    """A new key for JWT-SVIDs."""
+
+    key_type: KeyType
+    key_store: str
+
+
+@dataclass(frozen=True, slots=True)
 class Signed:
     """A need that was met."""
 

@@ -62,6 +62,9 @@ def advance(state: State, now: datetime, supplies: Supplies | None) -> State:
     """Opens the epoch nearest to what is wanted that keeps rule 2, unless the newest already is that one."""
     policy, newest = state.policy, state.newest
     outgoing = replace(newest, replaced=now, held=newest.held or policy.hold, published=policy.publishing)
+    if policy.refresh_hint:
+        # A partner holds this epoch's roots until it has polled, just as a proxy does until it has renewed.
+        outgoing = replace(outgoing, horizon=max(outgoing.horizon, now + policy.partner_wait))
     others = [epoch for epoch in (*state.epochs[:-1], outgoing) if now < epoch.live_until(policy.margin)]
     for config, note in _configs(state, others, now, supplies):
         if config == newest.config:

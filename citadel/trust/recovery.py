@@ -23,7 +23,8 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
         recovered = stored if has_moved_past(stored, known) else with_lost_denials(stored, known, now)
         if (recovered := with_lost_revocations(recovered, known, now)) is stored:
             return None
-    return replace(recovered, generation=max(known.generation, stored.generation if stored else 0) + 1)
+    generation = max(known.generation, stored.generation if stored else 0) + 1
+    return replace(recovered, generation=generation, bundle_mark=None)
 
 
 def restored_state(backup: State, published: Published, now: datetime) -> State:
@@ -43,4 +44,5 @@ def restored_state(backup: State, published: Published, now: datetime) -> State:
     # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
     generation = max(backup.generation + 1, int(now.timestamp() * 1000))
     # Signers that the backup does not know of may have leaves in use, and its CRLs would have those refused.
-    return replace(hold_all(withdrawn(state, now), now, "Restored from a backup"), generation=generation)
+    state = hold_all(withdrawn(state, now), now, "Restored from a backup")
+    return replace(state, generation=generation, bundle_mark=None)

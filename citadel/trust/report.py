@@ -7,12 +7,14 @@ from typing import Any
 
 from cryptography import x509
 
+from citadel.pki.bundles import Bundle
 from citadel.pki.certificates import fingerprint
 from citadel.pki.keys import describe_key, in_hsm, key_id
 from citadel.trust import status
+from citadel.trust.partners import profile_of
 from citadel.trust.requests import upstream_of, waiting_for
 from citadel.trust.revocation_status import revocations_json
-from citadel.trust.state import State, Unstarted
+from citadel.trust.state import JwtKey, Partner, State, Unstarted
 from citadel.trust.stolen import serial_of, unrevoked
 
 
@@ -44,6 +46,8 @@ def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> di
         ],
         "stolen": [{**certificate_json(each), "serial": serial_of(each)} for each in unrevoked(state, now)],
         "revocations": revocations_json(state, now),
+        "partners": [partner_json(partner) for partner in state.partners],
+        "jwt_keys": [_jwt_key_json(key) for key in state.jwt_keys],
         **_request_json(state),
     }
 
@@ -76,6 +80,27 @@ def _request_json(document: State | Unstarted) -> dict[str, Any]:
             "retry_at": renewal.retry_at,
         },
     }
+
+
+def partner_json(partner: Partner) -> dict[str, Any]:
+    bundle = partner.bundle or Bundle()
+    return {
+        "trust_domain": partner.domain,
+        "profile": profile_of(partner),
+        "url": partner.url or None,
+        "endpoint_id": partner.endpoint_id or None,
+        "roots": [certificate_json(root) for root in bundle.roots],
+        "jwt_keys": list(bundle.jwt_keys),
+        "sequence": bundle.sequence,
+        "polled": partner.polled,
+        "refreshed": partner.refreshed,
+        "problem": partner.problem,
+    }
+
+
+def _jwt_key_json(key: JwtKey) -> dict[str, Any]:
+    dates = {"signs_from": key.signs_from, "signs_until": key.signs_until, "expires": key.expires}
+    return {"key_id": key.id, "key": describe_key(key.public_key), "in_hsm": in_hsm(key.key), **dates}
 
 
 def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:

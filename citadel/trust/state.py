@@ -8,12 +8,27 @@ from typing import Literal, TypeAlias, TypeVar
 from cryptography import x509
 
 from citadel.pki.authority import Authority
+from citadel.pki.bundles import Bundle
 from citadel.pki.crl import Crls
-from citadel.pki.keys import KeyType, key_id
+from citadel.pki.keys import KeyType, PublicKey, key_id
 from citadel.pki.paths import Certificates
 
 MAX_HISTORY = 20
 JOIN_KEY_BYTES = 32
+DEFAULT_REFRESH_HINT = timedelta(minutes=5)
+# The federation standard advises publishing a key for three to five refresh periods before it is used.
+_POLLS_AWAITED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class JwtPolicy:
+    """How JWT-SVIDs are made."""
+
+    issuer: str
+    lifetime: timedelta = timedelta(minutes=5)
+    key_type: KeyType = "RSA-2048"
+    key_lifetime: timedelta = timedelta(days=30)
+    """How long each key signs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +56,16 @@ class Policy:
     publish_revocations: bool = False
     crl_file: bool = False
     """CRLs are supplied by --crls, so those of the signers are Citadel's to add."""
+    refresh_hint: timedelta | None = None
+    """How often others are asked to fetch this domain's bundle. It is None if nobody does."""
+    jwt: JwtPolicy | None = None
+    name_templates: tuple[str, ...] = ()
+    """Those of --dns-name and --common-name, so that no VM is given a name that a workload could get."""
+
+    @property
+    def partner_wait(self) -> timedelta:
+        """How long others may take to fetch a change of the bundle."""
+        return _POLLS_AWAITED * (self.refresh_hint or timedelta(0))
 
     @property
     def slack(self) -> timedelta:
@@ -249,6 +274,48 @@ class Renewal:
 
 
 @dataclass(frozen=True, slots=True)
+class JwtKey:
+    """A key for JWT-SVIDs. It is published from when it is stored until after it `expires`."""
+
+    key: str = field(repr=False)
+    public_key: PublicKey
+    signs_from: datetime
+    signs_until: datetime
+    expires: datetime
+    """None of its tokens outlives this."""
+
+    @property
+    def id(self) -> str:
+        return key_id(self.public_key)
+
+
+@dataclass(frozen=True, slots=True)
+class Partner:
+    """Another trust domain, and how its bundle is kept current."""
+
+    domain: str
+    bundle: Bundle | None = None
+    """The last good one."""
+    url: str = ""
+    endpoint_id: str = ""
+    """The SPIFFE ID that the endpoint must show, in the profile https_spiffe. It is empty in https_web."""
+    web_roots: Certificates = ()
+    """The roots for https_web, in place of the system's."""
+    polled: datetime | None = None
+    refreshed: datetime | None = None
+    """When a poll last succeeded."""
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class BundleMark:
+    """The contents of this domain's bundle, and the generation in which it came to have them."""
+
+    digest: str
+    generation: int
+
+
+@dataclass(frozen=True, slots=True)
 class Unstarted:
     """Stands in the place of the trust state while another CA signs the first signer."""
 
@@ -304,6 +371,12 @@ class State:
     revocations: Revocations | None = None
     generated: tuple[str, ...] = ()
     """Those of `keys` that belong to roots which Citadel generated, and which are no longer wanted."""
+    partners: tuple[Partner, ...] = ()
+    jwt_keys: tuple[JwtKey, ...] = ()
+    """Oldest first."""
+    vm_names: Mapping[str, str] = field(default_factory=dict)
+    """The NAMESPACE/ACCOUNT that each DNS name is given to."""
+    bundle_mark: BundleMark | None = None
 
     @property
     def newest(self) -> Epoch:

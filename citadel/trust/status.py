@@ -14,6 +14,7 @@ from citadel.trust.codec import format_of
 from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
+from citadel.trust.partners import partner_problems
 from citadel.trust.planner import advance
 from citadel.trust.renewal import next_renewal, renewal_problems
 from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
@@ -134,6 +135,7 @@ def warnings(state: State, now: datetime) -> list[str]:
         *extra_root_problems(state),
         *_ztunnel_restart(state, now),
         *renewal_problems(state, now),
+        *partner_problems(state, now),
         *(
             f"proxies accept a stolen intermediate: {to_revoke(each)}; then supply that CRL"
             for each in unrevoked(state, now)
@@ -238,4 +240,7 @@ def _blocker(state: State, epoch: Epoch) -> Blocker:
         return Blocker(
             "publication", f"the cluster may still show epoch {epoch.number}: {cause}", command="citadel doctor"
         )
-    return Blocker("leaves", f"leaves of epoch {epoch.number} may be in use", epoch.live_until(state.policy.margin))
+    text = f"leaves of epoch {epoch.number} may be in use"
+    if state.policy.refresh_hint:
+        text += ", or partners may not have fetched the new roots"
+    return Blocker("leaves", text, epoch.live_until(state.policy.margin))

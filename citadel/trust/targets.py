@@ -229,6 +229,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
         keys={target.authority.key_id: key},
         moved_keys={},
         join_key=join_key,
+        jwt_keys=(),
         extra_roots=extra_roots,
         bridges=(),
         generated=(),

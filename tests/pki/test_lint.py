@@ -16,13 +16,14 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pkilint.bin import lint_pkix_cert
 
 from citadel.errors import CannotSign
-from citadel.pki.builders import Validity
+from citadel.pki.builders import LeafProfile, Validity
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.lint import RULES, Intent, lint, lint_leaf
 from citadel.pki.spiffe import SpiffeId
+from citadel.pki.templates import LeafNames
 from tests.testbed.authorities import YEAR, pem, rsa_key
-from tests.testbed.builders import LeafSigner, cross_sign, make_root, renew_root
+from tests.testbed.builders import LeafSigner, cross_sign, make_root, renew_root, signed
 
 NOW = datetime(2030, 1, 1, 12, 0, 0, 900_000, UTC)
 SECOND, DAY = timedelta(seconds=1), timedelta(days=1)
@@ -52,6 +53,17 @@ def server(issuer=ROOT, signing_key=KEY):
     leaf = LeafSigner(issuer, signing_key).sign_server(hosts, LEAF_KEY.public_key(), validity)
     names = [x509.DNSName(hosts[0]), *(x509.IPAddress(ip_address(host)) for host in hosts[1:])]
     return leaf, intent("server", issuer, LEAF_KEY, names=names)
+
+
+def workload_named(dns=("web.shop.svc",), common_name="web.shop"):
+    csr, validity = VerifiedCsr(LEAF_KEY.public_key()), Validity.between(NOW, NOW + DAY)
+    leaf = signed(LeafProfile(ROOT).workload(SpiffeId.parse(WEB), csr, validity, LeafNames(dns, common_name)), KEY)
+    return leaf, intent("workload", ROOT, LEAF_KEY, names=[Uri(WEB), *map(x509.DNSName, dns)], common_name=common_name)
+
+
+def endpoint(spiffe_id="spiffe://cluster.local/citadel/bundle-endpoint"):
+    draft = LeafProfile(ROOT).server(["ca.example"], LEAF_KEY.public_key(), Validity.between(NOW, NOW + DAY), spiffe_id)
+    return signed(draft, KEY), intent("endpoint", ROOT, LEAF_KEY, names=[Uri(spiffe_id), x509.DNSName("ca.example")])
 
 
 def root(key=KEY, age=timedelta()):
@@ -124,7 +136,7 @@ def failures(certificate, intent, check=lint):
     try:
         check(certificate, intent)
     except CannotSign as refusal:
-        return set(re.findall(r"([\w-]+) \((?:RFC 5280|X509-SVID) \d", refusal.detail))
+        return set(re.findall(r"([\w-]+) \((?:RFC 5280|X509-SVID|SPIFFE Federation) \d", refusal.detail))
     return set()
 
 
@@ -155,7 +167,10 @@ BUILT = {
     "workload with a common name": workload(common_name=True),
     "workload of 2 seconds": workload(life=2 * SECOND),
     "workload of 1 second": workload(life=SECOND),
+    "workload with DNS names": workload_named(("web.shop.svc", "web.shop.example.com"), ""),
+    "workload with both kinds of name": workload_named(),
     "server": server(),
+    "bundle endpoint": endpoint(),
     "root": root(),
     "root with an RSA key": root(rsa_key()),
     "root backdated by years": root(age=5 * YEAR),
@@ -171,6 +186,11 @@ SPOILED = {
         spoiled(workload(), alternative(Uri(WEB), x509.DNSName("istiod.istio-system.svc"))),
         spoiled(workload(common_name=True), without=[x509.SubjectAlternativeName]),
     ],
+    "dns-names": [
+        *(workload_named((name,)) for name in ("*.shop.svc", "localhost", "web.localhost", "10.0.0.1", "Web.shop")),
+        both_naming(workload(), Uri(WEB), x509.IPAddress(ip_address("10.0.0.1"))),
+    ],
+    "endpoint-names": [endpoint(WEB)],
     "public-key": [spoiled(made, public_key=OTHER_KEY.public_key()) for made in (workload(), server(), root())],
     "validity": [
         spoiled(workload(), not_valid_after=NOW + DAY + SECOND),
@@ -258,10 +278,15 @@ def test_each_rule_has_certificates_that_fail_it_and_no_other(name):
 
 @pytest.mark.parametrize("name", SPOILED)
 def test_every_leaf_is_checked_for_its_identity_key_dates_and_for_being_no_ca(name):
-    expected = {name} & {"spiffe-id", "public-key", "validity", "not-a-ca"}
+    expected = {name} & {"spiffe-id", "public-key", "validity", "not-a-ca", "dns-names"}
     assert name in [rule.name for rule in RULES]
     for certificate, wanted in SPOILED[name]:
         assert wanted.kind != "workload" or failures(certificate, wanted, lint_leaf) == expected
+
+
+@pytest.mark.parametrize("subject", [NO_NAME, named("other"), named(WEB), named("web.shop.svc")])
+def test_every_named_leaf_is_checked_for_its_subject(subject):
+    assert failures(*spoiled(workload_named(), subject_name=subject), lint_leaf) == {"leaf-subject"}
 
 
 @pytest.mark.parametrize("check", [lint, lint_leaf])

@@ -1,0 +1,92 @@
+"""Which DNS names and common name an identity gets. They come from the operator, and never from the CSR."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cryptography import x509
+
+from citadel.auth.caller import Grant
+from citadel.pki.names import allows, constrains
+from citadel.pki.templates import MAX_COMMON_NAME, NO_NAMES, LeafNames, Template, can_be_named, check_apart, is_dns_name
+from citadel.trust.state import State
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The operator's templates, and the names that no workload may have."""
+
+    dns_names: tuple[Template, ...] = ()
+    common_name: Template | None = None
+    namespaces: frozenset[str] = frozenset()
+    """The namespaces that the templates apply to. If it is empty, they apply to all."""
+    own_hosts: tuple[str, ...] = ()
+    """The names of this CA and of istiod."""
+    istio_namespace: str = "istio-system"
+
+    def __post_init__(self) -> None:
+        check_apart(self.templates)
+
+    @property
+    def templates(self) -> tuple[Template, ...]:
+        return (*self.dns_names, *([self.common_name] if self.common_name else []))
+
+    def names_for(self, grant: Grant, state: State) -> LeafNames:
+        """A name that cannot be given is left out with its reason, since the workload still needs its certificate."""
+        identity = grant.identity
+        applies = bool(self.templates) and (not self.namespaces or identity.namespace in self.namespaces)
+        if not (applies or grant.dns_names):
+            return NO_NAMES
+        config, left_out = state.newest.config, {}
+        above = (*config.chain, *config.own_roots)
+
+        def given(name: str, fault: str | None) -> bool:
+            if fault := fault or self._fault(name, grant, state, above):
+                left_out[name] = fault
+            return not fault
+
+        ambiguous = None if can_be_named(identity) else "the namespace or the account is not a lower-case DNS label"
+        rendered = [template.render(identity) for template in self.dns_names if applies]
+        names = [name for name in rendered if given(name, ambiguous or _dns_fault(name))]
+        names += [name for name in grant.dns_names if name not in rendered and given(name, self._vm_fault(name, state))]
+        common_name = self.common_name.render(identity) if self.common_name and applies else ""
+        if common_name and not given(common_name, ambiguous or _common_name_fault(common_name, above)):
+            common_name = ""
+        return LeafNames(tuple(dict.fromkeys(names)), common_name, tuple(left_out.items()))
+
+    def _vm_fault(self, name: str, state: State) -> str | None:
+        if name not in state.vm_names:
+            return "it is not given to a VM, or no longer"
+        return "a template could give it too" if any(each.could_give(name) for each in self.templates) else None
+
+    def _fault(self, name: str, grant: Grant, state: State, above: Sequence[x509.Certificate]) -> str | None:
+        host, owner = name.lower(), f"{grant.identity.namespace}/{grant.identity.account}"
+        if is_reserved(host, (*self.own_hosts, *state.policy.server_names), self.istio_namespace):
+            return "it is reserved"
+        if state.vm_names.get(host, owner) != owner:
+            return "it is given to another identity"
+        # OpenSSL also holds a common name against the constraints, if it looks like a host.
+        if "." in host and not all(allows(ca, x509.DNSName(host)) for ca in above):
+            return "a name constraint forbids it"
+        return None
+
+
+def is_reserved(name: str, own_hosts: Iterable[str], istio_namespace: str) -> bool:
+    """Whether a holder of this name could pose as the CA, istiod or the API server, and collect tokens."""
+    # Each revision of istiod has a Service of its own, and every Service has longer names too.
+    services = rf"((istiod|istio-pilot)(-[^.]*)?\.{re.escape(istio_namespace)}|kubernetes\.default)(\..*)?"
+    if name.rpartition(".")[2] == "localhost" or re.fullmatch(services, name):
+        return True
+    hosts = {host.lower() for host in (*own_hosts, "istiod.istio-system.svc")}
+    is_longer = any(name.startswith(f"{host}.") for host in hosts if host.endswith(".svc"))
+    return name in hosts or f"*.{name.partition('.')[2]}" in hosts or is_longer
+
+
+def _dns_fault(name: str) -> str | None:
+    return None if is_dns_name(name) else "it is too long, or otherwise no DNS name"
+
+
+def _common_name_fault(name: str, above: Sequence[x509.Certificate]) -> str | None:
+    if any(constrains(ca, x509.DirectoryName) for ca in above):
+        return "a name constraint forbids a subject"
+    return "it is too long" if len(name) > MAX_COMMON_NAME else None

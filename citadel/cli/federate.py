@@ -1,0 +1,144 @@
+"""`citadel federate add`, `list` and `remove`."""
+
+import asyncio
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from citadel.addresses import check_https_url
+from citadel.cli.options import Output, OutputOption, YesOption, parsed_by, plain_option, with_option_groups
+from citadel.cli.root_report import describe_partner, print_certificates
+from citadel.cli.state_options import StateOptions
+from citadel.cli.terminal import confirm, print_json, say
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.files import read_file
+from citadel.pki.bundles import Bundle, parse_bundle
+from citadel.pki.pem import read_certificates
+from citadel.pki.spiffe import check_trust_domain
+from citadel.text import decode_text
+from citadel.trust.partners import with_partner, without_partner
+from citadel.trust.report import partner_json
+from citadel.trust.state import Partner
+from citadel.trust.status import format_warning
+
+federate = typer.Typer(no_args_is_help=True, help="Trust a partner's trust domain, for its own identities only.")
+
+
+def _domain(text: str) -> str:
+    return check_trust_domain(text.strip().removeprefix("spiffe://").removesuffix("/"))
+
+
+DomainArgument = Annotated[
+    str, typer.Argument(metavar="DOMAIN", parser=parsed_by(_domain), help="The partner's trust domain.")
+]
+
+
+@federate.command()
+@with_option_groups
+def add(
+    domain: DomainArgument,
+    where: StateOptions,
+    bundle: Annotated[
+        Path | None,
+        plain_option(
+            "--bundle", "CITADEL_PARTNER_BUNDLE", "Its SPIFFE bundle, or its roots as PEM, from a safe channel."
+        ),
+    ] = None,
+    url: Annotated[
+        str | None, plain_option("--url", "CITADEL_PARTNER_URL", "Its bundle endpoint, for replicas to follow.", "URL")
+    ] = None,
+    endpoint_id: Annotated[
+        str | None,
+        plain_option(
+            "--endpoint-id",
+            "CITADEL_PARTNER_ENDPOINT_ID",
+            "The ID that the endpoint must show under the partner's own roots (https_spiffe). Needs --bundle.",
+            "SPIFFE-ID",
+        ),
+    ] = None,
+    web_roots: Annotated[
+        Path | None,
+        plain_option(
+            "--web-roots", "CITADEL_PARTNER_WEB_ROOTS", "Check the endpoint's host name under these, not the system's."
+        ),
+    ] = None,
+    yes: YesOption = False,
+) -> None:
+    """Add a partner, or change how it is followed."""
+    if not (bundle or url):
+        raise CitadelError("nothing says where the partner's bundle is: give --bundle FILE, --url URL, or both")
+    if (endpoint_id or web_roots) and not url:
+        raise CitadelError("--endpoint-id and --web-roots say how to verify an endpoint: give its --url too")
+    if endpoint_id and web_roots:
+        raise CitadelError("--endpoint-id is for https_spiffe, and --web-roots for https_web: give only one")
+    partner = Partner(
+        domain,
+        _read_bundle(bundle) if bundle else None,
+        check_https_url("--url", url.strip()) if url else "",
+        (endpoint_id or "").strip(),
+        read_certificates(str(web_roots), read_file(web_roots)) if web_roots else (),
+    )
+    state, now = asyncio.run(where.load()), utc_now()
+    changed = with_partner(state, partner, now)
+    _print_plan(partner, now)
+    for warning in format_warning(state, changed):
+        say(f"Warning: {warning}", "bold red")
+    confirm("Go on?", yes)
+    asyncio.run(where.update(lambda latest: with_partner(latest, partner, utc_now())))
+    say("Stored." + (" `citadel federate list` shows how the first poll went." if url else ""), "green")
+
+
+@federate.command()
+@with_option_groups
+def remove(domain: DomainArgument, where: StateOptions, yes: YesOption = False) -> None:
+    """Stop trusting a partner."""
+    without_partner(asyncio.run(where.load()), domain, utc_now())  # a mistyped name is refused before the question
+    say(f"Agents will refuse the SVIDs of {domain} within seconds. Open connections stay.", "bold")
+    confirm("Go on?", yes)
+    asyncio.run(where.update(lambda latest: without_partner(latest, domain, utc_now())))
+    say("Stored.", "green")
+
+
+@federate.command("list")
+@with_option_groups
+def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
+    """Show each partner, and when its bundle was last refreshed."""
+    partners, now = asyncio.run(where.load()).partners, utc_now()
+    if output is Output.JSON:
+        print_json([partner_json(partner) for partner in partners])
+        return
+    if not partners:
+        say("There is no partner.")
+    for partner in partners:
+        say(describe_partner(partner, now), "bold")
+        if partner.url:
+            say(f"  Endpoint: {partner.url} {partner.endpoint_id}".rstrip())
+        if partner.problem:
+            say(f"  The last poll failed: {partner.problem}", "red")
+
+
+def _read_bundle(path: Path) -> Bundle:
+    text = decode_text(data := read_file(path))
+    return (
+        parse_bundle(str(path), text) if text.lstrip().startswith("{") else Bundle(read_certificates(str(path), data))
+    )
+
+
+def _print_plan(partner: Partner, now: datetime) -> None:
+    say(f"The keys of {partner.domain} will vouch for identities in that domain, and in no other.", "bold")
+    if partner.bundle:
+        print_certificates([("root", root) for root in partner.bundle.roots], now)
+        say(f"JWT keys: {len(partner.bundle.jwt_keys)}")
+    if partner.endpoint_id:
+        say(f"Replicas follow {partner.url}, which must show {partner.endpoint_id} (https_spiffe).")
+    elif partner.url:
+        roots = "the given web roots" if partner.web_roots else "the system's roots"
+        say(f"Replicas follow {partner.url}, whose host name is checked under {roots} (https_web).")
+        say("If the endpoint shows a SPIFFE certificate instead, give --endpoint-id and --bundle.")
+    else:
+        say("Nothing refreshes this bundle: add it again before the partner changes its keys.")
+    say("It reaches the Workload API, and Envoy behind an agent with --spiffe-validator.")
+    say("Stock Istio proxies cannot keep trust domains apart, so they do not get it.")

@@ -1,0 +1,48 @@
+"""`citadel names list` and `remove`, for the DNS names that `citadel token --dns-name` has given out."""
+
+import asyncio
+from typing import Annotated
+
+import typer
+
+from citadel.cli.options import Output, OutputOption, YesOption, parsed_by, with_option_groups
+from citadel.cli.state_options import StateOptions
+from citadel.cli.terminal import confirm, console, plain, print_json, say, table
+from citadel.durations import utc_now
+from citadel.pki.templates import parse_dns_name
+from citadel.trust.vm_names import without_vm_name
+
+names = typer.Typer(no_args_is_help=True, help="See and take back the DNS names that were given to VMs.")
+
+
+@names.command("list")
+@with_option_groups
+def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
+    """Show each name, and the identity that it is given to."""
+    given = sorted(asyncio.run(where.load()).vm_names.items())
+    if output is Output.JSON:
+        print_json([{"name": name, "account": owner} for name, owner in given])
+    elif not given:
+        say("No name is given to a VM.")
+    else:
+        rows = table("NAME", "ACCOUNT")
+        for row in given:
+            rows.add_row(*map(plain, row))
+        console.print(rows)
+
+
+@names.command()
+@with_option_groups
+def remove(
+    name: Annotated[str, typer.Argument(metavar="NAME", parser=parsed_by(parse_dns_name), help="The DNS name.")],
+    where: StateOptions,
+    yes: YesOption = False,
+) -> None:
+    """Leave a name out of new certificates, so that it can be given to another identity."""
+    state = asyncio.run(where.load())
+    without_vm_name(state, name, utc_now())  # a mistyped name is refused before the question
+    say(f"{state.vm_names[name]} will no longer get the name {name}.", "bold")
+    say("Certificates that have it keep it until they end. `citadel revoke` takes them back sooner.")
+    confirm("Go on?", yes)
+    asyncio.run(where.update(lambda latest: without_vm_name(latest, name, utc_now())))
+    say("Stored.", "green")

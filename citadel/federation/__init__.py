@@ -1,0 +1,1 @@
+"""SPIFFE federation: this mesh's bundle endpoint, and the following of partners' endpoints."""

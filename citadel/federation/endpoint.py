@@ -1,0 +1,127 @@
+"""The bundle endpoint: an HTTPS server that anyone may read, and that is bounded so that it cannot starve the CA."""
+
+import asyncio
+import json
+import logging
+import socket
+import ssl
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import structlog
+from aiohttp import web
+
+from citadel.addresses import Address
+from citadel.ca.reconciler import Reconciler
+from citadel.durations import utc_now
+from citadel.errors import CitadelError, Refusal
+from citadel.federation.documents import documents
+from citadel.tasks import background
+from citadel.trust.state import State
+
+MAX_CONNECTIONS, MAX_FROM_ONE_ADDRESS = 256, 64
+CONNECTION_SECONDS = 10
+log = structlog.get_logger()
+# Strangers must not be able to fill the log, which is also the audit log, with their malformed requests.
+_SILENT = logging.Logger("bundle-endpoint", logging.CRITICAL + 1)
+
+
+class _Pages:
+    """Serialises the documents once for each state."""
+
+    def __init__(self, reconciler: Reconciler) -> None:
+        self._reconciler = reconciler
+        self._made_from: State | None = None
+        self._pages: dict[str, bytes] = {}
+
+    async def serve(self, request: web.BaseRequest) -> web.Response:
+        response = self._response(request)
+        response.force_close()
+        return response
+
+    def _response(self, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, headers={"Allow": "GET, HEAD"})
+        try:
+            # A stale bundle could take a new root away from a partner. After an error, it keeps the one that it has.
+            state = self._reconciler.current(utc_now()).state
+        except Refusal:
+            return web.Response(status=503, text="the CA cannot answer just now")
+        if state is not self._made_from:
+            self._pages = {path: json.dumps(page, indent=1).encode() for path, page in documents(state).items()}
+            self._made_from = state
+        if request.path not in self._pages:
+            return web.Response(status=404)
+        return web.Response(body=self._pages[request.path], content_type="application/json")
+
+
+class _Connection(web.Server):
+    """The HTTP side of one connection, which says when that has closed."""
+
+    def __init__(self, pages: _Pages) -> None:
+        super().__init__(pages.serve, access_log=None, logger=_SILENT, lingering_time=0)
+        self.closed = asyncio.Event()
+
+    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
+        super().connection_lost(handler, exc)
+        self.closed.set()
+
+
+@asynccontextmanager
+async def serving_bundle(
+    address: Address, reconciler: Reconciler, tls: Callable[[], ssl.SSLContext | None]
+) -> AsyncIterator[None]:
+    """`tls` gives the context for each new connection, or None while there is no certificate."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
+        )
+    except (OSError, ValueError) as error:
+        raise CitadelError(f"cannot listen on {address}: {error}; choose another --bundle-endpoint") from None
+    with listener:
+        listener.setblocking(False)
+        async with background(_accept(listener, _Pages(reconciler), tls)):
+            log.info("serving the bundle", address=str(Address(address.host, listener.getsockname()[1])))
+            yield
+
+
+async def _accept(listener: socket.socket, pages: _Pages, tls: Callable[[], ssl.SSLContext | None]) -> None:
+    """Counts each connection before its TLS handshake, which is the costly part."""
+    open_from: Counter[str] = Counter()
+
+    async def serve(connection: socket.socket, peer: str, context: ssl.SSLContext) -> None:
+        try:
+            with suppress(OSError):
+                await _converse(connection, context, _Connection(pages))
+        finally:
+            open_from[peer] -= 1
+            if not open_from[peer]:
+                del open_from[peer]
+
+    async with asyncio.TaskGroup() as group:
+        while True:
+            try:
+                connection, (peer, *_) = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # The process has run out of files, or the caller has gone already.
+                await asyncio.sleep(0.1)
+                continue
+            has_room = open_from.total() < MAX_CONNECTIONS and open_from[peer] < MAX_FROM_ONE_ADDRESS
+            if has_room and (context := tls()):
+                open_from[peer] += 1
+                group.create_task(serve(connection, peer, context))
+            else:
+                connection.close()
+            # With connections waiting, accepting one would never give way to the signing calls.
+            await asyncio.sleep(0)
+
+
+async def _converse(connection: socket.socket, context: ssl.SSLContext, http: _Connection) -> None:
+    async with asyncio.timeout(CONNECTION_SECONDS):
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(http, connection, ssl=context)
+        try:
+            await http.closed.wait()
+        finally:
+            transport.abort()

@@ -1,0 +1,78 @@
+"""Fetches a partner's bundle, by the profile `https_web` or `https_spiffe`."""
+
+import asyncio
+import ssl
+from urllib.parse import urljoin
+
+import aiohttp
+from cryptography import x509
+
+from citadel.addresses import check_https_url
+from citadel.errors import CitadelError
+from citadel.http_client import in_no_proxy_network, read_body
+from citadel.pki.bundles import Bundle, parse_bundle
+from citadel.pki.certificates import UNREADABLE, certificates_pem, extension
+from citadel.trust.state import Partner
+
+MAX_REPLY_BYTES = 1 << 20
+MAX_REDIRECTS = 3
+TIMEOUT_SECONDS = 20
+# A compressed reply could be far larger than the limit once it is unpacked.
+_HEADERS = {"Accept-Encoding": "identity"}
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+async def fetch_bundle(partner: Partner) -> Bundle:
+    """A redirect's target is verified like the first URL, and is not remembered."""
+    url = partner.url
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            context = await asyncio.to_thread(_tls_context, partner)
+            for _ in range(MAX_REDIRECTS + 1):
+                async with (
+                    aiohttp.ClientSession(trust_env=not in_no_proxy_network(url), auto_decompress=False) as session,
+                    session.get(url, ssl=context, allow_redirects=False, headers=_HEADERS) as reply,
+                ):
+                    if reply.status == 200:
+                        return parse_bundle("its reply", await read_body(reply, MAX_REPLY_BYTES))
+                    if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+                        raise CitadelError(f"the status is {reply.status}")
+                    url = check_https_url("its redirect", urljoin(url, reply.headers["Location"]))
+            raise CitadelError(f"it redirects more than {MAX_REDIRECTS} times")
+    except aiohttp.ClientConnectorCertificateError as error:
+        cause = f"its certificate is refused ({getattr(error.certificate_error, 'verify_message', 'no reason given')})"
+    except (CitadelError, OSError, ValueError, aiohttp.ClientError) as error:
+        cause = str(error) or f"no answer in {TIMEOUT_SECONDS} s"
+    raise CitadelError(f"cannot fetch {partner.url}: {cause}")
+
+
+def _tls_context(partner: Partner) -> ssl.SSLContext:
+    if not partner.endpoint_id:
+        return ssl.create_default_context(cadata=certificates_pem(partner.web_roots).decode() or None)
+    if not (partner.bundle and partner.bundle.roots):
+        raise CitadelError("its last bundle has no root to verify it with: add the partner again, with --bundle")
+
+    class Connection(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            _check_svid(self.getpeercert(binary_form=True) or b"", partner.endpoint_id)
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=certificates_pem(partner.bundle.roots).decode())
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    # In this profile the SPIFFE ID takes the place of the host name.
+    context.check_hostname, context.sslobject_class = False, Connection
+    return context
+
+
+def _check_svid(der: bytes, expected: str) -> None:
+    try:
+        leaf = x509.load_der_x509_certificate(der)
+        names, constraints = extension(leaf, x509.SubjectAlternativeName), extension(leaf, x509.BasicConstraints)
+        uris = names.get_values_for_type(x509.UniformResourceIdentifier) if names else []
+    except UNREADABLE:
+        uris, constraints = [], None
+    if uris != [expected] or (constraints and constraints.ca):
+        error = ssl.SSLCertVerificationError()
+        error.verify_message = f"it is not a leaf for {expected} alone, and names {' '.join(uris)[:200]!r}"
+        raise error

@@ -1,0 +1,57 @@
+"""Polls partners' endpoints. Any replica may, and the first to store a result spares the others."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from citadel.ca.reconciler import Reconciler
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
+from citadel.pki.bundles import Bundle
+from citadel.trust.partners import is_due, with_poll
+from citadel.trust.state import Partner
+
+log = structlog.get_logger()
+_LOOK_SECONDS = 0.5
+_PAUSE_AFTER_NO_WRITE_SECONDS = 30
+
+
+async def follow_partners(reconciler: Reconciler) -> None:
+    """Each partner has a task of its own, so that one which hangs delays no other."""
+    polls: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as group:
+        while True:
+            polls = {domain: task for domain, task in polls.items() if not task.done()}
+            if snapshot := reconciler.snapshot:
+                for partner in snapshot.state.partners:
+                    if partner.domain not in polls and is_due(partner, snapshot.state.policy, utc_now()):
+                        polls[partner.domain] = group.create_task(_poll(reconciler, partner))
+            await asyncio.sleep(random.uniform(0.5, 1.5) * _LOOK_SECONDS)
+
+
+async def _poll(reconciler: Reconciler, partner: Partner) -> None:
+    from citadel.federation.fetch import fetch_bundle  # A mesh with no partner does without the HTTP client.
+
+    result = await _attempt(fetch_bundle, partner)
+    if isinstance(result, CitadelError) and str(result) != partner.problem:
+        log.warning(
+            "a partner's poll failed; its last bundle stays", partner=partner.domain, problem=str(result)[:1000]
+        )
+    try:
+        await reconciler.update(lambda state: with_poll(state, partner, result, utc_now()))
+    except CitadelError as error:
+        log.error("cannot store a partner's bundle", partner=partner.domain, problem=str(error))
+        await asyncio.sleep(_PAUSE_AFTER_NO_WRITE_SECONDS)
+
+
+async def _attempt(fetch: Callable[[Partner], Awaitable[Bundle]], partner: Partner) -> Bundle | CitadelError:
+    """Nothing that a partner sends may end the CA."""
+    try:
+        return await fetch(partner)
+    except CitadelError as error:
+        return error
+    except Exception as error:
+        log.error("unexpected failure", partner=partner.domain, exc_info=error)
+        return CitadelError(f"unexpected {type(error).__name__}: report the logged traceback")

@@ -1,0 +1,116 @@
+"""A trust domain's bundle in SPIFFE's form: a JWK set with its roots and its JWT keys."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding
+from jwt.algorithms import ECAlgorithm, RSAAlgorithm
+from jwt.exceptions import PyJWTError
+
+from citadel.errors import CitadelError
+from citadel.pki.certificates import UNREADABLE
+from citadel.pki.keys import PublicKey, check_key
+from citadel.pki.paths import Certificates
+from citadel.pki.pem import parse_certificates
+
+_KEY_TYPES: dict[str, Any] = {"RSA": RSAAlgorithm, "EC": ECAlgorithm}
+_PUBLIC_PARAMETERS = ("kty", "n", "e", "crv", "x", "y")
+_LONGEST_HINT = timedelta(days=365)
+MAX_KEYS = 64
+
+
+class BadBundle(CitadelError):
+    """A document is not a SPIFFE bundle."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What one trust domain's SVIDs are verified with. It does not say which domain that is."""
+
+    roots: Certificates = ()
+    jwt_keys: Mapping[str, PublicKey] = field(default_factory=dict)
+    """By key ID."""
+    sequence: int | None = None
+    refresh_hint: timedelta | None = None
+
+
+def bundle_json(bundle: Bundle) -> dict[str, Any]:
+    roots = [
+        {"use": "x509-svid", **jwk_of(check_key(root.public_key())), "x5c": [_base64(root)]} for root in bundle.roots
+    ]
+    jwt_keys = [{"use": "jwt-svid", "kid": name, **jwk_of(key)} for name, key in bundle.jwt_keys.items()]
+    hint = bundle.refresh_hint and int(bundle.refresh_hint.total_seconds())
+    about = {"spiffe_sequence": bundle.sequence, "spiffe_refresh_hint": hint}
+    return {"keys": [*roots, *jwt_keys], **{name: value for name, value in about.items() if value is not None}}
+
+
+def bundle_bytes(bundle: Bundle) -> bytes:
+    return json.dumps(bundle_json(bundle)).encode()
+
+
+def jwk_of(key: PublicKey) -> dict[str, Any]:
+    jwk = RSAAlgorithm.to_jwk(key, True) if isinstance(key, rsa.RSAPublicKey) else ECAlgorithm.to_jwk(key, True)
+    return _public_parameters(jwk)
+
+
+def parse_bundle(name: str, text: str | bytes) -> Bundle:
+    try:
+        return bundle_of(name, json.loads(text))
+    except (ValueError, RecursionError):
+        raise BadBundle(f"{name} is not JSON, so it is no SPIFFE bundle") from None
+
+
+def bundle_of(name: str, document: Any) -> Bundle:
+    """Skips a key of an unknown use or type, as the standard asks. Any other fault refuses the whole bundle."""
+    if not isinstance(document, dict) or not isinstance(keys := document.get("keys"), list):
+        raise BadBundle(f'{name} has no list of "keys", so it is no SPIFFE bundle')
+    if len(keys) > MAX_KEYS:
+        raise BadBundle(f"{name} has over {MAX_KEYS} keys, which is the limit")
+    roots: list[x509.Certificate] = []
+    jwt_keys: dict[str, PublicKey] = {}
+    for number, jwk in enumerate(keys, 1):
+        try:
+            if jwk.get("use") == "x509-svid" and jwk["kty"] in _KEY_TYPES:
+                roots.append(_root(jwk))
+            elif jwk.get("use") == "jwt-svid" and jwk["kty"] in _KEY_TYPES:
+                key, key_id = _public_key(jwk), jwk["kid"]
+                if not (isinstance(key_id, str) and key_id) or jwt_keys.setdefault(key_id, key) != key:
+                    raise BadBundle('its "kid" is empty, or names another key too')
+        except (CitadelError, PyJWTError, AttributeError, IndexError, KeyError, *UNREADABLE) as error:
+            cause = str(error) if isinstance(error, CitadelError) else "it is incomplete or malformed"
+            raise BadBundle(f"key {number} of {name} cannot be used: {cause}") from None
+    sequence, hint = _numbers(name, document, ("spiffe_sequence", "spiffe_refresh_hint"))
+    refresh_hint = timedelta(seconds=min(hint, _LONGEST_HINT.total_seconds())) if hint else None
+    return Bundle(tuple(dict.fromkeys(roots)), jwt_keys, sequence, refresh_hint)
+
+
+def _numbers(name: str, document: dict[str, Any], fields: Iterable[str]) -> Iterable[int | None]:
+    for each in fields:
+        if (value := document.get(each)) is not None and (type(value) is not int or not 0 <= value < 1 << 64):
+            raise BadBundle(f"{each} in {name} is not a whole number")
+        yield value
+
+
+def _root(jwk: dict[str, Any]) -> x509.Certificate:
+    certificate = x509.load_der_x509_certificate(base64.b64decode(jwk["x5c"][0], validate=True))
+    (root,) = parse_certificates('its "x5c"', certificate.public_bytes(Encoding.PEM))
+    check_key(root.public_key())
+    return root
+
+
+def _public_key(jwk: dict[str, Any]) -> PublicKey:
+    return check_key(_KEY_TYPES[jwk["kty"]].from_jwk(_public_parameters(jwk)))
+
+
+def _public_parameters(jwk: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: jwk[name] for name in _PUBLIC_PARAMETERS if name in jwk}
+
+
+def _base64(certificate: x509.Certificate) -> str:
+    return base64.b64encode(certificate.public_bytes(Encoding.DER)).decode()

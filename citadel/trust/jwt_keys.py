@@ -1,0 +1,75 @@
+"""The keys that sign JWT-SVIDs. Each has a stored period of signing, and no token outlives the key's stored end.
+
+So a stale replica can never sign a token whose key has left the bundle, just as none can pass a horizon.
+"""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from citadel.errors import InvalidRequest, Unavailable
+from citadel.pki.keys import PublicKey, describe_key, in_hsm
+from citadel.trust.needs import NewJwtKey
+from citadel.trust.state import JwtKey, State
+from citadel.trust.targets import successor
+
+
+def jwt_terms(state: State, now: datetime) -> tuple[JwtKey, str, datetime]:
+    """Returns the key, the issuer and the end of a token that is signed now."""
+    if (policy := state.policy.jwt) is None:
+        raise InvalidRequest("jwt_disabled", "this CA issues no JWT-SVIDs", "start it with --jwt-issuer")
+    for key in reversed(state.jwt_keys):
+        if key.signs_from <= now < key.signs_until:
+            return key, policy.issuer, min(now + policy.lifetime, key.expires)
+    fix = "see `citadel root status`, and let this replica write the state"
+    raise Unavailable("jwt_key_missing", "no JWT key may sign just now", fix)
+
+
+def jwt_key_need(state: State, now: datetime) -> NewJwtKey | None:
+    """Returns the need for the next key, when it is time to publish one."""
+    if (policy := state.policy.jwt) is None:
+        return None
+    need = NewJwtKey(policy.key_type, successor(state, now).key_store)
+    if not state.jwt_keys:
+        return need
+    last = state.jwt_keys[-1]
+    is_outdated = (
+        describe_key(last.public_key) != need.key_type
+        or (need.key_store and not in_hsm(last.key))
+        or last.expires < last.signs_until + policy.lifetime
+    )
+    is_due = now >= last.signs_until - state.policy.partner_wait - state.policy.slack
+    # A key that still waits for its turn is not overtaken, or replicas with different settings would pile keys up.
+    return need if now >= last.signs_from and (is_due or is_outdated) else None
+
+
+def with_jwt_key(state: State, reference: str, public_key: PublicKey, now: datetime) -> State:
+    """Adds a key. The first signs at once. Any other waits until verifiers have had time to fetch it."""
+    policy, keys = state.policy.jwt, state.jwt_keys
+    assert policy, "a key is made only for a need"
+    start = now + state.policy.partner_wait if keys else state.surely_past(now)
+    if keys:
+        # The present key must last until then, even if it was due while no replica ran.
+        until = max(keys[-1].signs_until, start)
+        expires = max(keys[-1].expires, start + policy.lifetime)
+        keys = (*keys[:-1], replace(keys[-1], signs_until=until, expires=expires))
+    until = max(start, now) + policy.key_lifetime
+    added = JwtKey(reference, public_key, start, until, until + policy.lifetime)
+    return replace(state, jwt_keys=(*keys, added)).noting(now, f"JWT key {added.id[:8]} is published")
+
+
+def without_ended_jwt_keys(state: State, now: datetime) -> State:
+    """Drops the keys whose last token has ended. The newest stays while JWTs are on, as verifiers know no other."""
+    if not state.policy.jwt and any(now < key.signs_until for key in state.jwt_keys):
+        state = replace(state, jwt_keys=tuple(_stopped(key, now) for key in state.jwt_keys if key.signs_from <= now))
+    kept = state.jwt_keys[-1:] if state.policy.jwt else ()
+    for key in state.jwt_keys:
+        if key not in kept and now >= key.expires + state.policy.margin:
+            state = replace(state, jwt_keys=tuple(other for other in state.jwt_keys if other != key))
+            state = state.noting(now, f"The last token of JWT key {key.id[:8]} has ended; the key is dropped")
+    return state
+
+
+def _stopped(key: JwtKey, now: datetime) -> JwtKey:
+    """Ends a key's turn now. Its last token keeps the time that it would have had."""
+    early = max(key.signs_until - now, timedelta(0))
+    return replace(key, signs_until=key.signs_until - early, expires=key.expires - early)

@@ -1,0 +1,118 @@
+"""Partners: other trust domains, each with its last good bundle. A partner's roots vouch for its own domain only."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from citadel.durations import format_time
+from citadel.errors import CitadelError
+from citadel.pki.bundles import BadBundle, Bundle, bundle_bytes
+from citadel.pki.certificates import earliest_expiry, name_of
+from citadel.pki.paths import InvalidPath, check_ca
+from citadel.pki.spiffe import trust_domain_of
+from citadel.trust.codec import check_room
+from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, Policy, State
+
+MAX_PARTNERS = 16
+_MAX_BUNDLE_BYTES = 32 * 1024
+_LONGEST_PAUSE = timedelta(hours=1)
+_MAX_PROBLEM = 500
+
+
+def find_partner(state: State, domain: str) -> Partner | None:
+    return next((partner for partner in state.partners if partner.domain == domain), None)
+
+
+def profile_of(partner: Partner) -> str:
+    return "https_spiffe" if partner.endpoint_id else "https_web" if partner.url else "static"
+
+
+def trusted_bundles(state: State) -> dict[str, Bundle]:
+    """Returns the partners' bundles by domain. One whose domain has since become a name of ours counts for nothing."""
+    ours = _own_domains(state.policy)
+    return {each.domain: each.bundle for each in state.partners if each.bundle and each.domain not in ours}
+
+
+def with_partner(state: State, partner: Partner, now: datetime) -> State:
+    """Adds a partner, or changes how it is followed. It keeps the last good bundle unless another is given."""
+    domain, before = partner.domain, find_partner(state, partner.domain)
+    if domain in _own_domains(state.policy):
+        raise CitadelError(f"{domain} is this mesh's own trust domain: trust more roots for it with --extra-roots")
+    if not before and len(state.partners) >= MAX_PARTNERS:
+        raise CitadelError(f"at most {MAX_PARTNERS} partners can be added: remove one first")
+    if partner.bundle:
+        check_bundle(partner.bundle)
+    elif before:
+        partner = replace(partner, bundle=before.bundle)
+    if partner.endpoint_id and trust_domain_of(partner.endpoint_id) != domain:
+        raise CitadelError(f"--endpoint-id is not a SPIFFE ID in {domain}: write it like spiffe://{domain}/PATH")
+    if partner.endpoint_id and not (partner.bundle and partner.bundle.roots):
+        raise CitadelError("the endpoint cannot be verified without the partner's roots: give them with --bundle")
+    others = tuple(other for other in state.partners if other.domain != domain)
+    text = f"The partner {domain} is {'changed' if before else 'added'}"
+    return check_room(replace(state, partners=(*others, partner)).noting(now, text))
+
+
+def without_partner(state: State, domain: str, now: datetime) -> State:
+    if not find_partner(state, domain):
+        raise CitadelError(f"{domain} is not a partner: see `citadel federate list`")
+    others = tuple(other for other in state.partners if other.domain != domain)
+    return replace(state, partners=others).noting(now, f"The partner {domain} is removed")
+
+
+def check_bundle(bundle: Bundle) -> None:
+    if len(bundle_bytes(bundle)) > _MAX_BUNDLE_BYTES:
+        raise BadBundle(f"the bundle is over the limit of {_MAX_BUNDLE_BYTES // 1024} KiB")
+    for root in bundle.roots:
+        try:
+            check_ca(root)
+        except InvalidPath as error:
+            raise BadBundle(f"the bundle holds what cannot be a root: {error}") from None
+
+
+def is_due(partner: Partner, policy: Policy, now: datetime) -> bool:
+    """A failure waits for the next poll too, as the standard asks."""
+    if not partner.url:
+        return False
+    # A short hint is not obeyed, as each poll is a write of the state. Meshes with short leaves write often anyway.
+    shortest = max(timedelta(seconds=1), min(timedelta(minutes=1), policy.lifetime / 10))
+    hint = (partner.bundle.refresh_hint or DEFAULT_REFRESH_HINT) if partner.bundle else shortest
+    return partner.polled is None or abs(now - partner.polled) >= max(shortest, min(hint, _LONGEST_PAUSE))
+
+
+def with_poll(state: State, before: Partner, result: Bundle | CitadelError, now: datetime) -> State:
+    """Stores what a poll found, unless another replica or an operator has changed the partner since it began."""
+    if find_partner(state, before.domain) != before:
+        return state
+    try:
+        if isinstance(result, CitadelError):
+            raise result
+        check_bundle(result)
+        changed = _replacing(state, replace(before, bundle=result, polled=now, refreshed=now, problem=""))
+        if not before.bundle or (before.bundle.roots, before.bundle.jwt_keys) != (result.roots, result.jwt_keys):
+            counts = f"roots: {len(result.roots)}, JWT keys: {len(result.jwt_keys)}"
+            changed = changed.noting(now, f"The partner {before.domain} has a new bundle ({counts})")
+        return check_room(changed)
+    except CitadelError as error:
+        return _replacing(state, replace(before, polled=now, problem=str(error)[:_MAX_PROBLEM]))
+
+
+def partner_problems(state: State, now: datetime) -> list[str]:
+    problems = []
+    for partner in state.partners:
+        if partner.domain in _own_domains(state.policy):
+            problems.append(f"the partner {partner.domain} is also a name of this mesh, and is ignored: remove it")
+        if partner.problem:
+            since = f"since {format_time(partner.refreshed)}" if partner.refreshed else "yet"
+            problems.append(f"the partner {partner.domain} has not been refreshed {since}: {partner.problem}")
+        roots = partner.bundle.roots if partner.bundle else ()
+        if roots and all(earliest_expiry([root]) <= now for root in roots):
+            problems.append(f"every root of the partner {partner.domain} has expired, such as {name_of(roots[-1])}")
+    return problems
+
+
+def _replacing(state: State, changed: Partner) -> State:
+    return replace(state, partners=tuple(changed if each.domain == changed.domain else each for each in state.partners))
+
+
+def _own_domains(policy: Policy) -> tuple[str, ...]:
+    return (policy.trust_domain, *policy.aliases)
