@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the command line's own definitions. Run it after changing a flag or its help."""
+"""Writes the settings page from the command line's own definitions. Run it after changing a flag or its help."""
 
 from enum import Enum, EnumType
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from citadel.cli.app import build_app
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parent / "reference/settings.md"
 INTRODUCTION = """\
 # Settings
 
@@ -16,7 +16,7 @@ INTRODUCTION = """\
 
 Every flag has an environment variable, and the flag wins. Where Istio has a variable for the same thing, Citadel takes
 its name. A duration is written like `90s`, `15m` or `1h30m`; a day is `24h`. A switch's variable is `true` or `false`.
-[Installing](install.md#values) covers the chart's values.
+[Installing](../guides/install.md#values) covers the chart's values.
 """
 
 

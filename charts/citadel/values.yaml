@@ -23,7 +23,7 @@ ca:
   # A Secret of CA files to sign with, and to follow as it changes. If empty, the first start adopts `cacerts` or
   # `istio-ca-secret`, and generates a root only where there is no mesh yet.
   cacertsSecret: ""
-  # Without cacertsSecret: a ConfigMap whose ca-crl.pem holds other CAs' CRLs, such as the root's. See docs/revocation.md.
+  # Without cacertsSecret: a ConfigMap whose ca-crl.pem holds other CAs' CRLs, such as the root's. See docs/reference/revocation.md.
   crlsConfigMap: ""
   # More Secrets that commands in the pod may read, as in `citadel root rotate --to secret://...`.
   readableSecrets: []
@@ -35,7 +35,7 @@ ca:
   # Names by which clients reach the CA, beyond those of its Service.
   hostnames: []
 
-# A corporate CA that signs and renews Citadel's intermediate: see docs/corporate-root.md. Turn on at most one, by setting
+# A corporate CA that signs and renews Citadel's intermediate: see docs/guides/corporate-root.md. Turn on at most one, by setting
 # vault.address, certManager.name or command.program.
 upstream:
   # The life to ask for, at least twice ca.defaultTTL. The intermediate is renewed at half of what it gets.
@@ -74,7 +74,7 @@ auth:
   # NAMESPACE/ACCOUNT of each node proxy.
   trustedNodeAccounts: []
   ambientOnly: false
-  # Signs for remote clusters, and publishes to those that this one owns: see docs/multicluster.md. It lets Citadel read
+  # Signs for remote clusters, and publishes to those that this one owns: see docs/guides/multicluster.md. It lets Citadel read
   # every Secret in istiod's namespace, as RBAC cannot select by label.
   remoteClusters: false
   # For VMs: a join token for the first certificate, then renewal by certificate on service.mtlsPort.
@@ -99,7 +99,7 @@ ledger:
   urlKey: url
 
 logLevel: info
-# Any other variable in docs/settings.md, and the files that it names.
+# Any other variable in docs/reference/settings.md, and the files that it names.
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
@@ -117,7 +117,7 @@ service:
   port: 15012
   mtlsPort: 15013
   annotations: {}
-# A second Service with the same ports, for proxies in remote clusters: see docs/multicluster.md. If they dial it by a name
+# A second Service with the same ports, for proxies in remote clusters: see docs/guides/multicluster.md. If they dial it by a name
 # or an address of its own, add that to ca.hostnames.
 externalService:
   enabled: false

@@ -45,7 +45,9 @@ class Reader:
         shutil.copytree(self.source / "charts", self.folder / "charts", dirs_exist_ok=True)
 
     def page(self, name):
-        return self.source / "docs" / name
+        """Finds a page by its name, since an earlier release keeps it in another folder."""
+        (page,) = (self.source / "docs").rglob(name)
+        return page
 
     def run(self, command, cwd=None):
         """Returns what the command prints, and fails unless it succeeds."""

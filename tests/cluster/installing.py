@@ -1,4 +1,4 @@
-"""The steps of docs/install.md."""
+"""The steps of docs/guides/install.md."""
 
 import re
 from pathlib import Path

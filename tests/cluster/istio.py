@@ -29,7 +29,7 @@ def require():
     """Skips if Istio is not asked for, and fails if only part of it is there."""
     given = {variable: os.environ.get(variable) for variable in _VARIABLES}
     if not given[CHARTS]:
-        pytest.skip(f"set {', '.join(_VARIABLES)}: see docs/compatibility.md")
+        pytest.skip(f"set {', '.join(_VARIABLES)}: see docs/reference/compatibility.md")
     if wrong := [variable for variable, path in given.items() if not path or not Path(path).exists()]:
         pytest.fail(f"these are unset, or name nothing that exists: {', '.join(wrong)}", pytrace=False)
 

@@ -1,4 +1,4 @@
-"""docs/install.md makes an ambient mesh that works."""
+"""docs/guides/install.md makes an ambient mesh that works."""
 
 from cryptography import x509
 

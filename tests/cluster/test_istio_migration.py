@@ -1,4 +1,4 @@
-"""docs/migration.md takes a live mesh to Citadel and back. Each step is run as it is printed, in the page's order."""
+"""docs/guides/migration.md takes a live mesh to Citadel and back. Each step is run as printed, in order."""
 
 import pytest
 import yaml

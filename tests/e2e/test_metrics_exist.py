@@ -1,4 +1,4 @@
-"""The dashboard, the alerts and docs/metrics.md against what a running CA and agent export."""
+"""The dashboard, the alerts and docs/reference/metrics.md against what a running CA and agent export."""
 
 import re
 from collections import defaultdict
@@ -56,7 +56,7 @@ def labels(exported):
 
 
 def test_the_metrics_page_lists_exactly_what_is_exported_with_its_type_and_labels(exported, labels):
-    page = (REPOSITORY / "docs/metrics.md").read_text()
+    page = (REPOSITORY / "docs/reference/metrics.md").read_text()
     rows = re.findall(r"^\| `(citadel_\w+)` \| (\w+) \|([^|]*)\|", page, re.MULTILINE)
     documented = {name: (kind, set(re.findall(r"\w+", names))) for name, kind, names in rows}
     real = {

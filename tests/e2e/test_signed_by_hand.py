@@ -66,8 +66,8 @@ def signer_in(path):
 
 
 def test_the_guide_starts_a_new_mesh(tmp_path):
-    printed = "".join(follow(block, tmp_path) for block in blocks("corporate-root.md", "By hand"))
-    assert blocks("corporate-root.md", "By hand", "text")[0] in printed
+    printed = "".join(follow(block, tmp_path) for block in blocks("guides/corporate-root.md", "By hand"))
+    assert blocks("guides/corporate-root.md", "By hand", "text")[0] in printed
     with Ca(tmp_path) as ca:
         reply = ca.sign(ca.token())
     assert leaf_of(reply).issuer.rfc4514_string() == "CN=Mesh CA 1,O=Example"

@@ -1,4 +1,4 @@
-"""The steps of "Changing the trust domain" in docs/authentication.md, with a VM that renews by certificate."""
+"""The steps of "Changing the trust domain" in docs/reference/authentication.md, with a VM that renews itself."""
 
 import pytest
 

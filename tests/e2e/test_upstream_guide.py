@@ -16,7 +16,7 @@ from tests.testbed.mesh import certificates
 from tests.testbed.process import REPOSITORY, tool, wait_for
 from tests.testbed.vault import OFFLINE
 
-PAGE = "corporate-root.md"
+PAGE = "guides/corporate-root.md"
 IN_THE_POD = "kubectl exec -n istio-system deploy/citadel -- citadel "
 
 

@@ -15,7 +15,7 @@ CITADEL = f"{CITADEL_NAME}:15012"
 def needs(*programs):
     """Marks a test as one that skips unless each program's variable is set."""
     unset = [program.variable for program in programs if not os.environ.get(program.variable)]
-    return pytest.mark.skipif(bool(unset), reason=f"set {' and '.join(unset)}: see docs/compatibility.md")
+    return pytest.mark.skipif(bool(unset), reason=f"set {' and '.join(unset)}: see docs/reference/compatibility.md")
 
 
 class Program:

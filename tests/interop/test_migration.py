@@ -1,4 +1,4 @@
-"""The steps of docs/migration.md, in order, under traffic."""
+"""The steps of docs/guides/migration.md, in order, under traffic."""
 
 import pytest
 

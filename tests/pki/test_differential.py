@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Parsed a serial number")
 SEED, MIXTURES = 5280, 80
 POLICY = Policy(server_names=("ca.corp.example",))
 HOSTS = [*POLICY.server_names, "localhost", "127.0.0.1", "::1"]
-# docs/ca-files.md lists these, under "Stricter than the verifiers".
+# docs/reference/ca-files.md lists these, under "Stricter than the verifiers".
 STRICTER = {
     *("RSA-1024", "P-224", "Ed25519"),
     *("& in a PrintableString", "Latin-1 in a TeletexString", "empty subject"),

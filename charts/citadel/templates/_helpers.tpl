@@ -39,7 +39,7 @@ ports:
 
 {{- define "citadel.image" -}}
 {{- $image := .Values.image }}
-{{- required "set image.repository to where you pushed the image: see docs/install.md" $image.repository }}
+{{- required "set image.repository to where you pushed the image: see docs/guides/install.md" $image.repository }}
 {{- if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default .Chart.AppVersion }}{{ end }}
 {{- end }}
 
