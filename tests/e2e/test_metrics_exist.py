@@ -39,6 +39,8 @@ def exported(cluster, tmp_path_factory):
         ca.first_bundle = mesh.istiod_tls()["ca.crt"]
         (roots := mesh.folder / "roots.pem").write_bytes(ca.first_bundle)
         refusal_of(ca.sign)
+        ca.run("federate", "add", "partner.example", "--url", f"https://{ca.address}/", "--yes")
+        ca.process.wait_until(lambda: ca.metric("citadel_partner_failing"), "a failed poll")
         with Agent(mesh.folder / "agent", ca.address, roots, reviewed) as agent:
             return http_get(f"{agent.ready().url}/metrics")[1] + ca.get("/metrics")[1]
 
