@@ -16,10 +16,11 @@ from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
 from citadel.pki.bundles import Bundle, parse_bundle
+from citadel.pki.certificates import name_of
 from citadel.pki.pem import read_certificates
 from citadel.pki.spiffe import check_trust_domain
 from citadel.text import decode_text
-from citadel.trust.partners import with_partner, without_partner
+from citadel.trust.partners import shared_roots, with_partner, without_partner
 from citadel.trust.report import partner_json
 from citadel.trust.state import Partner
 from citadel.trust.status import format_warning
@@ -84,7 +85,11 @@ def add(
     state, now = asyncio.run(where.load()), utc_now()
     changed = with_partner(state, partner, now)
     _print_plan(partner, now)
-    for warning in format_warning(state, changed):
+    shared = [
+        f"this mesh trusts {name_of(root)} for its own domain too, so the partner's CA may be able to sign for it"
+        for root in shared_roots(partner, state.newest.config.bundle)
+    ]
+    for warning in (*shared, *format_warning(state, changed)):
         say(f"Warning: {warning}", "bold red")
     confirm("Go on?", yes)
     asyncio.run(where.update(lambda latest: with_partner(latest, partner, utc_now())))
@@ -122,9 +127,12 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
 
 def _read_bundle(path: Path) -> Bundle:
     text = decode_text(data := read_file(path))
-    return (
-        parse_bundle(str(path), text) if text.lstrip().startswith("{") else Bundle(read_certificates(str(path), data))
-    )
+    if not text.lstrip().startswith(("{", "[")):
+        return Bundle(read_certificates(str(path), data))
+    bundle = parse_bundle(str(path), text)
+    if not (bundle.roots or bundle.jwt_keys):
+        raise CitadelError(f"{path} has no key for SVIDs: ask for the SPIFFE bundle, which OIDC's key set is not")
+    return bundle
 
 
 def _print_plan(partner: Partner, now: datetime) -> None:

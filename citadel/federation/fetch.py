@@ -20,6 +20,8 @@ TIMEOUT_SECONDS = 20
 # A compressed reply could be far larger than the limit once it is unpacked.
 _HEADERS = {"Accept-Encoding": "identity"}
 _REDIRECTS = (301, 302, 303, 307, 308)
+_SPIFFE_FIX = "check --endpoint-id; if the partner has replaced its root at once, add it again with the new --bundle"
+_WEB_FIX = "give --web-roots if a private CA signed it, or --endpoint-id and --bundle if it is an SVID"
 
 
 async def fetch_bundle(partner: Partner) -> Bundle:
@@ -40,7 +42,10 @@ async def fetch_bundle(partner: Partner) -> Bundle:
                     url = check_https_url("its redirect", urljoin(url, reply.headers["Location"]))
             raise CitadelError(f"it redirects more than {MAX_REDIRECTS} times")
     except aiohttp.ClientConnectorCertificateError as error:
-        cause = f"its certificate is refused ({getattr(error.certificate_error, 'verify_message', 'no reason given')})"
+        reason = getattr(error.certificate_error, "verify_message", "no reason given")
+        cause = f"its certificate is refused ({reason}): {_SPIFFE_FIX if partner.endpoint_id else _WEB_FIX}"
+    except aiohttp.ClientConnectorError as error:  # Its own text has an object's address, which would never repeat.
+        cause = f"no connection to {error.host}:{error.port} ({str(error.os_error) or 'it was closed'})"
     except (CitadelError, OSError, ValueError, aiohttp.ClientError) as error:
         cause = str(error) or f"no answer in {TIMEOUT_SECONDS} s"
     raise CitadelError(f"cannot fetch {partner.url}: {cause}")

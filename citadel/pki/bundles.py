@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import Encoding
-from jwt.algorithms import ECAlgorithm, RSAAlgorithm
+from jwt.algorithms import ECAlgorithm, OKPAlgorithm, RSAAlgorithm
 from jwt.exceptions import PyJWTError
 
 from citadel.errors import CitadelError
@@ -20,6 +20,8 @@ from citadel.pki.paths import Certificates
 from citadel.pki.pem import parse_certificates
 
 _KEY_TYPES: dict[str, Any] = {"RSA": RSAAlgorithm, "EC": ECAlgorithm}
+# A corporate root, or an extra one, may have a key that Citadel would not make and that no JWT-SVID may use.
+_ROOT_KEY_TYPES = (*_KEY_TYPES, "OKP")
 _PUBLIC_PARAMETERS = ("kty", "n", "e", "crv", "x", "y")
 _LONGEST_HINT = timedelta(days=365)
 MAX_KEYS = 64
@@ -41,9 +43,7 @@ class Bundle:
 
 
 def bundle_json(bundle: Bundle) -> dict[str, Any]:
-    roots = [
-        {"use": "x509-svid", **jwk_of(check_key(root.public_key())), "x5c": [_base64(root)]} for root in bundle.roots
-    ]
+    roots = [{"use": "x509-svid", **jwk, "x5c": [_base64(root)]} for root in bundle.roots if (jwk := _jwk_in(root))]
     jwt_keys = [{"use": "jwt-svid", "kid": name, **jwk_of(key)} for name, key in bundle.jwt_keys.items()]
     hint = bundle.refresh_hint and int(bundle.refresh_hint.total_seconds())
     about = {"spiffe_sequence": bundle.sequence, "spiffe_refresh_hint": hint}
@@ -57,6 +57,16 @@ def bundle_bytes(bundle: Bundle) -> bytes:
 def jwk_of(key: PublicKey) -> dict[str, Any]:
     jwk = RSAAlgorithm.to_jwk(key, True) if isinstance(key, rsa.RSAPublicKey) else ECAlgorithm.to_jwk(key, True)
     return _public_parameters(jwk)
+
+
+def _jwk_in(root: x509.Certificate) -> dict[str, Any] | None:
+    """Returns None for a key that readers do not know, since one such would make them refuse the whole bundle."""
+    key = root.public_key()
+    if isinstance(key, ed25519.Ed25519PublicKey):
+        return _public_parameters(OKPAlgorithm.to_jwk(key, True))
+    if isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1 | ec.SECP384R1 | ec.SECP521R1):
+        return jwk_of(key)
+    return jwk_of(key) if isinstance(key, rsa.RSAPublicKey) else None
 
 
 def parse_bundle(name: str, text: str | bytes) -> Bundle:
@@ -76,7 +86,7 @@ def bundle_of(name: str, document: Any) -> Bundle:
     jwt_keys: dict[str, PublicKey] = {}
     for number, jwk in enumerate(keys, 1):
         try:
-            if jwk.get("use") == "x509-svid" and jwk["kty"] in _KEY_TYPES:
+            if jwk.get("use") == "x509-svid" and jwk["kty"] in _ROOT_KEY_TYPES:
                 roots.append(_root(jwk))
             elif jwk.get("use") == "jwt-svid" and jwk["kty"] in _KEY_TYPES:
                 key, key_id = _public_key(jwk), jwk["kid"]
@@ -100,7 +110,6 @@ def _numbers(name: str, document: dict[str, Any], fields: Iterable[str]) -> Iter
 def _root(jwk: dict[str, Any]) -> x509.Certificate:
     certificate = x509.load_der_x509_certificate(base64.b64decode(jwk["x5c"][0], validate=True))
     (root,) = parse_certificates('its "x5c"', certificate.public_bytes(Encoding.PEM))
-    check_key(root.public_key())
     return root
 
 

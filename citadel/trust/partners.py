@@ -7,13 +7,17 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.bundles import BadBundle, Bundle, bundle_bytes
 from citadel.pki.certificates import earliest_expiry, name_of
-from citadel.pki.paths import InvalidPath, check_ca
+from citadel.pki.keys import key_id
+from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.spiffe import trust_domain_of
+from citadel.pki.verdict import root_faults
 from citadel.trust.codec import check_room
 from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, Policy, State
 
 MAX_PARTNERS = 16
 _MAX_BUNDLE_BYTES = 32 * 1024
+# Envoy lists every root's name when it asks for a client's certificate, and TLS allows 64 KiB for all partners and us.
+_MAX_NAME_BYTES = 3 * 1024
 _LONGEST_PAUSE = timedelta(hours=1)
 _MAX_PROBLEM = 500
 
@@ -60,6 +64,7 @@ def without_partner(state: State, domain: str, now: datetime) -> State:
 
 
 def check_bundle(bundle: Bundle) -> None:
+    """Agents send all domains' roots in one message, so a root that a verifier refuses would cost it ours too."""
     if len(bundle_bytes(bundle)) > _MAX_BUNDLE_BYTES:
         raise BadBundle(f"the bundle is over the limit of {_MAX_BUNDLE_BYTES // 1024} KiB")
     for root in bundle.roots:
@@ -67,6 +72,16 @@ def check_bundle(bundle: Bundle) -> None:
             check_ca(root)
         except InvalidPath as error:
             raise BadBundle(f"the bundle holds what cannot be a root: {error}") from None
+        if fault := next((fault for fault in root_faults(root) if not fault.only_webpki), None):
+            raise BadBundle(f"the bundle holds what cannot be a root: {fault.text}")
+    if sum(len(root.subject.public_bytes()) for root in bundle.roots) > _MAX_NAME_BYTES:
+        raise BadBundle(f"the names of the bundle's roots are over the limit of {_MAX_NAME_BYTES // 1024} KiB")
+
+
+def shared_roots(partner: Partner, ours: Certificates) -> Certificates:
+    """Returns those of our roots that the partner has too. Whoever signs under one can sign for our domain."""
+    theirs = {key_id(root.public_key()) for root in partner.bundle.roots} if partner.bundle else set()
+    return tuple(root for root in ours if key_id(root.public_key()) in theirs)
 
 
 def is_due(partner: Partner, policy: Policy, now: datetime) -> bool:
@@ -104,6 +119,13 @@ def partner_problems(state: State, now: datetime) -> list[str]:
         if partner.problem:
             since = f"since {format_time(partner.refreshed)}" if partner.refreshed else "yet"
             problems.append(f"the partner {partner.domain} has not been refreshed {since}: {partner.problem}")
+        if partner.bundle and not (partner.bundle.roots or partner.bundle.jwt_keys):
+            problems.append(f"the bundle of the partner {partner.domain} has no key, so nothing of it is trusted")
+        problems += [
+            f"{name_of(root)} of the partner {partner.domain} is also in --extra-roots, where it vouches for this "
+            "mesh's identities too: remove it there"
+            for root in shared_roots(partner, state.extra_roots)
+        ]
         roots = partner.bundle.roots if partner.bundle else ()
         if roots and all(earliest_expiry([root]) <= now for root in roots):
             problems.append(f"every root of the partner {partner.domain} has expired, such as {name_of(roots[-1])}")

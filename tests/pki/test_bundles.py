@@ -2,6 +2,7 @@ import json
 from datetime import timedelta
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from citadel.pki.bundles import MAX_KEYS, BadBundle, Bundle, bundle_bytes, bundle_json, parse_bundle
 from citadel.pki.keys import generate_key
@@ -22,6 +23,15 @@ def test_a_bundle_has_the_standards_form_and_reads_back():
     assert (ROOT_JWK["use"], len(ROOT_JWK["x5c"]), "kid" in ROOT_JWK) == ("x509-svid", 1, False)
     assert (JWT_JWK["use"], JWT_JWK["kid"]) == ("jwt-svid", "one")
     assert bundle_json(BUNDLE).items() >= {"spiffe_sequence": 7, "spiffe_refresh_hint": 300}.items()
+
+
+def test_a_root_with_an_unusual_key_is_carried_unless_no_reader_would_know_it():
+    keys = ed25519.Ed25519PrivateKey.generate(), rsa.generate_private_key(65537, 1024)
+    *known, unknown = (
+        make_ca("unusual", make_ca("above"), key=key).certificate
+        for key in (*keys, ec.generate_private_key(ec.SECP256K1()))
+    )
+    assert parse_bundle("the bundle", bundle_bytes(Bundle((unknown, *known)))).roots == tuple(known)
 
 
 def test_unknown_uses_and_key_types_and_further_certificates_are_skipped():

@@ -3,6 +3,8 @@ from datetime import timedelta
 from itertools import pairwise
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from citadel.errors import CitadelError
 from citadel.pki.bundles import Bundle
@@ -12,6 +14,7 @@ from citadel.trust.partners import MAX_PARTNERS, is_due, trusted_bundles, with_p
 from citadel.trust.recovery import restored_state
 from citadel.trust.state import Partner
 from citadel.trust.status import warnings
+from tests.testbed.authorities import make_ca
 from tests.trust.world import DAY, MINUTE, Holder
 
 DOMAIN, URL = "partner.example", "https://partner.example/"
@@ -69,6 +72,35 @@ def test_a_failed_poll_or_a_bad_bundle_keeps_the_last_good_one_and_warns(world, 
         assert any(cause in warning for warning in warnings(state, world.now))
         assert not is_due(state.partners[0], state.policy, world.now + 4 * MINUTE)
         assert is_due(state.partners[0], state.policy, world.now + 5 * MINUTE)
+
+
+@pytest.mark.parametrize(
+    ("root", "cause"),
+    [
+        ({"name": "a", "more": [x509.SubjectAlternativeName([x509.UniformResourceIdentifier("a b")])]}, "malformed"),
+        ({"name": "a", "key": ec.generate_private_key(ec.SECP256K1())}, "secp256k1"),
+        ({"name": f"a,OU={'b' * 3100}"}, "names of the bundle's roots are over the limit"),
+    ],
+    ids=["Go cannot parse it", "Envoy cannot use it", "it would crowd each handshake"],
+)
+def test_a_partners_root_that_could_stop_our_own_workloads_is_refused(world, partner, root, cause):
+    state = with_poll(world.state, partner, Bundle((make_ca(**root).certificate,)), world.now)
+    assert trusted_bundles(state) == {DOMAIN: partner.bundle}
+    assert cause in state.partners[0].problem
+
+
+def test_an_empty_bundle_withdraws_all_trust_and_warns(world, partner):
+    state = with_poll(world.state, partner, Bundle(), world.now)
+    assert trusted_bundles(state) == {DOMAIN: Bundle()}
+    assert any("has no key" in warning for warning in warnings(state, world.now))
+
+
+def test_a_partners_root_that_is_also_an_extra_root_is_warned_of(world, partner):
+    states = world.state, replace(world.state, extra_roots=partner.bundle.roots)
+    assert [any("also in --extra-roots" in each for each in warnings(state, world.now)) for state in states] == [
+        False,
+        True,
+    ]
 
 
 def test_a_poll_does_not_undo_what_an_operator_did_meanwhile(world, partner):
