@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from citadel.agent.client import NoJwtSvid
 from citadel.agent.identity import Identity
@@ -12,6 +12,8 @@ from citadel.errors import CitadelError
 from citadel.pki.jwt_svid import unverified
 
 MAX_KEPT = 64
+RENEWAL_SECONDS = 1.0
+_REST = timedelta(seconds=5)
 Audiences = tuple[str, ...]
 
 
@@ -40,14 +42,30 @@ class JwtSvids:
     ) -> None:
         self._issue, self._now = issue, now
         self._kept: dict[Audiences, _Kept] = {}
+        self._failed: datetime | None = None
         # One call at a time, so that a busy workload costs the CA one connection, and asks for each token once.
         self._turn = asyncio.Lock()
 
     async def token(self, identity: Identity, audiences: Audiences) -> str:
         """While the CA is away or being asked, a token is given until it expires. After a refusal it is not."""
         kept, now = self._kept.get(audiences), self._now()
-        if kept and (kept.is_usable if self._turn.locked() else kept.is_fresh)(identity, now):
-            return kept.token
+        if kept and kept.is_usable(identity, now):
+            is_resting = self._failed is not None and abs(now - self._failed) < _REST
+            if kept.is_fresh(identity, now) or self._turn.locked() or is_resting:
+                return kept.token
+            try:
+                # A CA that hangs must not use up the deadline of a workload whose token is still good.
+                async with asyncio.timeout(RENEWAL_SECONDS):
+                    return await self._fetch(identity, audiences)
+            except NoJwtSvid:
+                raise
+            except (CitadelError, TimeoutError):
+                self._failed = self._now()
+            if kept.is_usable(identity, self._now()):
+                return kept.token
+        return await self._fetch(identity, audiences)
+
+    async def _fetch(self, identity: Identity, audiences: Audiences) -> str:
         async with self._turn:
             if (kept := self._kept.get(audiences)) and kept.is_fresh(identity, self._now()):
                 return kept.token
@@ -55,10 +73,6 @@ class JwtSvids:
                 return self._keep(identity, audiences, await self._issue(identity, audiences))
             except NoJwtSvid:
                 self._kept.clear()
-                raise
-            except CitadelError:
-                if kept and kept.is_usable(identity, self._now()):
-                    return kept.token
                 raise
 
     def _keep(self, identity: Identity, audiences: Audiences, token: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from cryptography import x509
 
@@ -60,8 +61,8 @@ class Naming:
         return "a template could give it too" if any(each.could_give(name) for each in self.templates) else None
 
     def _fault(self, name: str, grant: Grant, state: State, above: Sequence[x509.Certificate]) -> str | None:
-        host, owner = name.lower(), f"{grant.identity.namespace}/{grant.identity.account}"
-        if is_reserved(host, (*self.own_hosts, *state.policy.server_names), self.istio_namespace):
+        host, owner = name.lower(), _owner(grant)
+        if is_reserved(host, (*self.own_hosts, *stored_hosts(state)), self.istio_namespace):
             return "it is reserved"
         if state.vm_names.get(host, owner) != owner:
             return "it is given to another identity"
@@ -71,15 +72,31 @@ class Naming:
         return None
 
 
+def has_vm_names(grant: Grant, state: State) -> bool:
+    """Whether the state gives the identity each name that its credential carries."""
+    return all(state.vm_names.get(name) == _owner(grant) for name in grant.dns_names)
+
+
+def stored_hosts(state: State) -> list[str]:
+    """Returns the CA's names. A holder of the JWT issuer's could serve keys of its own to verifiers."""
+    issuer = urlsplit(state.policy.jwt.issuer).hostname if state.policy.jwt else None
+    return [*state.policy.server_names, *([issuer] if issuer else [])]
+
+
 def is_reserved(name: str, own_hosts: Iterable[str], istio_namespace: str) -> bool:
     """Whether a holder of this name could pose as the CA, istiod or the API server, and collect tokens."""
     # Each revision of istiod has a Service of its own, and every Service has longer names too.
     services = rf"((istiod|istio-pilot)(-[^.]*)?\.{re.escape(istio_namespace)}|kubernetes\.default)(\..*)?"
     if name.rpartition(".")[2] == "localhost" or re.fullmatch(services, name):
         return True
-    hosts = {host.lower() for host in (*own_hosts, "istiod.istio-system.svc")}
+    always = "istiod.istio-system.svc", "localhost.localdomain"
+    hosts = {host.lower().removesuffix(".") for host in (*own_hosts, *always)}
     is_longer = any(name.startswith(f"{host}.") for host in hosts if host.endswith(".svc"))
     return name in hosts or f"*.{name.partition('.')[2]}" in hosts or is_longer
+
+
+def _owner(grant: Grant) -> str:
+    return f"{grant.identity.namespace}/{grant.identity.account}"
 
 
 def _dns_fault(name: str) -> str | None:
@@ -89,4 +106,4 @@ def _dns_fault(name: str) -> str | None:
 def _common_name_fault(name: str, above: Sequence[x509.Certificate]) -> str | None:
     if any(constrains(ca, x509.DirectoryName) for ca in above):
         return "a name constraint forbids a subject"
-    return "it is too long" if len(name) > MAX_COMMON_NAME else None
+    return "it is too long for a common name" if len(name) > MAX_COMMON_NAME else None

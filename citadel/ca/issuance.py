@@ -13,7 +13,7 @@ from cryptography import x509
 from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
-from citadel.auth.naming import Naming
+from citadel.auth.naming import Naming, has_vm_names
 from citadel.ca.audit import MAX_TEXT, about_grant
 from citadel.ca.reconciler import Reconciler
 from citadel.ca.signer import sign_jwt
@@ -77,9 +77,14 @@ class Issuance:
 
     async def issue(self, request: Request) -> Issued:
         """The state that judges a request signs it. If another arrives on the way, the request starts again."""
-        may_wait = True
+        may_wait = may_lag = True
         while True:
             state, grant = await self._judge(request)
+            if may_lag and not has_vm_names(grant, state):
+                # The token may be newer than the snapshot, and a name that is left out now is lost to every renewal.
+                may_lag = False
+                await self._reconciler.catch_up()
+                continue
             csr, lifetime = verify_csr(request.csr), self._lifetime(request.seconds)
             await self._pause()
             if may_wait and await self._reconciler.make_room(lifetime):

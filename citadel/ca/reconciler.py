@@ -42,12 +42,13 @@ from citadel.trust.requests import waiting_for
 from citadel.trust.revocation import with_crls_rejudged
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
 from citadel.trust.state import Policy, SigningConfig, State, Unstarted
+from citadel.trust.status import format_warning
 from citadel.trust.targets import with_moved_key
 
 log = structlog.get_logger()
 
 _PASS_SECONDS = 1.0
-_HORIZON_WAIT_SECONDS = 3.0
+_PASS_WAIT_SECONDS = 3.0
 _KEY_WAIT_SECONDS = 10.0
 _ROLLOUT = timedelta(minutes=5)
 _SHORTEST_ABSENCE = timedelta(seconds=5)
@@ -77,7 +78,7 @@ class Snapshot:
 
 
 class Reconciler:
-    """One replica's loop. Requests use only `current` and `make_room`."""
+    """One replica's loop. Requests use only `current`, `make_room` and `catch_up`."""
 
     def __init__(
         self,
@@ -139,11 +140,21 @@ class Reconciler:
         if not short or self.problem or raise_horizon(state, requested, now) is state:
             return waited
         self._room_needed = max(self._room_needed, requested)
+        await self._next_pass()
+        return True
+
+    async def catch_up(self) -> None:
+        """Waits until the snapshot holds all that was stored before this call."""
+        asked = self._clock()
+        await self._next_pass()
+        if self.current(self._clock()).confirmed < asked:
+            raise Unavailable("state_stale", "the request may depend on a change that cannot be read", self.problem)
+
+    async def _next_pass(self) -> None:
         self._wake.set()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_HORIZON_WAIT_SECONDS):
+            async with asyncio.timeout(_PASS_WAIT_SECONDS):
                 await self._next_pass_done.wait()
-        return True
 
     def unready(self) -> str | None:
         now = self._clock()
@@ -213,7 +224,9 @@ class Reconciler:
         if state != stored.state or not self._introduced:
             if _signed_parts(state) != _signed_parts(stored.state):
                 self._unstored_after = stored.version
-            stored = await self._write(state, stored)
+            before, stored = stored.state, await self._write(state, stored)
+            for warning in format_warning(before, stored.state):
+                log.warning("the state's format has changed", effect=warning)
             await self._use(stored.state, started)
         self._introduced = True
         if not self._clock_check.doubt:
@@ -296,7 +309,7 @@ class Reconciler:
             with_answer_taken,
             partial(_with_own_crls, outlook=Outlook(self._max_staleness, in_doubt, was_away)),
             partial(_proven_plan, clock_in_doubt=in_doubt),
-            partial(_with_jwt_keys, clock_in_doubt=in_doubt),
+            partial(_with_jwt_keys, max_staleness=self._max_staleness, clock_in_doubt=in_doubt),
         ):
             try:
                 async with asyncio.timeout(_KEY_WAIT_SECONDS):
@@ -358,14 +371,15 @@ def _with_own_crls(state: State, now: datetime, *, outlook: Outlook) -> State:
     return until_met(partial(plan_crls, state, now, outlook), sign_crl)
 
 
-def _with_jwt_keys(state: State, now: datetime, *, clock_in_doubt: bool) -> State:
+def _with_jwt_keys(state: State, now: datetime, *, max_staleness: timedelta, clock_in_doubt: bool) -> State:
     for key in state.jwt_keys:
         keep_jwt_key(key)
     if clock_in_doubt:  # A key would be dropped too soon, or given a turn that never comes.
         return state
-    state = without_ended_jwt_keys(state, now)
-    need = jwt_key_need(state, now)
-    return with_jwt_key(state, *make_jwt_key(need, state.policy.trust_domain, now), now) if need else state
+    state = without_ended_jwt_keys(state, now, max_staleness)
+    if need := jwt_key_need(state, now):
+        return with_jwt_key(state, *make_jwt_key(need, state.policy.trust_domain, now), now, max_staleness)
+    return state
 
 
 def _signed_parts(state: State) -> object:

@@ -241,6 +241,8 @@ def _checked(material: Material) -> Material:
 def _emergency(before: State, after: State) -> str:
     keeps_root = after.wanted.authority.root in before.newest.config.bundle and not after.wanted.authority.is_root
     text = _EMERGENCY_UNDER_ONE_ROOT if keeps_root else _EMERGENCY
+    if before.jwt_keys:
+        text += "- Every JWT key is dropped at once. A verifier accepts their tokens until it fetches the keys again.\n"
     if before.request and before.request.key_id == after.wanted.authority.key_id:
         made = format_time(before.request.made)
         text += (

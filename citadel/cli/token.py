@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from citadel.auth.join import mint_join_token
-from citadel.auth.naming import is_reserved
+from citadel.auth.naming import is_reserved, stored_hosts
 from citadel.auth.settings import parse_list
 from citadel.cli.options import duration_default, duration_option, plain_option, with_option_groups
 from citadel.cli.state_options import IstioNamespaceOption, StateOptions
@@ -58,7 +58,7 @@ def _give_names(where: StateOptions, state: State, owner: str, names: tuple[str,
     if len(names) > _MAX_NAMES:
         raise CitadelError(f"a token carries at most {_MAX_NAMES} names: give fewer")
     for name in names:
-        if is_reserved(name, state.policy.server_names, istio_namespace):
+        if is_reserved(name, stored_hosts(state), istio_namespace):
             raise CitadelError(
                 f"{name} is reserved, as its holder could pose as the CA or a server like it: use another"
             )

@@ -1,6 +1,7 @@
 """The keys that sign JWT-SVIDs. Each has a stored period of signing, and no token outlives the key's stored end.
 
-So a stale replica can never sign a token whose key has left the bundle, just as none can pass a horizon.
+A period is cut short no sooner than every replica must have read the state again. So a stale replica can never sign a
+token whose key has left the bundle, just as none can pass a horizon.
 """
 
 from dataclasses import replace
@@ -36,31 +37,36 @@ def jwt_key_need(state: State, now: datetime) -> NewJwtKey | None:
         describe_key(last.public_key) != need.key_type
         or (need.key_store and not in_hsm(last.key))
         or last.expires < last.signs_until + policy.lifetime
+        or last.signs_until > now + policy.key_lifetime + state.policy.slack
     )
-    is_due = now >= last.signs_until - state.policy.partner_wait - state.policy.slack
+    is_due = now >= last.signs_until - state.policy.partner_wait - min(state.policy.slack, policy.key_lifetime / 10)
     # A key that still waits for its turn is not overtaken, or replicas with different settings would pile keys up.
     return need if now >= last.signs_from and (is_due or is_outdated) else None
 
 
-def with_jwt_key(state: State, reference: str, public_key: PublicKey, now: datetime) -> State:
+def with_jwt_key(state: State, reference: str, public_key: PublicKey, now: datetime, max_staleness: timedelta) -> State:
     """Adds a key. The first signs at once. Any other waits until verifiers have had time to fetch it."""
     policy, keys = state.policy.jwt, state.jwt_keys
     assert policy, "a key is made only for a need"
     start = now + state.policy.partner_wait if keys else state.surely_past(now)
     if keys:
-        # The present key must last until then, even if it was due while no replica ran.
-        until = max(keys[-1].signs_until, start)
-        expires = max(keys[-1].expires, start + policy.lifetime)
-        keys = (*keys[:-1], replace(keys[-1], signs_until=until, expires=expires))
+        # The present key lasts until then, even if it was due while no replica ran. If it is replaced early, as for
+        # one in an HSM, it must not stay trusted for the rest of its period.
+        last = _stopped(keys[-1], now + max_staleness, policy.lifetime)
+        last = replace(
+            last, signs_until=max(last.signs_until, start), expires=max(last.expires, start + policy.lifetime)
+        )
+        keys = (*keys[:-1], last)
     until = max(start, now) + policy.key_lifetime
     added = JwtKey(reference, public_key, start, until, until + policy.lifetime)
     return replace(state, jwt_keys=(*keys, added)).noting(now, f"JWT key {added.id[:8]} is published")
 
 
-def without_ended_jwt_keys(state: State, now: datetime) -> State:
+def without_ended_jwt_keys(state: State, now: datetime, max_staleness: timedelta) -> State:
     """Drops the keys whose last token has ended. The newest stays while JWTs are on, as verifiers know no other."""
-    if not state.policy.jwt and any(now < key.signs_until for key in state.jwt_keys):
-        state = replace(state, jwt_keys=tuple(_stopped(key, now) for key in state.jwt_keys if key.signs_from <= now))
+    if not state.policy.jwt:
+        end = now + max_staleness
+        state = replace(state, jwt_keys=tuple(_stopped(key, end) for key in state.jwt_keys if key.signs_from <= end))
     kept = state.jwt_keys[-1:] if state.policy.jwt else ()
     for key in state.jwt_keys:
         if key not in kept and now >= key.expires + state.policy.margin:
@@ -69,7 +75,9 @@ def without_ended_jwt_keys(state: State, now: datetime) -> State:
     return state
 
 
-def _stopped(key: JwtKey, now: datetime) -> JwtKey:
-    """Ends a key's turn now. Its last token keeps the time that it would have had."""
-    early = max(key.signs_until - now, timedelta(0))
-    return replace(key, signs_until=key.signs_until - early, expires=key.expires - early)
+def _stopped(key: JwtKey, end: datetime, lifetime: timedelta = timedelta(0)) -> JwtKey:
+    """Ends a key's turn by `end`. Its last token keeps the time that it would have had, or `lifetime` if longer."""
+    until = min(key.signs_until, end)
+    return replace(
+        key, signs_until=until, expires=min(key.expires, until + max(lifetime, key.expires - key.signs_until))
+    )

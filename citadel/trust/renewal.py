@@ -167,6 +167,7 @@ def ask_in_emergency(state: State, join_key: bytes, now: datetime) -> State:
         request=None,
         renewal=Renewal(upstream, "emergency"),
         join_key=join_key,
+        jwt_keys=(),
         barred=(*state.barred, request.key_id) if request else state.barred,
         stolen=stolen_after(state, roots, now),
     ).noting(now, f"Emergency: join tokens stop working, and {upstream} is asked for a new intermediate")

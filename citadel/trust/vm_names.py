@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
+from citadel.pki.names import allowed_hosts
 from citadel.pki.templates import Template
 from citadel.trust.codec import check_room
 from citadel.trust.state import State
@@ -14,7 +15,10 @@ MAX_VM_NAMES = 1000
 
 def with_vm_names(state: State, owner: str, names: Sequence[str], now: datetime) -> State:
     """Gives the names to `owner`, which is NAMESPACE/ACCOUNT."""
+    config = state.newest.config
     for name in names:
+        if not allowed_hosts([name], (*config.chain, *config.own_roots)):
+            raise CitadelError(f"the signer's name constraints forbid {name}: choose a name that they permit")
         if (holder := state.vm_names.get(name, owner)) != owner:
             raise CitadelError(f"{name} is given to {holder}: first take it back with `citadel names remove`")
         for template in state.policy.name_templates:

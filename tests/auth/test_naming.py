@@ -1,18 +1,28 @@
+import asyncio
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 from cryptography import x509
 
-from citadel.auth.caller import Grant
+from citadel.auth.authenticator import AuthenticatorChain
+from citadel.auth.caller import Credentials, Grant
+from citadel.auth.join import mint_join_token
 from citadel.auth.naming import Naming, is_reserved
-from citadel.errors import CitadelError
+from citadel.auth.settings import AuthSettings
+from citadel.ca.issuance import Issuance, Request
+from citadel.errors import CitadelError, Unavailable
+from citadel.pki.certificates import extension
+from citadel.pki.csr import make_csr
+from citadel.pki.keys import generate_key
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import LeafNames, Template, parse_dns_name
 from citadel.trust.codec import format_of
+from citadel.trust.state import JwtPolicy
 from citadel.trust.vm_names import with_vm_names, without_vm_name
-from tests.trust.world import Mount
+from tests.trust.world import HOUR, MINUTE, Mount
 
 SERVICE, ROLE = "{account}.{namespace}.svc", "{account}@{namespace}"
 
@@ -90,6 +100,7 @@ def test_no_accepted_templates_give_two_identities_one_name(state):
     [
         "localhost",
         "web.localhost",
+        "localhost.localdomain",
         "istiod.mesh.svc",
         "istiod-canary.mesh.svc.cluster.local",
         "istiod.istio-system.svc",
@@ -123,6 +134,37 @@ def test_a_name_outside_the_signers_constraints_is_left_out(world):
     world.start(cacerts=Mount(world.intermediate("corporate", more=[inside]).files()))
     names = naming(SERVICE, "{account}.{namespace}.example.com").names_for(grant("shop", "web"), world.state)
     assert names == LeafNames(("web.shop.example.com",), "", (("web.shop.svc", "a name constraint forbids it"),))
+    with pytest.raises(CitadelError, match=r"constraints forbid db.example.org"):
+        with_vm_names(world.state, "vm/db", ["db.example.com", "db.example.org"], world.now)
+
+
+@pytest.mark.parametrize("issuer", ["https://oidc.mesh.example", "https://OIDC.mesh.example.:8443/a"])
+def test_no_workload_gets_the_host_of_the_jwt_issuer(state, issuer):
+    state = replace(state, policy=replace(state.policy, jwt=JwtPolicy(issuer)))
+    names = naming("{account}.{namespace}.example").names_for(grant("mesh", "oidc"), state)
+    assert names == LeafNames(left_out=(("oidc.mesh.example", "it is reserved"),))
+
+
+def test_a_replica_that_has_not_read_a_vms_name_yet_reads_it_or_signs_nothing(world, state):
+    (replica,), (link,) = world.replicas, world.links
+    issuance = Issuance(replica, AuthenticatorChain(AuthSettings()), HOUR, HOUR, partial(asyncio.sleep, 0), world.wall)
+    world.change(lambda state, now: with_vm_names(state, "vm/db", ["db.example.com"], now))
+    world.now += MINUTE
+    token = mint_join_token(state.join_key, grant("vm", "db").identity, HOUR, world.now, ["db.example.com"])
+
+    async def names():
+        request = Request("id", Credentials((("authorization", f"Bearer {token}"),)), make_csr(generate_key()))
+        issuing = asyncio.create_task(issuance.issue(request))
+        for _ in range(10):
+            await asyncio.sleep(0)
+        await replica.sync()
+        return extension((await issuing).leaf, x509.SubjectAlternativeName).get_values_for_type(x509.DNSName)
+
+    link.fault = "cut off"
+    with pytest.raises(Unavailable, match="cannot be read"):
+        world.run(names())
+    link.fault = None
+    assert world.run(names()) == ["db.example.com"]
 
 
 def test_a_vm_keeps_its_name_only_while_the_state_gives_it(world, state):

@@ -344,5 +344,5 @@ def test_pkilint_accepts_what_the_builders_make(name, tmp_path, capsys):
     results = json.loads(capsys.readouterr().out)["results"]
     codes = {finding["code"] for result in results for finding in result["finding_descriptions"]}
     # pkilint takes every spiffe:// name for a malformed URI.
-    known = {"pkix.invalid_uri_syntax"} if wanted.kind == "workload" else set()
+    known = {"pkix.invalid_uri_syntax"} if wanted.kind in ("workload", "endpoint") else set()
     assert codes == known

@@ -32,8 +32,12 @@ def running(cluster, tmp_path_factory):
 
 
 def test_every_command_keeps_its_flags_variables_defaults_and_choices():
-    # This default was raised, as it refused calls that the CA could have served. A given value means what it did.
-    assert lost("commands", interface.commands()) == ["citadel serve: --max-calls defaults to 1000"]
+    assert lost("commands", interface.commands()) == [
+        # --jwt may now stand in its place.
+        "citadel request: --out is required",
+        # This default was raised, as it refused calls that the CA could have served. A given value means what it did.
+        "citadel serve: --max-calls defaults to 1000",
+    ]
 
 
 def test_no_command_of_the_release_requires_more_than_it_did():

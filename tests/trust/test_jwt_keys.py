@@ -1,13 +1,15 @@
+import os
 import random
 from dataclasses import replace
 
 import pytest
 
-from citadel.errors import InvalidRequest, Unavailable
+from citadel.errors import CitadelError, InvalidRequest, Unavailable
 from citadel.pki.keys import describe_key
 from citadel.trust.codec import format_of
 from citadel.trust.jwt_keys import jwt_terms
 from citadel.trust.own_bundle import own_bundle
+from citadel.trust.renewal import ask_in_emergency
 from citadel.trust.state import JwtPolicy
 from tests.trust.world import DAY, HOUR, MINUTE
 
@@ -78,6 +80,32 @@ def test_a_new_algorithm_takes_over_once_verifiers_have_had_its_key(world):
     assert (describe_key(signer(world).public_key), len(world.state.jwt_keys)) == ("P-256", 2)
     world.wait(world.policy.partner_wait)
     assert describe_key(signer(world).public_key) == "RSA-2048"
+
+
+@pytest.mark.parametrize("change", [{"key_type": "RSA-2048"}, {"key_lifetime": DAY}, {"lifetime": HOUR}, None])
+def test_a_key_that_is_replaced_early_outlasts_a_stale_replicas_tokens_and_then_goes(world, change):
+    jwt = replace(POLICY, key_lifetime=30 * DAY)
+    world.policy = replace(world.policy, jwt=jwt, margin=MINUTE)
+    stale, old = world.start(max_staleness=HOUR), signer(world)
+    world.links[0].fault = "cut off"
+    world.policy = replace(world.policy, jwt=change and replace(jwt, **change))
+    world.start(max_staleness=HOUR)
+    world.wait(HOUR)
+    key, _, end = jwt_terms(stale.current(world.now).state, world.now)
+    world.wait(end - world.now)
+    assert key.id == old.id in own_bundle(world.state).jwt_keys
+    world.wait(HOUR)
+    assert old.id not in own_bundle(world.state).jwt_keys
+
+
+def test_an_emergency_drops_the_keys_without_waiting_for_an_upstream(world):
+    world.add_upstream()
+    world.start()
+    world.settle()
+    stolen, world.corporation.fault = signer(world), CitadelError("it is sealed")
+    world.change(lambda state, now: ask_in_emergency(state, os.urandom(32), now))
+    world.sync()
+    assert list(own_bundle(world.state).jwt_keys) == [signer(world).id] != [stolen.id]
 
 
 def test_an_emergency_drops_every_key_and_a_new_one_signs_at_once(world):
