@@ -1,12 +1,12 @@
-"""Durations in Go's syntax, which Istio's variables use, and times as operators read them."""
+"""Durations in Go's syntax, which Istio's variables use, with days added; and times as operators read them."""
 
 import re
 from datetime import UTC, datetime, timedelta
 
 from citadel.errors import CitadelError
 
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
-_TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h|d)")
 _LONGEST = timedelta(days=100 * 365)
 
 
@@ -15,7 +15,7 @@ def parse_duration(text: str) -> timedelta:
     if terms == "0":
         return timedelta(0)
     if not re.fullmatch(f"(?:{_TERM.pattern})+", terms):
-        raise CitadelError(f"{text!r} is not a duration: write it like 90s, 15m or 1h30m (a day is 24h)")
+        raise CitadelError(f"{text!r} is not a duration: write it like 90s, 15m, 1h30m or 7d")
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in _TERM.findall(terms))
     if seconds > _LONGEST.total_seconds():
         raise CitadelError(f"{text!r} is over 100 years: give a shorter duration")

@@ -13,10 +13,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import structlog
-from structlog.typing import FilteringBoundLogger, Processor
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+from citadel.errors import CitadelError
 
 # Past either of these the log counts as stuck.
 STUCK_BYTES = 1 << 20
@@ -137,21 +140,42 @@ def log_to_stderr() -> None:
     )
 
 
-def configure_logs(level: str = "info") -> None:
-    """Sets up a long-running process's log. From here on, no write to standard error can block or fail."""
+def configure_logs(level: str = "info", file: Path | None = None) -> None:
+    """Sets up a long-running process's log. From here on, no write to standard error can block or fail.
+
+    Given a file, the log goes there, and standard error gets only its warnings and errors.
+    """
     global _buffer
-    processors = _processors(sys.stderr.isatty())
-    _buffer = LogBuffer(sys.stderr.fileno(), _report_loss)
-    atexit.register(_buffer.drain, _DRAIN_SECONDS)
+    processors = _processors(sys.stderr.isatty() and not file)
+    _buffer = stderr = _buffered(sys.stderr.fileno())
+    if file:
+        try:
+            _buffer = _buffered(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
+        except OSError as error:
+            raise CitadelError(f"cannot write the log to {file}: {error.strerror}") from None
+        processors.insert(-1, _echo_problem)
     # Libraries' logging, warnings and tracebacks all end here. They get a stream of their own, so that an unfinished
     # line of theirs cannot run into one of ours.
-    sys.stderr = _lines_to(_buffer)
+    sys.stderr = _lines_to(stderr)
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(_lines_to(_buffer)),
         cache_logger_on_first_use=True,
     )
+
+
+def _buffered(descriptor: int) -> LogBuffer:
+    buffer = LogBuffer(descriptor, _report_loss)
+    atexit.register(buffer.drain, _DRAIN_SECONDS)
+    return buffer
+
+
+def _echo_problem(_: object, level: str, event: EventDict) -> EventDict:
+    if level not in ("debug", "info"):
+        cause = event.get("cause") or event.get("problem") or event.get("detail")
+        print(f"{level}: {event['event']}{f': {cause!r}' if cause else ''}", file=sys.stderr)
+    return event
 
 
 def audit_logger() -> FilteringBoundLogger:

@@ -15,7 +15,7 @@ INTRODUCTION = """\
 <!-- Made by `make docs`. Edit the flags, not this page. -->
 
 Every flag has an environment variable, and the flag wins. Where Istio has a variable for the same thing, Citadel takes
-its name. A duration is written like `90s`, `15m` or `1h30m`; a day is `24h`. A switch's variable is `true` or `false`.
+its name. A duration is written like `90s`, `15m`, `1h30m` or `7d`. A switch's variable is `true` or `false`.
 [Installing](../guides/install.md#values) covers the chart's values.
 """
 

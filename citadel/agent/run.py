@@ -43,7 +43,7 @@ class Agent:
         latest = LatestUpdate()
         issuer = Issuer(settings, latest)
         handlers = [*self.sds.handlers(), workload_handler(self.catalog, JwtSvids(issuer.issue_jwt))]
-        self.listener = Listener(settings.socket, settings.socket_mode, handlers)
+        self.listener = Listener(settings.socket, settings.socket_mode, handlers) if settings.socket else None
         self.renewer = Renewer(settings, issuer, self._deliver, latest=latest)
         self.stream = TrustStream(settings, issuer, self.renewer, self._serve)
         self.crl_problem = ""
@@ -71,7 +71,7 @@ class Agent:
             return f"{state}: {self.renewer.problem or 'waiting for the CA'}"
         if self._output and not (self._output.written and utc_now() < self._output.written.expires):
             return "--output-certs does not hold a valid certificate yet"
-        return self.listener.problem or None
+        return self.listener.problem or None if self.listener else None
 
     async def _deliver(self, _: Identity) -> None:
         await self._serve()
@@ -118,7 +118,8 @@ class Agent:
         await self.catalog.poll_files(self.sds.names_in_use())
         if self._output:
             await self._output.rewrite_if_lost()
-        await self.listener.reopen_if_lost()
+        if self.listener:
+            await self.listener.reopen_if_lost()
         return TICK
 
 
@@ -131,9 +132,10 @@ async def running_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
         if settings.monitoring:
             registry = agent_registry(agent)
             monitoring = str(stack.enter_context(serve_monitoring(settings.monitoring, registry, agent.unready)))
-        stack.push_async_callback(agent.listener.close)
-        await agent.listener.open()
-        log.info("agent_listening", socket=str(settings.socket), monitoring=monitoring)
+        if agent.listener:
+            stack.push_async_callback(agent.listener.close)
+            await agent.listener.open()
+        log.info("agent_listening", socket=settings.socket and str(settings.socket), monitoring=monitoring)
         async with background(*map(_repeat, agent.steps())):
             yield agent
 

@@ -25,7 +25,7 @@ class CaSettings:
 class AgentSettings(CaSettings):
     """How the agent gets its certificate, and where it serves it."""
 
-    socket: Path
+    socket: Path | None = None
     socket_mode: int = 0o600
     mtls_addr: Address | None = None
     grace_ratio: float = 0.5

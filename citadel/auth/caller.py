@@ -19,6 +19,8 @@ class Credentials:
     certificate: x509.Certificate | None = None
     impersonate: str = ""
     """The identity that a node proxy asks for, if it asks for another's."""
+    spender: str = ""
+    """The ID of a request for a certificate. Nothing else may spend a one-time token."""
 
     def values(self, header: str) -> list[str]:
         return [value for name, value in self.headers if name == header and isinstance(value, str)]
@@ -55,3 +57,7 @@ class Grant:
     node: str = ""
     dns_names: tuple[str, ...] = ()
     """Those that a VM's credential carries. The state decides whether it still has them."""
+    join_token: str = ""
+    """The ID of the join token that was shown."""
+    must_spend: bool = False
+    """That token works once, and nothing may be signed until the state says that this request has spent it."""

@@ -1,8 +1,12 @@
 """Join tokens, with which a workload outside Kubernetes gets its first certificate. Their key is in the state."""
 
+import hashlib
+import hmac
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Any
 
 import jwt
 
@@ -12,11 +16,23 @@ from citadel.auth.tokens import check_size
 from citadel.durations import format_time
 from citadel.errors import Unauthenticated
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
+from citadel.trust.join_tokens import WITHDRAWN, token_id
 from citadel.trust.state import State
 
 ISSUER = "citadel"
 _ALGORITHM = "HS256"
+_ONCE = "once"
 _NEW_TOKEN = "get a new one with `citadel token`"
+
+
+@dataclass(frozen=True, slots=True)
+class JoinToken:
+    """A join token whose signature is good."""
+
+    id: str
+    grant: Grant
+    once_from: int | None
+    """For a one-time token, the generation of the state that it was made from."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +50,8 @@ class JoinTokenAuthenticator:
         if self.has_cluster and not self.settings.join_tokens:
             fix = "to admit workloads outside Kubernetes, turn on --join-tokens"
             raise Unauthenticated("join_tokens_disabled", "this CA has a cluster, and takes no join tokens", fix)
-        return verify_join_token(state.join_key, text, self.settings.trust_domain, now)
+        token = verify_join_token(state.join_key, text, self.settings.trust_domain, now)
+        return _unless_ended(token, state, credentials.spender)
 
     def _is_for_another_authenticator(self, credentials: Credentials) -> bool:
         rule = self.settings.jwt_rule
@@ -44,17 +61,27 @@ class JoinTokenAuthenticator:
 
 
 def mint_join_token(
-    key: bytes, identity: SpiffeId, lifetime: timedelta, now: datetime, dns_names: Sequence[str] = ()
+    key: bytes,
+    identity: SpiffeId,
+    lifetime: timedelta,
+    now: datetime,
+    dns_names: Sequence[str] = (),
+    once_from: int | None = None,
 ) -> str:
-    claims = {"iss": ISSUER, "sub": f"{identity.namespace}/{identity.account}", "iat": now, "exp": now + lifetime}
-    return jwt.encode(claims | ({"dns": list(dns_names)} if dns_names else {}), key, _ALGORITHM)
+    subject = f"{identity.namespace}/{identity.account}"
+    claims: dict[str, Any] = {"iss": ISSUER, "sub": subject, "iat": now, "exp": now + lifetime}
+    claims |= {"jti": secrets.token_hex(8)} | ({"dns": list(dns_names)} if dns_names else {})
+    if once_from is None:
+        return jwt.encode(claims, key, _ALGORITHM)
+    return jwt.encode(claims | {"generation": once_from}, _one_time_key(key), _ALGORITHM, headers={"kid": _ONCE})
 
 
-def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) -> Grant:
+def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) -> JoinToken:
     try:
+        once = jwt.get_unverified_header(token).get("kid") == _ONCE
         claims = jwt.decode(
             token,
-            key,
+            _one_time_key(key) if once else key,
             algorithms=[_ALGORITHM],
             issuer=ISSUER,
             options={"require": ["exp", "sub"], "verify_exp": False, "verify_iat": False},  # `now` decides.
@@ -67,4 +94,30 @@ def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) 
     if now.timestamp() >= claims["exp"]:
         expiry = format_time(datetime.fromtimestamp(claims["exp"], now.tzinfo))
         raise Unauthenticated("join_token_expired", f"the join token of {identity} expired at {expiry}", _NEW_TOKEN)
-    return Grant(identity, identity, "join-token", dns_names=tuple(claims.get("dns", ())))
+    # A signature can be written in more than one way, so the ID comes from the signed part alone.
+    name = token_id(claims["exp"], hashlib.sha256(token.rpartition(".")[0].encode()).digest())
+    grant = Grant(identity, identity, "join-token", dns_names=tuple(claims.get("dns", ())), join_token=name)
+    return JoinToken(name, grant, claims["generation"] if once else None)
+
+
+def _unless_ended(token: JoinToken, state: State, spender: str) -> Grant:
+    name, ended_by = f"the join token {token.id} of {token.grant.identity}", state.ended_tokens.get(token.id)
+    if ended_by == WITHDRAWN:
+        raise Unauthenticated("join_token_withdrawn", f"{name} was withdrawn", _NEW_TOKEN)
+    if token.once_from is None:
+        return token.grant
+    if not spender:
+        fix = "renew by certificate: give the agent --mtls-addr"
+        raise Unauthenticated("join_token_once", f"{name} is good for one certificate and nothing else", fix)
+    if ended_by not in (None, spender):
+        fix = f"if that was not its owner, revoke what it got; {_NEW_TOKEN}"
+        raise Unauthenticated("join_token_spent", f"{name} was already used, by request {ended_by}", fix)
+    if token.once_from < state.restored:
+        detail = f"{name} may have been used, as the trust state has since been restored from a backup"
+        raise Unauthenticated("join_token_spent", detail, _NEW_TOKEN)
+    return replace(token.grant, must_spend=ended_by is None)
+
+
+def _one_time_key(key: bytes) -> bytes:
+    """The first release ignores claims that it does not know. It must reject these tokens, not take them for ever."""
+    return hmac.digest(key, b"citadel one-time join token", "sha256")

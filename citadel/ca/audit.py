@@ -12,6 +12,7 @@ from citadel.pki.certificates import fingerprint, name_of
 from citadel.pki.crl import number_of
 from citadel.pki.jwt_lint import JwtIntent
 from citadel.pki.templates import NO_NAMES, LeafNames
+from citadel.trust.codec.actions import encode_action
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.revoked import revoked_leaves
 from citadel.trust.state import KeyRequest, State
@@ -68,6 +69,7 @@ def about_grant(grant: Grant) -> dict[str, object]:
         "cluster": grant.cluster,
         "pod": grant.pod,
         "node": grant.node,
+        **({"join_token": grant.join_token} if grant.join_token else {}),
     }
 
 
@@ -88,6 +90,10 @@ def audit_changes(before: State | None, state: State) -> None:
     for event in state.history:
         if event not in known:
             _audit.info("trust", step=event.text, state=state.id, generation=state.generation)
+    # A replica that starts copies them all, as none may have been running when they were stored.
+    for action in state.actions:
+        if not before or action not in before.actions:
+            _audit.info("action", **encode_action(action) | {"at": format_time(action.at)}, state=state.id)
     _audit_revocations(before, state)
     wanted = state.wanted.authority
     if before and before.wanted.authority != wanted:

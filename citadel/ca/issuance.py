@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -18,11 +18,12 @@ from citadel.ca.audit import MAX_TEXT, about_grant
 from citadel.ca.reconciler import Reconciler
 from citadel.ca.signer import sign_jwt
 from citadel.durations import format_duration, utc_now
-from citadel.errors import InvalidRequest
+from citadel.errors import CitadelError, InvalidRequest, Unavailable
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.jwt_lint import JwtIntent
 from citadel.pki.jwt_svid import check_audiences
 from citadel.pki.keys import in_hsm
+from citadel.trust.join_tokens import spent
 from citadel.trust.jwt_keys import jwt_terms
 from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State
@@ -77,6 +78,7 @@ class Issuance:
 
     async def issue(self, request: Request) -> Issued:
         """The state that judges a request signs it. If another arrives on the way, the request starts again."""
+        request.credentials = replace(request.credentials, spender=request.id)
         may_wait = may_lag = True
         while True:
             state, grant = await self._judge(request)
@@ -90,6 +92,8 @@ class Issuance:
             if may_wait and await self._reconciler.make_room(lifetime):
                 # Tokens expire and pods go during that wait too. A wait that changed nothing is not repeated.
                 may_wait = self._reconciler.current(self._clock()).state != state
+            elif grant.must_spend:
+                await self._spend(grant.join_token, request.id, lifetime)
             elif issued := await self._sign(state, request, grant, csr, lifetime):
                 return issued
             else:
@@ -125,6 +129,19 @@ class Issuance:
         check_not_denied(state.denials, grant, now)
         await self._pause()
         return state, grant
+
+    async def _spend(self, token: str, request_id: str, lifetime: timedelta) -> None:
+        """Stores the spend. The request is then judged again, by a state that says who was first."""
+        now = self._clock()
+        snapshot = self._reconciler.current(now)
+        # A replica that cannot sign must not use the token up.
+        snapshot.usable_issuer()
+        leaf_end(snapshot.state, lifetime, now)
+        try:
+            await self._reconciler.update(lambda state: spent(state, token, request_id))
+        except CitadelError as error:
+            raise Unavailable("join_token_unspent", f"the use of a one-time token cannot be stored: {error}") from None
+        await self._reconciler.next_pass()
 
     def _lifetime(self, seconds: int) -> timedelta:
         if seconds > self._max_lifetime.total_seconds():

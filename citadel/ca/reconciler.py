@@ -2,6 +2,7 @@
 writes, all in one loop. Requests see only its snapshots."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,11 +28,13 @@ from citadel.errors import CitadelError, Refusal, Unavailable
 from citadel.store.base import Conflict, Reading, Store, Stored, update
 from citadel.store.inputs import Inputs
 from citadel.store.origin import Origin
+from citadel.trust.actions import with_change_recorded
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
 from citadel.trust.crl_planner import Outlook, plan_crls
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import lost_denials
 from citadel.trust.holds import check_same_mesh, with_policy
+from citadel.trust.join_tokens import without_expired_tokens
 from citadel.trust.jwt_keys import jwt_key_need, with_jwt_key, without_ended_jwt_keys
 from citadel.trust.needs import until_met
 from citadel.trust.own_bundle import with_bundle_marked
@@ -41,7 +44,7 @@ from citadel.trust.renewal import for_upstream, with_answer_taken
 from citadel.trust.requests import waiting_for
 from citadel.trust.revocation import with_crls_rejudged
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
-from citadel.trust.state import Policy, SigningConfig, State, Unstarted
+from citadel.trust.state import Author, Policy, SigningConfig, State, Unstarted
 from citadel.trust.status import format_warning
 from citadel.trust.targets import with_moved_key
 
@@ -78,7 +81,7 @@ class Snapshot:
 
 
 class Reconciler:
-    """One replica's loop. Requests use only `current`, `make_room` and `catch_up`."""
+    """One replica's loop. Requests see it through `current`."""
 
     def __init__(
         self,
@@ -140,17 +143,18 @@ class Reconciler:
         if not short or self.problem or raise_horizon(state, requested, now) is state:
             return waited
         self._room_needed = max(self._room_needed, requested)
-        await self._next_pass()
+        await self.next_pass()
         return True
 
     async def catch_up(self) -> None:
         """Waits until the snapshot holds all that was stored before this call."""
         asked = self._clock()
-        await self._next_pass()
+        await self.next_pass()
         if self.current(self._clock()).confirmed < asked:
             raise Unavailable("state_stale", "the request may depend on a change that cannot be read", self.problem)
 
-    async def _next_pass(self) -> None:
+    async def next_pass(self) -> None:
+        """Asks for a pass, and waits a few seconds for it."""
         self._wake.set()
         with suppress(TimeoutError):
             async with asyncio.timeout(_PASS_WAIT_SECONDS):
@@ -216,10 +220,13 @@ class Reconciler:
         state = with_crls_rejudged(stored.state, now)
         state = with_policy(state, self._policy, now) if insist else state
         state = with_bundle_marked(await self._planned(self.inputs.apply(state, now, insist=insist), now))
+        if state.wanted.authority != stored.state.wanted.authority:
+            state = with_change_recorded(stored.state, state, "rotation", Author(socket.gethostname(), "replica"), now)
         # A horizon never comes down, so under a doubtful clock only a request may raise it.
         if room:
             state = raise_horizon(state, room, now)
         if not self._clock_check.doubt:
+            state = without_expired_tokens(state, now)
             state = stamped(stored.state, raise_horizon(state, state.policy.lifetime, now), now)
         if state != stored.state or not self._introduced:
             if _signed_parts(state) != _signed_parts(stored.state):

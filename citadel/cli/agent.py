@@ -159,8 +159,9 @@ def _ratio_option(flag: str, envvar: str, text: str) -> Any:
 def agent(
     ca: CaOptions,
     socket: Annotated[
-        Path, typer.Option("--socket", envvar="CITADEL_SOCKET", help="The Unix socket for SDS and the Workload API.")
-    ],
+        Path | None,
+        typer.Option("--socket", envvar="CITADEL_SOCKET", help="The Unix socket for SDS and the Workload API."),
+    ] = None,
     socket_mode: Annotated[
         int, _mode_option("--socket-mode", "CITADEL_SOCKET_MODE", "Whoever may connect gets the private key.")
     ] = _PRIVATE,
@@ -217,6 +218,8 @@ def agent(
     log_level: LogLevelOption = LogLevel.INFO,
 ) -> None:
     """Keep one workload supplied with a certificate: over SDS, over the SPIFFE Workload API, and as files."""
+    if not (socket or output_certs):
+        raise typer.BadParameter("nothing would get the certificate: give --socket, --output-certs or both")
     if on_change and not output_certs:
         raise CitadelError("--on-change runs after files are written: give --output-certs too")
     settings = AgentSettings(

@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from citadel.cli.help import Command, Group
 from citadel.errors import CitadelError
 from citadel.logs import log_to_stderr
 
@@ -30,23 +31,38 @@ COMMANDS = {
     "crl": "revoke",
     "federate": "federate",
     "names": "names",
+    "history": "history",
 }
 
 
 def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(cls=Group, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
     @app.callback()
-    def citadel() -> None:
+    def citadel(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+        ] = False,
+    ) -> None:
         """A service-mesh certificate authority that replaces the one inside istiod."""
 
     for name in names:
         command = getattr(importlib.import_module(f"citadel.cli.{COMMANDS[name]}"), name)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            app.add_typer(command, name=name, cls=Group)
+            for each in command.registered_commands:
+                each.cls = Command
         else:
-            app.command(name)(command)
+            app.command(name, cls=Command)(command)
     return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # It is slow to import.
+
+        print(f"citadel {version('citadel')}")
+        raise typer.Exit
 
 
 class _Output(io.FileIO):
@@ -71,12 +87,13 @@ def main() -> None:
     # gRPC's C core would otherwise write its own lines, which are not JSON, for each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     log_to_stderr()
-    chosen = [name for name in COMMANDS if [name] == sys.argv[1:2]]
+    words = os.environ.get("COMP_WORDS", "").split() if "_CITADEL_COMPLETE" in os.environ else sys.argv
+    chosen = [name for name in COMMANDS if [name] == words[1:2]]
     sys.stdout = _checked_stdout()
     try:
         # Closing writes the last of the output, while a failure can still change the exit status.
         with closing(sys.stdout):
-            build_app(chosen or COMMANDS)(prog_name="citadel")
+            build_app(chosen or ([] if words[1:] == ["--version"] else COMMANDS))(prog_name="citadel")
     except CitadelError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

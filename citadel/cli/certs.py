@@ -6,15 +6,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from itertools import chain, islice
+from itertools import islice
 from textwrap import indent
 from typing import Annotated, Any
 
 import typer
 
+from citadel.cli.lists import print_csv, print_table
 from citadel.cli.options import (
-    Output,
-    OutputOption,
+    ListOutput,
+    ListOutputOption,
     parse_fingerprint,
     parse_identity,
     parse_namespace,
@@ -25,15 +26,14 @@ from citadel.cli.options import (
     with_option_groups,
 )
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
-from citadel.cli.terminal import plain
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import gaps_between
-from citadel.ledger.queries import PAGE, Search, find
+from citadel.ledger.queries import Search, find
 from citadel.trust.revoked import revoked_leaves
 
-_HEADINGS = ("IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES", "REVOKED")
+_HEADINGS = ("identity", "pod", "node", "serial", "issuer", "issued", "expires", "revoked")
 
 
 def _filter(name: str, parse: Callable[[str], object], metavar: str, text: str) -> Any:
@@ -83,7 +83,7 @@ def certs(
     limit: Annotated[
         int, typer.Option("--limit", envvar="CITADEL_CERTS_LIMIT", min=1, max=10**9, help="The most to show.")
     ] = 1000,
-    output: OutputOption = Output.TEXT,
+    output: ListOutputOption = ListOutput.TEXT,
 ) -> None:
     """List the certificates that were issued and are still valid, newest first."""
     search = filters.search(expired, utc_now())
@@ -92,9 +92,11 @@ def certs(
         gaps = gaps_between(database, search.since, search.until) if search.since or search.until else []
         found = find(database, search, limit + 1)
         shown = islice(found, limit)
-        if output is Output.JSON:
-            _print_json(shown, revoked)
-        elif not _print_table(shown, revoked):
+        if output is ListOutput.JSON:
+            _print_json(_record(entry, revoked) for entry in shown)
+        elif output is ListOutput.CSV:
+            print_csv((*Entry._fields, "revoked_at"), (_record(entry, revoked) for entry in shown))
+        elif not print_table(_HEADINGS, (_cells(entry, revoked) for entry in shown)):
             print("No valid certificate matches: --all shows expired ones." if search.valid_at else "Nothing matches.")
         has_more = next(found, None) is not None
     for gap in gaps:
@@ -114,31 +116,21 @@ async def _revoked(where: StateOptions) -> dict[str, datetime]:
         return {}
 
 
-def _print_json(entries: Iterator[Entry], revoked: Mapping[str, datetime]) -> None:
+def _record(entry: Entry, revoked: Mapping[str, datetime]) -> dict[str, object]:
+    times = {"issued_at": time_of(entry.issued_at), "expires_at": time_of(entry.expires_at)}
+    return {**entry._asdict(), **times, "revoked_at": revoked.get(entry.serial)}
+
+
+def _print_json(records: Iterator[dict[str, object]]) -> None:
     """Prints one array, an entry at a time."""
     before = "[\n"
-    for entry in entries:
-        fields = {**entry._asdict(), "issued_at": time_of(entry.issued_at), "expires_at": time_of(entry.expires_at)}
-        fields["revoked_at"] = revoked.get(entry.serial)
-        print(before, indent(json.dumps(fields, indent=2, default=format_time), "  "), sep="", end="")
+    for record in records:
+        print(before, indent(json.dumps(record, indent=2, default=format_time), "  "), sep="", end="")
         before = ",\n"
     print("[]" if before == "[\n" else "\n]")
 
 
-def _print_table(entries: Iterator[Entry], revoked: Mapping[str, datetime]) -> bool:
-    """Prints each entry on one line, however narrow the terminal, and says whether there was any."""
-    rows = (_cells(entry, revoked.get(entry.serial)) for entry in entries)
-    first = [list(_HEADINGS), *islice(rows, PAGE)]
-    if len(first) == 1:
-        return False
-    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
-    for row in chain(first, rows):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-    return True
-
-
-def _cells(entry: Entry, revoked: datetime | None) -> list[str]:
+def _cells(entry: Entry, revoked: Mapping[str, datetime]) -> tuple[object, ...]:
     pod = entry.pod if entry.caller == entry.identity else f"via {entry.pod}"
-    moments = time_of(entry.issued_at), time_of(entry.expires_at), revoked
-    times = (format_time(moment) if moment else "" for moment in moments)
-    return [plain(cell).plain or "-" for cell in (entry.identity, pod, entry.node, entry.serial, entry.issuer, *times)]
+    times = time_of(entry.issued_at), time_of(entry.expires_at), revoked.get(entry.serial)
+    return entry.identity, pod, entry.node, entry.serial, entry.issuer, *times

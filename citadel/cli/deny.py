@@ -1,17 +1,20 @@
 """`citadel deny add`, `remove` and `list`."""
 
 import asyncio
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from typing import Annotated, Literal
 
 import typer
 
 from citadel.auth.deny import keys_covering
+from citadel.cli.lists import print_csv, print_table
 from citadel.cli.options import (
-    Output,
-    OutputOption,
+    ListOutput,
+    ListOutputOption,
+    ReasonOption,
     YesOption,
+    check_reason,
     parse_future,
     parse_identity,
     parse_namespace,
@@ -20,7 +23,7 @@ from citadel.cli.options import (
     with_option_groups,
 )
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
-from citadel.cli.terminal import confirm, console, plain, print_json, say, table, when
+from citadel.cli.terminal import confirm, print_json, say, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import time_of
@@ -29,7 +32,6 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.trust.denials import DenialKey, denial_key, find_denial, in_force, with_denial, without_denial
 from citadel.trust.state import Denial, State
 
-MAX_REASON = 200
 _REACH = {
     "identity": "under any trust domain, whether it asks for itself, is asked for, or asks for others",
     "namespace": "for each of its identities, and for whatever a ztunnel in it asks for",
@@ -85,7 +87,10 @@ def add(
     where: StateOptions,
     ledger: LedgerQueryOptions,
     reason: Annotated[
-        str, typer.Option("--reason", envvar="CITADEL_DENY_REASON", help="Shown in the list and in each audit line.")
+        str,
+        typer.Option(
+            "--reason", envvar="CITADEL_DENY_REASON", help="Shown in the list, the history and each audit line."
+        ),
     ] = "no reason given",
     expires: Annotated[
         datetime | None,
@@ -110,7 +115,7 @@ def add(
     if earlier := find_denial(state, key, now):
         say(f"It replaces the entry of {when(earlier.added, now)}: {earlier.reason}")
     confirm("Go on?", yes)
-    state = asyncio.run(where.update(lambda latest: with_denial(latest, denial, utc_now())))
+    state = asyncio.run(where.update("denial", reason, lambda latest: with_denial(latest, denial, utc_now())))
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
     # Only now, so that a ledger that is slow or down cannot delay the denial.
     _print_bound(state)
@@ -119,38 +124,31 @@ def add(
 
 @deny.command()
 @with_option_groups
-def remove(subject: Subject, where: StateOptions, yes: YesOption = False) -> None:
+def remove(subject: Subject, where: StateOptions, reason: ReasonOption = "", yes: YesOption = False) -> None:
     """Lift a denial."""
     kind, value = subject.chosen()
     key = denial_key(kind, value)
     without_denial(asyncio.run(where.load()), key, utc_now())  # a mistyped name is refused before the question
     say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
     confirm("Go on?", yes)
-    asyncio.run(where.update(lambda latest: without_denial(latest, key, utc_now())))
+    asyncio.run(where.update("denial", reason, lambda latest: without_denial(latest, key, utc_now())))
     say("Stored. Running replicas follow within 5 seconds.", "green")
 
 
 @deny.command("list")
 @with_option_groups
-def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
+def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show the denials in force."""
     state, now = asyncio.run(where.load()), utc_now()
     denials = in_force(state.denials, now)
-    if output is Output.JSON:
+    if output is ListOutput.JSON:
         print_json([asdict(denial) for denial in denials])
-    elif not denials:
-        say("Nothing is denied.")
+    elif output is ListOutput.CSV:
+        print_csv([field.name for field in fields(Denial)], map(asdict, denials))
     else:
-        rows = table("KIND", "NAME", "ADDED", "EXPIRES", "REASON")
-        for denial in denials:
-            expires = when(denial.expires, now) if denial.expires else "never"
-            rows.add_row(*map(plain, (denial.kind, denial.value, when(denial.added, now), expires, denial.reason)))
-        console.print(rows)
-
-
-def check_reason(reason: str) -> None:
-    if len(reason) > MAX_REASON or not reason.isprintable():
-        raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
+        rows = ((each.value, each.kind, each.added, each.expires or "never", each.reason) for each in denials)
+        if not print_table(("name", "kind", "added", "expires", "reason"), rows):
+            say("Nothing is denied.")
 
 
 def _print_bound(state: State) -> None:

@@ -8,7 +8,16 @@ from typing import Annotated
 import typer
 
 from citadel.addresses import check_https_url
-from citadel.cli.options import Output, OutputOption, YesOption, parsed_by, plain_option, with_option_groups
+from citadel.cli.lists import print_csv
+from citadel.cli.options import (
+    ListOutput,
+    ListOutputOption,
+    ReasonOption,
+    YesOption,
+    parsed_by,
+    plain_option,
+    with_option_groups,
+)
 from citadel.cli.root_report import describe_partner, print_certificates
 from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import confirm, print_json, say
@@ -24,6 +33,8 @@ from citadel.trust.partners import shared_roots, with_partner, without_partner
 from citadel.trust.report import partner_json
 from citadel.trust.state import Partner
 from citadel.trust.status import format_warning
+
+_CSV_FIELDS = ("trust_domain", "profile", "url", "endpoint_id", "sequence", "polled", "refreshed", "problem")
 
 federate = typer.Typer(no_args_is_help=True, help="Trust a partner's trust domain, for its own identities only.")
 
@@ -66,6 +77,7 @@ def add(
             "--web-roots", "CITADEL_PARTNER_WEB_ROOTS", "Check the endpoint's host name under these, not the system's."
         ),
     ] = None,
+    reason: ReasonOption = "",
     yes: YesOption = False,
 ) -> None:
     """Add a partner, or change how it is followed."""
@@ -92,27 +104,30 @@ def add(
     for warning in (*shared, *format_warning(state, changed)):
         say(f"Warning: {warning}", "bold red")
     confirm("Go on?", yes)
-    asyncio.run(where.update(lambda latest: with_partner(latest, partner, utc_now())))
+    asyncio.run(where.update("partner", reason, lambda latest: with_partner(latest, partner, utc_now())))
     say("Stored." + (" `citadel federate list` shows how the first poll went." if url else ""), "green")
 
 
 @federate.command()
 @with_option_groups
-def remove(domain: DomainArgument, where: StateOptions, yes: YesOption = False) -> None:
+def remove(domain: DomainArgument, where: StateOptions, reason: ReasonOption = "", yes: YesOption = False) -> None:
     """Stop trusting a partner."""
     without_partner(asyncio.run(where.load()), domain, utc_now())  # a mistyped name is refused before the question
     say(f"Agents will refuse the SVIDs of {domain} within seconds. Open connections stay.", "bold")
     confirm("Go on?", yes)
-    asyncio.run(where.update(lambda latest: without_partner(latest, domain, utc_now())))
+    asyncio.run(where.update("partner", reason, lambda latest: without_partner(latest, domain, utc_now())))
     say("Stored.", "green")
 
 
 @federate.command("list")
 @with_option_groups
-def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
+def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each partner, and when its bundle was last refreshed."""
     partners, now = asyncio.run(where.load()).partners, utc_now()
-    if output is Output.JSON:
+    if output is ListOutput.CSV:
+        print_csv(_CSV_FIELDS, map(partner_json, partners))
+        return
+    if output is ListOutput.JSON:
         print_json([partner_json(partner) for partner in partners])
         return
     if not partners:

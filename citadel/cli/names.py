@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from citadel.cli.options import Output, OutputOption, YesOption, parsed_by, with_option_groups
+from citadel.cli.lists import print_csv, print_table
+from citadel.cli.options import ListOutput, ListOutputOption, ReasonOption, YesOption, parsed_by, with_option_groups
 from citadel.cli.state_options import StateOptions
-from citadel.cli.terminal import confirm, console, plain, print_json, say, table
+from citadel.cli.terminal import confirm, print_json, say
 from citadel.durations import utc_now
 from citadel.pki.templates import parse_dns_name
 from citadel.trust.vm_names import without_vm_name
@@ -17,18 +18,16 @@ names = typer.Typer(no_args_is_help=True, help="See and take back the DNS names 
 
 @names.command("list")
 @with_option_groups
-def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
+def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each name, and the identity that it is given to."""
     given = sorted(asyncio.run(where.load()).vm_names.items())
-    if output is Output.JSON:
-        print_json([{"name": name, "account": owner} for name, owner in given])
-    elif not given:
+    records = [{"name": name, "account": owner} for name, owner in given]
+    if output is ListOutput.JSON:
+        print_json(records)
+    elif output is ListOutput.CSV:
+        print_csv(("name", "account"), records)
+    elif not print_table(("name", "account"), given):
         say("No name is given to a VM.")
-    else:
-        rows = table("NAME", "ACCOUNT")
-        for row in given:
-            rows.add_row(*map(plain, row))
-        console.print(rows)
 
 
 @names.command()
@@ -36,6 +35,7 @@ def show(where: StateOptions, output: OutputOption = Output.TEXT) -> None:
 def remove(
     name: Annotated[str, typer.Argument(metavar="NAME", parser=parsed_by(parse_dns_name), help="The DNS name.")],
     where: StateOptions,
+    reason: ReasonOption = "",
     yes: YesOption = False,
 ) -> None:
     """Leave a name out of new certificates, so that it can be given to another identity."""
@@ -44,5 +44,5 @@ def remove(
     say(f"{state.vm_names[name]} will no longer get the name {name}.", "bold")
     say("Certificates that have it keep it until they end. `citadel revoke` takes them back sooner.")
     confirm("Go on?", yes)
-    asyncio.run(where.update(lambda latest: without_vm_name(latest, name, utc_now())))
+    asyncio.run(where.update("name", reason, lambda latest: without_vm_name(latest, name, utc_now())))
     say("Stored.", "green")

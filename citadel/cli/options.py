@@ -22,6 +22,7 @@ from citadel.pki.spiffe import SpiffeId, check_trust_domain
 if TYPE_CHECKING:
     from citadel.kube.client import Api
 
+MAX_REASON = 200
 _Value = TypeVar("_Value")
 
 
@@ -86,7 +87,19 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         [item.replace(kind=item.KEYWORD_ONLY) for item in flat]
     )
     flat_command.__annotations__ = {item.name: item.annotation for item in flat}
+    # Help heads each group's flags with the first line of the group's docstring.
+    flat_command.headings = {  # type: ignore[attr-defined]
+        field: group.__doc__.partition("\n")[0].removesuffix(".")
+        for name, group in groups.items()
+        for field in members[name]
+    }
     return flat_command
+
+
+def check_reason(reason: str) -> str:
+    if len(reason) > MAX_REASON or not reason.isprintable():
+        raise CitadelError(f"--reason takes one line of at most {MAX_REASON} characters: shorten it")
+    return reason
 
 
 class Output(StrEnum):
@@ -94,6 +107,14 @@ class Output(StrEnum):
 
     TEXT = "text"
     JSON = "json"
+
+
+class ListOutput(StrEnum):
+    """The forms that a list can take."""
+
+    TEXT = "text"
+    JSON = "json"
+    CSV = "csv"
 
 
 class LogLevel(StrEnum):
@@ -106,6 +127,20 @@ class LogLevel(StrEnum):
 
 
 OutputOption = Annotated[Output, typer.Option("--output", "-o", envvar="CITADEL_OUTPUT", help="The report's form.")]
+ListOutputOption = Annotated[
+    ListOutput, typer.Option("--output", "-o", envvar="CITADEL_OUTPUT", help="The list's form.")
+]
+ReasonOption = Annotated[
+    str,
+    typer.Option(
+        "--reason",
+        envvar="CITADEL_REASON",
+        parser=parsed_by(check_reason),
+        metavar="TEXT",
+        show_default=False,
+        help="Why, for `citadel history`.",
+    ),
+]
 LogLevelOption = Annotated[LogLevel, typer.Option("--log-level", envvar="CITADEL_LOG_LEVEL", help="The least to log.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", envvar="CITADEL_YES", help="Do not ask first.")]
 TrustDomainOption = Annotated[
@@ -196,5 +231,5 @@ def _time_or_duration(text: str) -> datetime | timedelta:
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     except (CitadelError, ValueError, OverflowError):
         raise CitadelError(
-            f"{text[:300]!r} is neither a time nor a duration: write it like 2030-01-31T14:00:00Z, 90m or 48h"
+            f"{text[:300]!r} is neither a time nor a duration: write it like 2030-01-31T14:00:00Z, 90m or 7d"
         ) from None

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from citadel.cli.deny import check_reason
 from citadel.cli.options import (
     YesOption,
+    check_reason,
     parse_identity,
     parse_namespace,
     parse_node,
@@ -55,7 +55,7 @@ class Request:
     serial: Annotated[str | None, _option("serial", "One certificate.", parse_serial, "HEX")] = None
     namespace: Annotated[str | None, _option("namespace", "Every identity in it.", parse_namespace, "NAME")] = None
     node: Annotated[str | None, _option("node", "What its pods and its ztunnel were given.", parse_node, "NAME")] = None
-    reason: Annotated[str, _option("reason", "Shown in the timeline, the audit log and the deny list.")] = (
+    reason: Annotated[str, _option("reason", "Shown in the history, the audit log and the deny list.")] = (
         "no reason given"
     )
     no_deny: Annotated[bool, _option("no-deny", "Let the name have new certificates.")] = False
@@ -106,7 +106,7 @@ def revoke(request: Request, where: StateOptions, ledger: LedgerQueryOptions, ye
         say("This was a dry run: nothing was changed.")
         return
     confirm("Go on?", yes)
-    asyncio.run(_store(where, change))
+    asyncio.run(_store(where, request.reason, change))
 
 
 @dataclass(frozen=True)
@@ -208,9 +208,9 @@ def _switching(request: Request, state: State, now: datetime) -> _Change:
     return lambda latest, _: latest
 
 
-async def _store(where: StateOptions, change: _Change) -> None:
+async def _store(where: StateOptions, reason: str, change: _Change) -> None:
     """Stores the change, and then reports what replicas have made of it."""
-    async with where.open() as (store, _):
+    async with where.open_for("revocation", reason) as (store, _):
         state = await update(store, lambda latest: change(latest, utc_now()))
         say("Stored.", "green")
         deadline = time.monotonic() + _SIGNING_SECONDS

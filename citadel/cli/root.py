@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from citadel.cli import root_change, root_csr, root_rotate
-from citadel.cli.options import Output, OutputOption, YesOption, with_option_groups
+from citadel.cli.options import Output, OutputOption, ReasonOption, YesOption, with_option_groups
 from citadel.cli.root_report import print_status, print_status_json
 from citadel.cli.state_options import (
     IstioNamespaceOption,
@@ -91,12 +91,13 @@ for command in (root_csr.csr, root_rotate.rotate, root_change.abort, root_change
 def export(
     where: StateOptions,
     to: Annotated[Any, location_option("--to", "CITADEL_EXPORT_TO", "FILES", "Where to write. It must not exist yet.")],
+    reason: ReasonOption = "",
     yes: YesOption = False,
 ) -> None:
     """Write the signer and its key in Istio's `cacerts` layout, for istiod or another cluster."""
 
     async def main() -> None:
-        async with where.open() as (store, api):
+        async with where.open_for("export", reason) as (store, api):
             files = open_files(to, api)
             state = hold_for_export(await load(store), utc_now())
             if await files.read():
@@ -118,12 +119,16 @@ def backup(
         Path | None,
         typer.Option("--to", envvar="CITADEL_BACKUP_TO", help="A new file. The default is standard output."),
     ] = None,
+    reason: ReasonOption = "",
 ) -> None:
     """Write the whole trust state, private keys included."""
     if to is None and sys.stdout.isatty():
         raise CitadelError("a backup holds private keys, so it is not shown: pass --to FILE, or redirect the output")
     if to and exists(to):
         raise CitadelError(f"{to} exists, and may hold the only copy of a key: choose a new name")
+    if not isinstance(asyncio.run(where.load_document()), Unstarted):
+        what = f"The trust state and its keys were copied to {to or 'standard output'}"
+        asyncio.run(where.record("backup", what, reason))
     document = encode(asyncio.run(where.load_document()))
     if to:
         write_file(to, document)
@@ -143,6 +148,7 @@ def restore(
     ] = False,
     istio_namespace: IstioNamespaceOption = "istio-system",
     root_configmap: RootConfigMapOption = "istio-ca-root-cert",
+    reason: ReasonOption = "",
     yes: YesOption = False,
 ) -> None:
     """Put a backup where there is no state."""
@@ -152,7 +158,7 @@ def restore(
     copy = decode(data, str(source or "the input"), "use another backup")
 
     async def main() -> None:
-        async with where.open() as (store, api):
+        async with where.open_for("restore", reason) as (store, api):
             if isinstance(copy, Unstarted):
                 await check_vacant(store)
                 say(f"This backup is of a CA that had not started: {waiting_for(copy)}")

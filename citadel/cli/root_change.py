@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
-from citadel.cli.options import YesOption, with_option_groups
+from citadel.cli.options import ReasonOption, YesOption, with_option_groups
 from citadel.cli.root_report import print_plan
 from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import confirm, console, plain, say, when
@@ -19,7 +19,7 @@ from citadel.store.base import Store, load, update
 from citadel.trust import clock, holds, status, targets
 from citadel.trust.planner import describe
 from citadel.trust.requests import waiting_for
-from citadel.trust.state import State
+from citadel.trust.state import ActionKind, State
 
 Change = Callable[[State, datetime], State]
 
@@ -34,11 +34,12 @@ class Procedure:
     wait: Annotated[
         bool, typer.Option("--wait", envvar="CITADEL_WAIT", help="Show progress until the last step is taken.")
     ] = False
+    reason: ReasonOption = ""
     yes: YesOption = False
 
-    def run(self, where: StateOptions, change: Change, preface: Callable[[State], str]) -> None:
+    def run(self, where: StateOptions, kind: ActionKind, change: Change, preface: Callable[[State], str]) -> None:
         async def main() -> None:
-            async with where.open() as (store, _):
+            async with where.open_for(kind, self.reason) as (store, _):
                 state = await load(store)
                 if self.agreed(state, change(state, utc_now()), preface(state)):
                     await self.carry_out(store, state, change)
@@ -60,7 +61,7 @@ class Procedure:
 
     async def carry_out(self, store: Store, shown: State, change: Change) -> None:
         def intentions(state: State) -> object:
-            return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held][:1]
+            return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held]
 
         def as_agreed(state: State) -> State:
             if intentions(state) != intentions(shown):
@@ -120,24 +121,29 @@ async def _follow(store: Store, state: State) -> None:
 @with_option_groups
 def abort(where: StateOptions, procedure: Procedure) -> None:
     """Go back to the previous signer, as safely as it was left."""
-    procedure.run(where, targets.abort, lambda state: "")
+    procedure.run(where, "rotation", targets.abort, lambda state: "")
 
 
 @with_option_groups
-def release(where: StateOptions, procedure: Procedure) -> None:
+def release(
+    where: StateOptions,
+    procedure: Procedure,
+    every: Annotated[
+        bool, typer.Option("--all", envvar="CITADEL_RELEASE_ALL", help="Release every epoch that is held now.")
+    ] = False,
+) -> None:
     """Declare that no other CA still signs as in the oldest held epoch."""
 
     def preface(state: State) -> str:
-        epoch = holds.oldest_held(state, utc_now())
-        assert epoch, "releasing has been tried already"
-        return (
-            f"{describe(epoch)}\n"
+        held = [describe(epoch) for epoch in state.live(utc_now()) if epoch.held]
+        return "\n".join(held if every else held[:1]) + (
+            "\n"
             "Go on only if istiod's CA, and every cluster that shares this root, has stopped signing that way.\n"
             "Leaves that this state does not know of are then given one default lifetime. If any was issued for\n"
             "longer, by them or before a restore, wait out the difference first.\n"
         )
 
-    procedure.run(where, holds.release, preface)
+    procedure.run(where, "release", holds.release_all if every else holds.release, preface)
 
 
 @with_option_groups
@@ -150,4 +156,4 @@ def confirm_clock(where: StateOptions, procedure: Procedure) -> None:
             "Replicas whose clocks agree will then drop every key and root whose leaves have ended by that time.\n"
         )
 
-    procedure.run(where, clock.confirm_clock, preface)
+    procedure.run(where, "clock", clock.confirm_clock, preface)

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.ca import signer
-from citadel.cli.options import YesOption, parsed_by, plain_option, with_option_groups
+from citadel.cli.options import ReasonOption, YesOption, parsed_by, plain_option, with_option_groups
 from citadel.cli.root_change import Procedure
 from citadel.cli.state_options import (
     IstioNamespaceOption,
@@ -98,12 +98,13 @@ def csr(
     withdraw: Annotated[
         bool, plain_option("--withdraw", "CITADEL_WITHDRAW", "Drop the pending request and its key, and make no other.")
     ] = False,
+    reason: ReasonOption = "",
     yes: YesOption = False,
 ) -> None:
     """Print a CSR for an intermediate, whose key never leaves the state or the HSM."""
 
     async def main() -> None:
-        async with where.open() as (store, _):
+        async with where.open_for("rotation", reason) as (store, _):
             await (_withdraw(store, yes) if withdraw else _print_request(store, options))
 
     asyncio.run(main())

@@ -207,7 +207,7 @@ def rotate(where: StateOptions, options: RotateOptions, first: FirstSignerOption
     """Move to a new root or intermediate, with no failed handshake."""
 
     async def main() -> None:
-        async with where.open() as (store, api):
+        async with where.open_for("rotation", procedure.reason) as (store, api):
             document = await load_document(store)
             if isinstance(document, Unstarted) and options.signed:
                 requests.check_no_upstream(document, "--signed")

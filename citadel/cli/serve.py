@@ -22,6 +22,7 @@ from citadel.cli.options import (
     duration_default,
     duration_option,
     output_option,
+    plain_option,
     with_option_groups,
 )
 from citadel.cli.server_options import (
@@ -132,6 +133,7 @@ Citadel is running. Ctrl-C stops it.
   Socket     {socket}  (Envoy SDS and the SPIFFE Workload API)
   CA         {address}
   Metrics    http://{monitoring}/metrics
+  Log        {log}
 
 Try, in another terminal{activate}:
 
@@ -155,17 +157,21 @@ def dev(
     ttl: Annotated[
         timedelta, duration_option("--ttl", envvar="SECRET_TTL", help="A leaf's life. Try 1m to watch rotations.")
     ] = duration_default("24h"),
-    log_level: LogLevelOption = LogLevel.INFO,
+    log_level: Annotated[
+        LogLevel | None,
+        plain_option("--log-level", "CITADEL_LOG_LEVEL", "Show the log, from this level up, and keep no file of it."),
+    ] = None,
 ) -> None:
     """Run a CA and one agent, with no cluster."""
     if not timedelta(seconds=2) <= ttl <= timedelta(days=90):
-        raise CitadelError("--ttl is out of range: set it between 2s and 2160h")
+        raise CitadelError("--ttl is out of range: set it between 2s and 90d")
     # One machine has one clock and no kubelet, so a rotation need not wait long for either.
     policy = Policy(lifetime=ttl, margin=min(Policy().margin, ttl / 10))
     server = ServerSettings(
         folder / "state", ports.listen, ports.monitoring, hostnames=(ports.listen.host,), policy=policy
     )
     token_file, socket = folder / "token", folder / "agent.sock"
+    log_file = None if log_level else folder / "citadel.log"
     activate = "" if shutil.which("citadel") else f", after `. {shlex.quote(str(Path(sys.prefix, 'bin/activate')))}`"
 
     async def main() -> None:
@@ -184,14 +190,19 @@ def dev(
             async with running_agent(settings) as agent:
                 facts = {"identity": await agent.first_identity(), "address": ca.address, "monitoring": ca.monitoring}
                 welcome = _WELCOME.format(
-                    socket=socket, folder=shlex.quote(str(folder)), activate=activate, ttl=format_duration(ttl), **facts
+                    socket=socket,
+                    log=log_file or "standard error",
+                    folder=shlex.quote(str(folder)),
+                    activate=activate,
+                    ttl=format_duration(ttl),
+                    **facts,
                 )
                 # Standard output is often the log's own pipe, and may be as stuck.
                 LogBuffer(sys.stdout.fileno()).write(os.fsencode(f"{welcome}\n"))
                 await asyncio.Event().wait()
 
     make_folder(folder)
-    configure_logs(log_level)
+    configure_logs(log_level or LogLevel.INFO, log_file)
     run_until_signalled(main())
 
 

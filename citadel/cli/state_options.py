@@ -1,5 +1,6 @@
 """The flags that say where the trust state, CA files, keys and the ledger are."""
 
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from citadel.cli.options import ClusterOptions, parsed_by
+from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.keys.hsm_uri import HsmUri
 from citadel.ledger.database import Database, NoLedger
@@ -16,7 +18,9 @@ from citadel.ledger.location import connector, locate, parse_choice
 from citadel.pki.keys import KeyType
 from citadel.store.base import Store, load, load_document, update
 from citadel.store.locations import Location, open_store, parse_location
-from citadel.trust.state import State, Unstarted
+from citadel.store.recording import RecordingStore, find_author
+from citadel.trust.actions import with_action
+from citadel.trust.state import ActionKind, State, Unstarted
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -63,9 +67,24 @@ class StateOptions(ClusterOptions):
         async with self.open() as (store, _):
             return await load(store)
 
-    async def update(self, change: Callable[[State], State]) -> State:
-        async with self.open() as (store, _):
+    @asynccontextmanager
+    async def open_for(self, kind: ActionKind, reason: str) -> AsyncIterator[tuple[Store, "Api | None"]]:
+        """Like `open`, for a command that writes. Each write is recorded for `citadel history`."""
+        async with self.open() as (store, api):
+            yield RecordingStore(store, kind, await find_author(self.location, api, reason)), api
+
+    async def update(self, kind: ActionKind, reason: str, change: Callable[[State], State]) -> State:
+        async with self.open_for(kind, reason) as (store, _):
             return await update(store, change)
+
+    async def record(self, kind: ActionKind, what: str, reason: str) -> None:
+        """Records an action that needs only read access. Without more, it is still done."""
+        try:
+            async with self.open() as (store, api):
+                author = await find_author(self.location, api, reason)
+                await update(store, lambda state: with_action(state, kind, what, author, utc_now()))
+        except CitadelError as error:
+            print(f"warning: this {kind} will not be in `citadel history`: {error}", file=sys.stderr)
 
     async def load_document(self) -> State | Unstarted:
         async with self.open() as (store, _):

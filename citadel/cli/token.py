@@ -2,31 +2,45 @@
 
 import asyncio
 import sys
+from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated
 
 import typer
 
-from citadel.auth.join import mint_join_token
+from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.naming import is_reserved, stored_hosts
 from citadel.auth.settings import parse_list
-from citadel.cli.options import duration_default, duration_option, plain_option, with_option_groups
+from citadel.cli.options import (
+    ReasonOption,
+    YesOption,
+    duration_default,
+    duration_option,
+    plain_option,
+    with_option_groups,
+)
 from citadel.cli.state_options import IstioNamespaceOption, StateOptions
-from citadel.durations import utc_now
+from citadel.cli.terminal import confirm, say
+from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import parse_dns_name
-from citadel.trust.state import State
+from citadel.text import decode_text
+from citadel.trust.join_tokens import WITHDRAWN, expiry_of, withdrawn
+from citadel.trust.state import JOIN_TOKEN_ID, State
 from citadel.trust.status import format_warning
 from citadel.trust.vm_names import with_vm_names
 
 _MAX_NAMES = 16
+_MAX_TOKEN_BYTES = 64 << 10
 
 
 @with_option_groups
 def token(
-    account: Annotated[str, typer.Argument(metavar="NAMESPACE/ACCOUNT", help="The identity that the token proves.")],
     where: StateOptions,
+    account: Annotated[
+        str | None, typer.Argument(metavar="NAMESPACE/ACCOUNT", help="The identity that the token proves.")
+    ] = None,
     ttl: Annotated[
         timedelta, duration_option("--ttl", envvar="CITADEL_TOKEN_TTL", help="How long the token can be used.")
     ] = duration_default("1h"),
@@ -39,9 +53,27 @@ def token(
             "NAME",
         ),
     ] = None,
+    once: Annotated[
+        bool, plain_option("--once", "CITADEL_TOKEN_ONCE", "Make it good for one certificate, across all replicas.")
+    ] = False,
+    withdraw: Annotated[
+        str | None,
+        plain_option(
+            "--withdraw",
+            "CITADEL_TOKEN_WITHDRAW",
+            "Make none, but end the token with this ID. With -, read the token itself from standard input.",
+            "ID",
+        ),
+    ] = None,
     istio_namespace: IstioNamespaceOption = "istio-system",
+    reason: ReasonOption = "",
+    yes: YesOption = False,
 ) -> None:
-    """Print a join token for a workload outside Kubernetes."""
+    """Print a join token for a workload outside Kubernetes, or withdraw one."""
+    if withdraw is not None and not (account or once or dns_name):
+        return _withdraw(where, withdraw, reason, yes)
+    if account is None or withdraw is not None:
+        raise typer.BadParameter("give one: NAMESPACE/ACCOUNT for a new token, or --withdraw ID alone")
     if account.count("/") != 1:
         raise CitadelError(f"{account!r} is not NAMESPACE/ACCOUNT: write it like default/web")
     if ttl < timedelta(seconds=1):
@@ -50,11 +82,46 @@ def token(
     identity = SpiffeId(state.policy.trust_domain, *account.split("/"))
     names = tuple(dict.fromkeys(map(parse_dns_name, parse_list(",".join(dns_name or ())))))
     if names:
-        state = _give_names(where, state, account, names, istio_namespace)
-    print(mint_join_token(state.join_key, identity, ttl, utc_now(), names))
+        state = _give_names(where, state, account, names, istio_namespace, reason)
+    now = utc_now()
+    text = mint_join_token(state.join_key, identity, ttl, now, names, state.generation if once else None)
+    made = verify_join_token(state.join_key, text, identity.trust_domain, now).id
+    about = f"{'One-time join' if once else 'Join'} token {made} for {account}, until {format_time(expiry_of(made))}"
+    asyncio.run(where.record("token", about, reason))
+    for warning in format_warning(state, replace(state, ended_tokens={made: WITHDRAWN})) if once else ():
+        print(f"warning: once the token is used, {warning}", file=sys.stderr)
+    if sys.stderr and sys.stderr.isatty():  # Scripts may read both outputs as one.
+        print(about, file=sys.stderr)
+    return print(text)
 
 
-def _give_names(where: StateOptions, state: State, owner: str, names: tuple[str, ...], istio_namespace: str) -> State:
+def _withdraw(where: StateOptions, given: str, reason: str, yes: bool) -> None:
+    state, now, name = asyncio.run(where.load()), utc_now(), given.strip().lower()
+    if name == "-":
+        text = decode_text(sys.stdin.buffer.read(_MAX_TOKEN_BYTES)).strip()
+        shown = verify_join_token(state.join_key, text, state.policy.trust_domain, now)
+        name, about = shown.id, f"It is for {shown.grant.identity}."
+    elif JOIN_TOKEN_ID.fullmatch(name):
+        unknown = "The latest actions do not show this ID, so check that it is copied right."
+        about = next((f"{each.what}." for each in state.actions if f"token {name} for" in each.what), unknown)
+    else:  # What was given is not quoted, as it may be the token.
+        raise CitadelError(
+            "--withdraw takes an ID from `citadel history --kind token`, or - to read the token from standard input"
+        )
+    changed = withdrawn(state, name, now)
+    say(f"The join token {name} will be refused.", "bold")
+    say(about)
+    say("Certificates that it has already been given stay valid, and can renew: `citadel revoke` takes them back.")
+    for warning in format_warning(state, changed):
+        say(f"Warning: {warning}", "bold red")
+    confirm("Go on?", yes)
+    asyncio.run(where.update("token", reason, lambda latest: withdrawn(latest, name, utc_now())))
+    say("Stored. Running replicas refuse it within 5 seconds.", "green")
+
+
+def _give_names(
+    where: StateOptions, state: State, owner: str, names: tuple[str, ...], istio_namespace: str, reason: str
+) -> State:
     if len(names) > _MAX_NAMES:
         raise CitadelError(f"a token carries at most {_MAX_NAMES} names: give fewer")
     for name in names:
@@ -62,7 +129,7 @@ def _give_names(where: StateOptions, state: State, owner: str, names: tuple[str,
             raise CitadelError(
                 f"{name} is reserved, as its holder could pose as the CA or a server like it: use another"
             )
-    changed = asyncio.run(where.update(lambda latest: with_vm_names(latest, owner, names, utc_now())))
+    changed = asyncio.run(where.update("name", reason, lambda latest: with_vm_names(latest, owner, names, utc_now())))
     for warning in format_warning(state, changed):
         print(f"warning: {warning}", file=sys.stderr)
     return changed

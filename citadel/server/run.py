@@ -31,6 +31,7 @@ from citadel.pki.keys import in_hsm
 from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
 from citadel.server.feed import Feed
+from citadel.server.history import copy_history
 from citadel.server.listener import listening
 from citadel.server.lookups import Lookups
 from citadel.server.metrics import JwtMetrics, RequestMetrics, TrustMetrics
@@ -173,8 +174,9 @@ async def running_ca(
             reconciler.current(utc_now())
         await enter(background(reconciler.run(), _keep_up(reconciler, own, checks, unready)))
         await own.first()
-        lookups = Lookups(reconciler, locate(settings.ledger.choice, settings.state), settings.auth.max_staleness)
-        await enter(background(lookups.run(), follow_partners(reconciler)))
+        ledger = locate(settings.ledger.choice, settings.state)
+        lookups = Lookups(reconciler, ledger, settings.auth.max_staleness)
+        await enter(background(lookups.run(), copy_history(reconciler, ledger), follow_partners(reconciler)))
         if settings.endpoint:
             from citadel.server.bundle_endpoint import running_endpoint
 

@@ -22,6 +22,13 @@ def release(state: State, now: datetime) -> State:
     return state.with_epoch(released).noting(now, f"Epoch {epoch.number} is released")
 
 
+def release_all(state: State, now: datetime) -> State:
+    state = release(state, now)
+    while oldest_held(state, now):
+        state = release(state, now)
+    return state
+
+
 def hold_all(state: State, now: datetime, cause: str) -> State:
     """Holds every epoch of a recovered state, since nobody knows what was issued after this copy was made."""
     return replace(state, epochs=tuple(replace(epoch, held=True) for epoch in state.epochs)).noting(now, cause)

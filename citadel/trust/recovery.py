@@ -4,9 +4,11 @@ from dataclasses import replace
 from datetime import datetime
 
 from citadel.pki.pem import read_certificates
+from citadel.trust.actions import with_lost_actions
 from citadel.trust.adoption import Published
 from citadel.trust.denials import has_moved_past, with_lost_denials
 from citadel.trust.holds import hold_all
+from citadel.trust.join_tokens import with_lost_endings
 from citadel.trust.planner import without_unused_keys
 from citadel.trust.revocation import with_crls_rejudged
 from citadel.trust.revoked import with_lost_revocations, withdrawn
@@ -19,10 +21,13 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
         recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
         if stored:
             recovered = with_lost_revocations(with_lost_denials(recovered, stored, now), stored, now)
+            recovered = with_lost_actions(with_lost_endings(recovered, stored, now), stored)
     else:
         recovered = stored if has_moved_past(stored, known) else with_lost_denials(stored, known, now)
-        if (recovered := with_lost_revocations(recovered, known, now)) is stored:
+        recovered = with_lost_endings(with_lost_revocations(recovered, known, now), known, now)
+        if recovered is stored:
             return None
+        recovered = with_lost_actions(recovered, known)
     generation = max(known.generation, stored.generation if stored else 0) + 1
     return replace(recovered, generation=generation, bundle_mark=None)
 
@@ -45,4 +50,4 @@ def restored_state(backup: State, published: Published, now: datetime) -> State:
     generation = max(backup.generation + 1, int(now.timestamp() * 1000))
     # Signers that the backup does not know of may have leaves in use, and its CRLs would have those refused.
     state = hold_all(withdrawn(state, now), now, "Restored from a backup")
-    return replace(state, generation=generation, bundle_mark=None)
+    return replace(state, generation=generation, restored=generation, bundle_mark=None)

@@ -1,5 +1,6 @@
 """The trust state: the target that the operator wants, and every epoch whose leaves may still be in use."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -15,6 +16,7 @@ from citadel.pki.paths import Certificates
 
 MAX_HISTORY = 20
 JOIN_KEY_BYTES = 32
+JOIN_TOKEN_ID = re.compile(r"[0-9a-f]{8,9}-[0-9a-f]{12}")
 DEFAULT_REFRESH_HINT = timedelta(minutes=5)
 # The federation standard advises publishing a key for three to five refresh periods before it is used.
 _POLLS_AWAITED = 5
@@ -165,10 +167,37 @@ class Epoch:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One line of the history."""
+    """One line of the timeline."""
 
     at: datetime
     text: str
+
+
+ActionKind: TypeAlias = Literal[
+    "rotation", "release", "denial", "revocation", "export", "backup", "restore", "token", "partner", "name", "clock"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Author:
+    """Who acts, and why. The writer states this itself, so whoever can write the state can also forge it."""
+
+    actor: str
+    source: Literal["kubernetes", "login", "replica"]
+    """Where the name came from: the API server, the operator's machine, or a replica's own host name."""
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """One entry of `citadel history`."""
+
+    number: int
+    """Counts up from 1, so that a reader can tell what it lacks."""
+    at: datetime
+    kind: ActionKind
+    what: str
+    author: Author
 
 
 @dataclass(frozen=True, slots=True)
@@ -377,6 +406,12 @@ class State:
     vm_names: Mapping[str, str] = field(default_factory=dict)
     """The NAMESPACE/ACCOUNT that each DNS name is given to."""
     bundle_mark: BundleMark | None = None
+    actions: tuple[Action, ...] = ()
+    """The latest ones, oldest first."""
+    ended_tokens: Mapping[str, str] = field(default_factory=dict)
+    """For each join token that has ended early, by its ID: the request that spent it, or nothing if it is withdrawn."""
+    restored: int = 0
+    """The generation at which the state last came back from a backup, which knows nothing of later spends."""
 
     @property
     def newest(self) -> Epoch:

@@ -20,6 +20,7 @@ from citadel.pki.crl import crls_pem
 from citadel.pki.keys import KeyType, UnsupportedKey
 from citadel.pki.pem import BadFile, parse_certificates, parse_crls
 from citadel.pki.spiffe import InvalidIdentity, check_trust_domain
+from citadel.trust.codec.actions import decode_action, encode_action
 from citadel.trust.codec.federation import (
     decode_bundle_mark,
     decode_jwt_key,
@@ -52,6 +53,7 @@ from citadel.trust.codec.values import (
 )
 from citadel.trust.state import (
     JOIN_KEY_BYTES,
+    JOIN_TOKEN_ID,
     Denial,
     Event,
     Offer,
@@ -63,7 +65,7 @@ from citadel.trust.state import (
 FORMAT = 2
 """The latest format that this release reads."""
 MAX_BYTES = 16 << 20
-_ROOM = (1024 - 256 - 64) * 1024  # a Secret, less a full deny list and the history
+_ROOM = (1024 - 256 - 64) * 1024  # a Secret, less a full deny list, the timeline and the actions
 _CRL_ENTRY_BYTES, _EMPTY_CRL_BYTES = 55, 2048
 _DAMAGE = (
     *UNREADABLE,
@@ -170,7 +172,7 @@ def check_room(state: State) -> State:
         *state.newest.config.bundle,
         *state.extra_roots,
     )
-    bare = replace(state, denials=(), revocations=state.revocations and replace(state.revocations, crls=()))
+    bare = replace(state, denials=(), actions=(), revocations=state.revocations and replace(state.revocations, crls=()))
     if len(encode(bare)) + _own_crl_bytes(state) + 3 * len(certificates_pem(roots)) > _ROOM:
         raise CitadelError("the trust state would outgrow its limit of 1 MiB: supply fewer roots, or shorter CRLs")
     return state
@@ -271,6 +273,12 @@ def _decode_denial(denial: Any) -> Denial:
     return Denial(denial["kind"], *texts, as_time(denial["added"]), maybe(as_time, denial["expires"]))
 
 
+def _decode_ended_tokens(tokens: Any) -> dict[str, str]:
+    if not all(map(JOIN_TOKEN_ID.fullmatch, tokens)):
+        raise Inconsistent("a join token's ID is malformed")
+    return {token: as_text(by) for token, by in tokens.items()}
+
+
 _OPTIONAL = {
     "crls_judged": _Optional(as_time),
     "written": _Optional(as_time),
@@ -283,6 +291,9 @@ _OPTIONAL = {
     "partners": _Optional(partial(each_of, decode_partner), 2, lambda partners: [*map(encode_partner, partners)]),
     "jwt_keys": _Optional(partial(each_of, decode_jwt_key), 2, lambda keys: [*map(encode_jwt_key, keys)]),
     "vm_names": _Optional(lambda names: {name: as_text(owner) for name, owner in names.items()}, 2),
+    "actions": _Optional(partial(each_of, decode_action), 1, lambda actions: [*map(encode_action, actions)]),
+    "ended_tokens": _Optional(_decode_ended_tokens, 2),
+    "restored": _Optional(partial(typed, int)),
     "bundle_mark": _Optional(decode_bundle_mark, 1, asdict),
     "generated": _Optional(partial(each_of, as_text)),
     "renewal": _Optional(decode_renewal, 2, asdict),

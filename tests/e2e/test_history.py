@@ -1,0 +1,97 @@
+"""`citadel history`, and the copies that replicas make of it."""
+
+import csv
+import getpass
+import io
+import json
+import shutil
+import socket
+from dataclasses import replace
+
+import pytest
+
+from citadel.durations import utc_now
+from citadel.store.base import update
+from citadel.store.folder import FolderStore
+from citadel.trust.actions import MAX_ACTIONS, with_action
+from citadel.trust.state import Author
+from tests.testbed.authorities import make_ca
+from tests.testbed.ca import Ca
+from tests.testbed.process import until, wait_for
+
+REASON = '=HYPERLINK("x"), für [bold]Ünal;+1'
+
+
+def history(ca, *flags):
+    return json.loads(ca.run("history", "--output", "json", *flags).stdout)
+
+
+def test_each_kind_of_change_says_who_made_it_and_why_in_every_form(tmp_path):
+    backup = tmp_path / "backup.json"
+    with Ca(tmp_path, env={"SUDO_USER": ""}) as ca:
+        commands = {
+            "token": ["token", "shop/cart"],
+            "denial": ["deny", "add", "--namespace", "shop", "--yes"],
+            "export": ["root", "export", "--to", tmp_path / "cacerts", "--yes"],
+            "release": ["root", "release", "--all", "--yes"],
+            "revocation": ["revoke", "--serial", "ab", "--yes"],
+            "rotation": ["root", "rotate", "--yes"],
+            "backup": ["root", "backup", "--to", backup],
+        }
+        token, *_ = [ca.run(*each, "--reason", REASON, env={"SUDO_USER": "alice"}).stdout for each in commands.values()]
+        wait_for(lambda: len(ca.events("action")) == len(commands), "the audit lines")
+    actions, alice = history(ca), f"alice@{socket.gethostname()}"
+    assert [action["kind"] for action in actions] == list(commands)
+    assert {(each["actor"], each["actor_source"], each["reason"]) for each in actions} == {(alice, "login", REASON)}
+    assert [{name: line[name] for name in actions[0]} for line in ca.events("action")] == actions
+    assert "The namespace shop is denied" in actions[1]["what"]
+    assert token.strip() not in (ca.state / "state.json").read_text() + ca.process.output()
+
+    [row] = csv.DictReader(io.StringIO(ca.run("history", "--kind", "denial", "--since", "7d", "-o", "csv").stdout))
+    assert (row["actor"], row["reason"]) == (alice, "'" + REASON.replace(";", ";'"))
+    narrow = ca.run("history", env={"COLUMNS": "80"}).stdout
+    assert (max(map(len, narrow.splitlines())) <= 80, narrow.count(REASON)) == (True, len(commands))
+
+    restored = Ca(tmp_path / "elsewhere")
+    restored.run("root", "restore", "--from", backup, "--yes", env={"SUDO_USER": ""})
+    *before, last = history(restored)
+    assert (before, last["kind"], last["actor"].partition("@")[0]) == (actions, "restore", getpass.getuser())
+
+
+def test_a_rotation_that_a_replica_starts_is_put_down_to_it(tmp_path):
+    root = make_ca("Root")
+    files = make_ca("First", root).save(tmp_path / "cacerts")
+    with Ca(tmp_path, "--cacerts", files) as ca:
+        shutil.copytree(make_ca("Second", root).save(tmp_path / "next"), files, dirs_exist_ok=True)
+        [line] = wait_for(lambda: ca.events("action"), "the audit line")
+    assert (line["kind"], line["actor_source"], "Second" in line["what"]) == ("rotation", "replica", True)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_the_ledger_keeps_what_the_state_has_dropped(tmp_path, request, kind):
+    ledger = ["--ledger", request.getfixturevalue("postgres_url")] if kind == "postgres" else []
+    with Ca(tmp_path, *ledger) as ca:
+
+        def many(state):
+            for _ in range(MAX_ACTIONS):
+                state = with_action(state, "token", "Another", Author("script", "login"), utc_now())
+            return state
+
+        ca.run("token", "shop/cart", "--reason", REASON)
+        first = await update(store := FolderStore(ca.state), lambda state: state)
+        await update(store, lambda state: replace(state, actions=first.actions))
+        await until(lambda: in_ledger(ca, ledger, first.id), interval=0.2)
+        assert len((await update(store, many)).actions) == MAX_ACTIONS
+    whole = ca.run("history", "--output", "json", *ledger)
+    assert (json.loads(whole.stdout)[0]["reason"], whole.stderr) == (REASON, "")
+    assert "earlier actions are missing (1)" in ca.run("history", "--ledger", "off").stderr
+
+
+def in_ledger(ca, flags, state_id):
+    location = locate(parse_choice(flags[1]) if flags else None, ca.state)
+    with suppress(LedgerError), closing(connector(location, writing=False)()) as database:
+        return recorded_actions(database, state_id)
+
+
+def test_the_api_server_names_the_actor_and_a_reader_still_gets_a_token_and_a_backup(tmp_path, cluster):
+    PLACEHOLDER
