@@ -6,10 +6,11 @@ assert traffic.failures == []
 """
 
 import json
+import ssl
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -85,6 +86,18 @@ class MutualTls(ExitStack):
             return self.connect()
         except ConnectionError:
             return None
+
+    def admits(self, chain_and_key):
+        """Whether the server half accepts a client that shows this file's certificate."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.load_cert_chain(chain_and_key)
+        with closing(HTTPSConnection("127.0.0.1", self._tls_port, timeout=30, context=context)) as connection:
+            try:
+                connection.request("GET", "/")
+                return connection.getresponse().status == 200
+            except (ssl.SSLError, ConnectionResetError, BrokenPipeError):
+                return False
 
     def counter(self, suffix):
         """The sum of Envoy's counters whose names end so, such as "update_rejected"."""

@@ -1,0 +1,127 @@
+"""The example of docs/guides/federation.md: two Citadels, an agent of each, and real Envoy between them."""
+
+import json
+import re
+import shlex
+import subprocess
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from citadel.trust.codec import decode
+from tests.testbed.authorities import OutsideCa, pem
+from tests.testbed.envoy import MutualTls, Traffic
+from tests.testbed.guide import blocks, follow
+from tests.testbed.partner import save_leaf
+from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port, wait_for
+
+WEB, API = "spiffe://shop.example/ns/store/sa/web", "spiffe://bank.example/ns/payments/sa/api"
+QUICK = {
+    "DEFAULT_WORKLOAD_CERT_TTL": "10s",
+    "CITADEL_ROTATION_MARGIN": "2s",
+    "CITADEL_BUNDLE_REFRESH_HINT": "1s",
+    "PYTHONPATH": str(REPOSITORY),
+}
+
+
+class Reader(ExitStack):
+    """Follows the guide, on free ports and with short lifetimes."""
+
+    def __init__(self):
+        super().__init__()
+        # pytest's folders are too deep for a Unix socket.
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="guide")))
+        self.ports = defaultdict(free_port)
+
+    def blocks(self, heading, language="sh"):
+        found = blocks("guides/federation.md", heading, language)
+        return [re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda port: str(self.ports[port[0]]), block) for block in found]
+
+    def run(self, heading):
+        return follow(self.blocks(heading)[0], self.folder)
+
+    def start(self, heading, event):
+        """Starts each command of the last block, and waits until each has logged the event."""
+        commands = map(shlex.split, self.blocks(heading)[-1].replace("\\\n", "").splitlines())
+        started = [
+            self.enter_context(
+                Process([*CITADEL, *args], self.folder / f"{args[0]}-{number}.log", QUICK, self.folder)
+            )
+            for number, (_, *args) in enumerate(commands)
+        ]
+        for process in started:
+            process.wait_until(lambda process=process: process.events(event), event)
+        return started
+
+    def state(self, name):
+        return decode((self.folder / name / "state.json").read_bytes(), name)
+
+
+@pytest.fixture
+def reader():
+    with Reader() as reader:
+        yield reader
+
+
+def shape(text):
+    return re.sub(r"\d{4}-\S+ \(.*\)", "TIME", text)
+
+
+def test_two_meshes_talk_through_rotations_of_both_roots_and_neither_can_sign_for_the_other(reader, go_partner):
+    folder, names = reader.folder, ("shop", "bank")
+    reader.start("1. Serve each bundle", "serving")
+    reader.run("2. Exchange the first bundles")
+    reader.run("3. Add each as the other's partner")
+    wait_for(lambda: all(reader.state(name).partners[0].refreshed for name in names), "the first polls")
+    check = "4. Check the first poll"
+    assert shape(reader.run(check)) == shape(reader.blocks(check, "text")[0])
+    reader.run("5. Start an agent in each mesh")
+    reader.start("5. Start an agent in each mesh", "renewed")
+    to_bank, to_shop = (
+        reader.enter_context(MutualTls(folder, folder / client, folder / server))
+        for client, server in (("web.sock", "api.sock"), ("api.sock", "web.sock"))
+    )
+    old = {name: reader.state(name).newest.config.authority.root for name in names}
+
+    def has_left_its_root(name, other):
+        state, seen = reader.state(name), reader.state(other).partners[0].bundle.roots
+        return len(state.epochs) == 1 and seen == state.newest.config.bundle and old[name] not in seen
+
+    with Traffic(to_bank.ready(), 0.1) as outward, Traffic(to_shop.ready(), 0.1) as inward:
+        wait_for(lambda: (outward.successes and inward.successes) or outward.failures, "the first handshakes")
+        reader.run("6. Rotate the roots")
+        wait_for(lambda: has_left_its_root(*names) and has_left_its_root(*names[::-1]), "both rotations", 120, 0.2)
+    assert (outward.failures, inward.failures) == ([], [])
+    assert (outward.identities, inward.identities) == ({(WEB, API)}, {(API, WEB)})
+    assert to_bank.counter("update_rejected") == 0
+    last = to_bank.connect()
+    assert {last.client.issuer, last.server.issuer}.isdisjoint(root.subject for root in old.values())
+
+    # The partner's real key signs both. Only the domain that they name differs.
+    bank = reader.state("bank")
+    signer = OutsideCa(bank.newest.config.authority.signer, load_pem_private_key(bank.signing_key.encode(), None))
+    leaves = save_leaf(folder / "own.pem", signer, API), save_leaf(folder / "forged.pem", signer, WEB)
+    assert [to_shop.admits(leaf) for leaf in leaves] == [True, False]
+
+    def go(*args):
+        env = {"SPIFFE_ENDPOINT_SOCKET": f"unix://{folder}/web.sock"}
+        return subprocess.check_output([go_partner, *args], env=env, text=True, timeout=60)
+
+    assert go("verify", *leaves).split() == [API, "refused"]
+    flat = x509.load_pem_x509_certificates((folder / "shop/root-cert.pem").read_bytes())
+    assert flat == [reader.state("shop").newest.config.authority.root]
+
+    # A partner that was away for the whole rotation can still verify the endpoint.
+    (folder / "old.pem").write_bytes(pem(old["bank"]))
+    url, endpoint = f"https://127.0.0.1:{reader.ports['9443']}/", "spiffe://bank.example/citadel/bundle-endpoint"
+    assert len(json.loads(go("fetch", "bank.example", url, folder / "old.pem", endpoint))["keys"]) == 1
+
+    end = "7. End the partnership"
+    assert reader.run(end) == reader.blocks(end, "text")[0]
+    wait_for(lambda: not to_shop.admits(leaves[0]) and not to_bank.connects(), "the partner to be refused")
+    assert go("verify", leaves[0]).split() == ["refused"]
