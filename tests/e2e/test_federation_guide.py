@@ -49,9 +49,7 @@ class Reader(ExitStack):
         """Starts each command of the last block, and waits until each has logged the event."""
         commands = map(shlex.split, self.blocks(heading)[-1].replace("\\\n", "").splitlines())
         started = [
-            self.enter_context(
-                Process([*CITADEL, *args], self.folder / f"{args[0]}-{number}.log", QUICK, self.folder)
-            )
+            self.enter_context(Process([*CITADEL, *args], self.folder / f"{args[0]}-{number}.log", QUICK, self.folder))
             for number, (_, *args) in enumerate(commands)
         ]
         for process in started:

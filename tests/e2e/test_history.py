@@ -6,18 +6,20 @@ import io
 import json
 import shutil
 import socket
-from dataclasses import replace
-
-import pytest
+from contextlib import closing, suppress
 
 from citadel.durations import utc_now
-from citadel.store.base import update
+from citadel.ledger.actions import recorded_actions
+from citadel.ledger.database import LedgerError
+from citadel.ledger.location import connector, locate, parse_choice
+from citadel.store.base import load, update
 from citadel.store.folder import FolderStore
 from citadel.trust.actions import MAX_ACTIONS, with_action
 from citadel.trust.state import Author
 from tests.testbed.authorities import make_ca
 from tests.testbed.ca import Ca
-from tests.testbed.process import until, wait_for
+from tests.testbed.process import citadel, until, wait_for
+from tests.testbed.site import Site
 
 REASON = '=HYPERLINK("x"), für [bold]Ünal;+1'
 
@@ -67,31 +69,38 @@ def test_a_rotation_that_a_replica_starts_is_put_down_to_it(tmp_path):
     assert (line["kind"], line["actor_source"], "Second" in line["what"]) == ("rotation", "replica", True)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-async def test_the_ledger_keeps_what_the_state_has_dropped(tmp_path, request, kind):
-    ledger = ["--ledger", request.getfixturevalue("postgres_url")] if kind == "postgres" else []
-    with Ca(tmp_path, *ledger) as ca:
+async def test_the_ledger_keeps_what_the_state_has_dropped(tmp_path, ledger_url):
+    def many(state):
+        for _ in range(MAX_ACTIONS):
+            state = with_action(state, "token", "Another", Author("script", "login"), utc_now())
+        return state
 
-        def many(state):
-            for _ in range(MAX_ACTIONS):
-                state = with_action(state, "token", "Another", Author("script", "login"), utc_now())
-            return state
+    def copied(state_id):
+        location = locate(parse_choice(ledger_url), tmp_path)
+        with suppress(LedgerError), closing(connector(location, writing=False)()) as database:
+            return recorded_actions(database, state_id)
 
+    with Ca(tmp_path, "--ledger", ledger_url) as ca:
         ca.run("token", "shop/cart", "--reason", REASON)
-        first = await update(store := FolderStore(ca.state), lambda state: state)
-        await update(store, lambda state: replace(state, actions=first.actions))
-        await until(lambda: in_ledger(ca, ledger, first.id), interval=0.2)
-        assert len((await update(store, many)).actions) == MAX_ACTIONS
-    whole = ca.run("history", "--output", "json", *ledger)
+        state = await load(store := FolderStore(ca.state))
+        await until(lambda: copied(state.id), interval=0.2)
+    assert len((await update(store, many)).actions) == MAX_ACTIONS
+    whole = ca.run("history", "--output", "json", "--ledger", ledger_url)
     assert (json.loads(whole.stdout)[0]["reason"], whole.stderr) == (REASON, "")
     assert "earlier actions are missing (1)" in ca.run("history", "--ledger", "off").stderr
 
 
-def in_ledger(ca, flags, state_id):
-    location = locate(parse_choice(flags[1]) if flags else None, ca.state)
-    with suppress(LedgerError), closing(connector(location, writing=False)()) as database:
-        return recorded_actions(database, state_id)
+def test_the_api_server_names_the_actor_and_a_reader_still_gets_a_token_and_a_backup(tmp_path, cluster, namespace):
+    def run_as(account, verbs, *command):
+        cluster.grant(namespace, account, [{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs}])
+        return citadel(*command, "--state", ca.state, "--kubeconfig", cluster.kubeconfig(account=(namespace, account)))
 
-
-def test_the_api_server_names_the_actor_and_a_reader_still_gets_a_token_and_a_backup(tmp_path, cluster):
-    PLACEHOLDER
+    with Site(cluster, namespace, tmp_path).replica() as ca:
+        run_as("on-call", ["get", "patch"], "deny", "add", "--namespace", "shop", "--yes")
+        token = run_as("reader", ["get"], "token", "vm/db")
+        backup = run_as("reader", ["get"], "root", "backup", "--to", tmp_path / "backup.json")
+        assert ca.sign(token.stdout.strip())
+    assert all("will not be in `citadel history`" in each.stderr for each in (token, backup))
+    [action] = history(ca)
+    assert (action["actor"], action["actor_source"]) == (f"system:serviceaccount:{namespace}:on-call", "kubernetes")
+    assert json.loads((tmp_path / "backup.json").read_text())
