@@ -284,3 +284,27 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The ledger cannot be written. Signing goes on, and the audit log is complete.
+  - name: one partner fails a poll and later several, one's polls are not stored, and one is polled hourly
+    interval: 5m
+    input_series:
+      - {series: 'citadel_partner_failing{trust_domain="bank.example"}', values: 0 1 0 0 1x4 0x21}
+      - {series: 'citadel_partner_refresh_timestamp_seconds{trust_domain="bank.example"}', values: 0 0 600 900x5 2700+300x21}
+      - {series: 'citadel_partner_failing{trust_domain="stuck.example"}', values: 0x30}
+      - {series: 'citadel_partner_refresh_timestamp_seconds{trust_domain="stuck.example"}', values: 1x30}
+      - {series: 'citadel_partner_failing{trust_domain="hourly.example"}', values: 0x30}
+      - {series: 'citadel_partner_refresh_timestamp_seconds{trust_domain="hourly.example"}', values: 1x11 3600x11 7200x6}
+    alert_rule_test:
+      - {alertname: CitadelPartnerNotRefreshed, eval_time: 30m, exp_alerts: []}
+      - alertname: CitadelPartnerNotRefreshed
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, trust_domain: bank.example}
+            exp_annotations:
+              summary: The bundle of bank.example is not being refreshed, so a rotation there would be missed. Run `citadel federate list`.
+      - {alertname: CitadelPartnerNotRefreshed, eval_time: 2h, exp_alerts: []}
+      - alertname: CitadelPartnerNotRefreshed
+        eval_time: 2h30m
+        exp_alerts:
+          - exp_labels: {severity: warning, trust_domain: stuck.example}
+            exp_annotations:
+              summary: The bundle of stuck.example is not being refreshed, so a rotation there would be missed. Run `citadel federate list`.

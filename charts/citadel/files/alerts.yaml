@@ -144,3 +144,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The ledger cannot be written. Signing goes on, and the audit log is complete.
+      - alert: CitadelPartnerNotRefreshed
+        # Polls are at most an hour apart, so the second case is one whose result cannot be stored.
+        expr: |
+          max by (trust_domain) (citadel_partner_failing) == 1
+          or time() - max by (trust_domain) (citadel_partner_refresh_timestamp_seconds) > 2 * 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The bundle of {{ $labels.trust_domain }} is not being refreshed, so a rotation there would be missed. Run `citadel federate list`.
