@@ -93,6 +93,41 @@ publish:
   # Names for istiod-tls, beyond those of istiod's Services: its ISTIOD_CUSTOM_HOST, and the host of discoveryAddress.
   istiodHosts: []
 
+# More names in workloads' leaves, for peers that cannot read a SPIFFE ID, such as a database.
+leafNames:
+  # Templates such as "{account}.{namespace}.svc". YAML needs the quotes.
+  dnsNames: []
+  commonName: ""
+  # The only namespaces that get these names. Empty means all.
+  namespaces: []
+
+# Serves this mesh's bundle to partners, and OIDC discovery for JWT-SVIDs: see docs/guides/federation.md.
+bundleEndpoint:
+  enabled: false
+  # How often others should fetch it. An old root stays, and a new JWT key waits, for five times this.
+  refreshHint: 5m
+  # A Secret with tls.crt and tls.key to show there (https_web), which is followed as it changes. If empty, the CA signs
+  # a certificate with the Service's names and ca.hostnames (https_spiffe).
+  tlsSecret: ""
+  # The Service RELEASE-bundle, which leads to nothing else. A load balancer must pass TLS through.
+  service:
+    type: ClusterIP
+    port: 443
+    annotations: {}
+    # Local keeps the caller's address, which the NetworkPolicy and the limit on connections go by.
+    externalTrafficPolicy: Local
+    # The CIDRs that may call, beside networkPolicy.bundleFrom. If both are empty, anyone may.
+    sourceRanges: []
+
+jwt:
+  # Turns JWT-SVIDs on. For discovery, this URL must lead to the bundle endpoint, as https://citadel-bundle.istio-system.svc does.
+  issuer: ""
+  ttl: 5m
+  # RS256 or ES256.
+  algorithm: RS256
+  # How long each key signs.
+  keyTTL: 720h
+
 ledger:
   # A Secret that holds a postgresql:// URL. Without one, the audit log is the only record.
   urlSecret: ""
@@ -160,6 +195,7 @@ networkPolicy:
   # NetworkPolicy peers that may reach each port. Empty means anyone.
   signingFrom: []
   monitoringFrom: []
+  bundleFrom: []
 
 monitoring:
   # These two need the Prometheus Operator.

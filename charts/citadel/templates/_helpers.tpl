@@ -45,13 +45,17 @@ ports:
 
 {{/* Variables, not arguments, so that `kubectl exec ... -- citadel ...` has the server's settings too. */}}
 {{- define "citadel.variables" -}}
-{{- $service := printf "%s.%s.svc" .Release.Name .Release.Namespace }}
+{{- $hosts := list }}
+{{- range ternary (list "" "-bundle") (list "") ((.Values.bundleEndpoint).enabled | default false) }}
+{{- $service := printf "%s%s.%s.svc" $.Release.Name . $.Release.Namespace }}
+{{- $hosts = concat $hosts (list $service (print $service ".cluster.local")) }}
+{{- end }}
 {{- with .Values }}
 CITADEL_IN_CLUSTER: true
 CITADEL_STATE: secret://{{ $.Release.Namespace }}/{{ .ca.stateSecret }}
 CITADEL_LISTEN: "{{ .listenHost }}:15012"
 CITADEL_MONITORING: "{{ .listenHost }}:15014"
-CITADEL_HOSTNAME: {{ concat (list $service (print $service ".cluster.local")) .ca.hostnames | join "," | quote }}
+CITADEL_HOSTNAME: {{ concat $hosts .ca.hostnames | join "," | quote }}
 CITADEL_LOG_LEVEL: {{ .logLevel }}
 CITADEL_ISTIO_NAMESPACE: {{ include "citadel.istioNamespace" $ | quote }}
 TRUST_DOMAIN: {{ .mesh.trustDomain | quote }}
@@ -87,4 +91,5 @@ CITADEL_PUBLISH_REVOCATIONS: true
 ISTIOD_CUSTOM_HOST: {{ join "," .publish.istiodHosts | quote }}
 {{- end }}
 {{- include "citadel.upstreamVariables" . }}
+{{ include "citadel.beyondVariables" . }}
 {{- end }}

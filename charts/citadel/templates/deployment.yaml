@@ -1,5 +1,6 @@
 {{- include "citadel.checks" . -}}
 {{- include "citadel.upstreamChecks" . -}}
+{{- include "citadel.beyondChecks" . -}}
 {{- $upstreamFiles := include "citadel.upstreamFiles" . | trim -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -99,6 +100,10 @@ spec:
             - name: tls-renewal
               containerPort: 15013
             {{- end }}
+            {{- if (.Values.bundleEndpoint).enabled }}
+            - name: https-bundle
+              containerPort: 8443
+            {{- end }}
             - name: http-monitoring
               containerPort: 15014
           startupProbe:
@@ -141,6 +146,11 @@ spec:
               mountPath: /etc/citadel-crls
               readOnly: true
             {{- end }}
+            {{- if (.Values.bundleEndpoint).tlsSecret }}
+            - name: citadel-bundle
+              mountPath: /etc/citadel-bundle
+              readOnly: true
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -160,6 +170,14 @@ spec:
         {{- with .Values.ca.crlsConfigMap }}
         - name: citadel-crls
           configMap: {name: {{ . | quote }}}
+        {{- end }}
+        {{- with (.Values.bundleEndpoint).tlsSecret }}
+        - name: citadel-bundle
+          projected:
+            sources:
+              - secret:
+                  name: {{ . | quote }}
+                  items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

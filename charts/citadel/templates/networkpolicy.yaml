@@ -30,4 +30,16 @@ spec:
       from:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- if (.Values.bundleEndpoint).enabled }}
+    - ports:
+        - port: 8443
+      {{- $peers := .Values.networkPolicy.bundleFrom | default list }}
+      {{- range (.Values.bundleEndpoint.service).sourceRanges }}
+      {{- $peers = append $peers (dict "ipBlock" (dict "cidr" .)) }}
+      {{- end }}
+      {{- with $peers }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
 {{- end }}

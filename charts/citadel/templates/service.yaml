@@ -34,6 +34,38 @@ spec:
   {{- end }}
   {{- include "citadel.signingPorts" . | nindent 2 }}
 {{- end }}
+{{- if (.Values.bundleEndpoint).enabled }}
+{{- $bundle := .Values.bundleEndpoint.service | default dict }}
+{{- $type := $bundle.type | default "ClusterIP" }}
+---
+# Apart from the others, so that opening it to partners opens neither signing nor the metrics.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-bundle
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "citadel.labels" . | nindent 4 }}
+  {{- with $bundle.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $type }}
+  {{- if ne $type "ClusterIP" }}
+  externalTrafficPolicy: {{ $bundle.externalTrafficPolicy | default "Local" }}
+  {{- end }}
+  {{- if and $bundle.sourceRanges (eq $type "LoadBalancer") }}
+  loadBalancerSourceRanges:
+    {{- toYaml $bundle.sourceRanges | nindent 4 }}
+  {{- end }}
+  selector:
+    {{- include "citadel.selector" . | nindent 4 }}
+  ports:
+    - name: https-bundle
+      port: {{ $bundle.port | default 443 }}
+      targetPort: https-bundle
+{{- end }}
 {{- if .Values.monitoring.serviceMonitor }}
 ---
 # Apart from the other, so that a load balancer in front of the CA never exposes the metrics.
