@@ -9,11 +9,14 @@ from operator import getitem
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.trust import codec, status
 from citadel.trust.codec import FORMAT, DamagedState, decode, encode
+from citadel.trust.own_bundle import own_bundle
+from citadel.trust.partners import profile_of
 from citadel.trust.state import Renewal
 from tests.trust.world import DAY
 
@@ -99,6 +102,26 @@ def test_format_2_opens_whole():
     assert json.loads(encode(state)) == json.loads(stored)
     assert (state.wanted.corporate, state.wanted.upstream, state.policy.upstream) == (True, *2 * ["exec:corporation"])
     assert (state.request.signed.key_id, state.renewal.failures, len(state.stolen)) == (state.request.key_id, 1, 1)
+
+
+def test_format_2_with_partners_jwt_keys_names_and_ended_tokens_opens_whole():
+    """Two servers and the real commands made the fixture. Never regenerate it."""
+    stored = (FIXTURES / "state-2-federated.json").read_bytes()
+    state = decode(stored, "fixture")
+    assert json.loads(encode(state)) == json.loads(stored)
+    followed, failing, static = state.partners
+    assert [profile_of(partner) for partner in state.partners] == ["https_spiffe", "https_web", "static"]
+    assert (followed.domain, followed.refreshed, len(followed.bundle.jwt_keys)) == ("bank.example", followed.polled, 1)
+    assert (failing.bundle, failing.problem.endswith("the status is 404")) == (None, True)
+    assert followed.bundle.roots == failing.web_roots == static.bundle.roots != state.newest.config.bundle
+    (jwt_key,) = state.jwt_keys
+    assert load_pem_private_key(jwt_key.key.encode(), None).public_key() == jwt_key.public_key
+    assert (state.policy.jwt.issuer, state.vm_names) == ("https://shop.example", {"db.shop.example": "store/db"})
+    assert [action.kind for action in state.actions] == [*3 * ["partner"], "name", *3 * ["token"]]
+    assert state.actions[-1].author.reason == "sent to the wrong host"
+    assert state.ended_tokens == {"6b2fa009-403195dba0eb": "956baf83956c3d5c", "6b2fa009-064087bb6eed": ""}
+    # Partners must not see the sequence number move just because Citadel was upgraded.
+    assert own_bundle(state).sequence == 2 < state.generation
 
 
 def test_a_request_from_before_the_first_start_opens_whole():
