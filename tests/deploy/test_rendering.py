@@ -168,7 +168,8 @@ def test_the_values_for_istios_charts_name_this_charts_service():
     [
         ({"image": {"repository": ""}}, "set image.repository"),
         ({"publish": {"enable": False}}, "enable"),
-        ({"ca": {"defaultTTL": "1d"}}, "defaultTTL"),
+        ({"ca": {"defaultTTL": "1w"}}, "defaultTTL"),
+        ({"ca": {"defaultTTL": "1.5d1s", "maxTTL": "36h"}}, "is below ca.defaultTTL"),
         ({"auth": {"trustedNodeAccounts": ["ztunnel"]}}, "trustedNodeAccounts"),
         ({"mesh": {"trustDomain": "Cluster.Local"}}, "trustDomain"),
         ({"extraEnv": [{"name": "CITADEL_PUBLISH", "value": "false"}]}, "has a value of its own"),
@@ -220,6 +221,7 @@ def test_a_mistaken_value_is_refused_by_name(values, named):
     "values",
     [
         {"ca": {"defaultTTL": "1.5h", "maxTTL": "90m"}},
+        {"ca": {"defaultTTL": "1.5d", "maxTTL": "1d12h"}},
         {"ca": {"defaultTTL": "2s", "maxTTL": "876000h"}},
         {"ca": {"defaultTTL": "17520h", "maxTTL": "17520h"}},
         {"ca": {"hostnames": ["*.Example.org", "192.0.2.7", "2001:db8::7"]}, "publish": {"istiodHosts": ["::1"]}},

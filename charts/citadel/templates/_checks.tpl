@@ -1,7 +1,11 @@
-{{/* The seconds in a duration. */}}
+{{/* The seconds in a duration. Go's own durations have no days. */}}
 {{- define "citadel.seconds" -}}
 {{- $start := toDate "2006" "2000" }}
-{{- ((mustDateModify . $start).Sub $start).Seconds }}
+{{- $seconds := ((mustDateModify (regexReplaceAll `[0-9.]+d` . "0s") $start).Sub $start).Seconds }}
+{{- range regexFindAll `[0-9.]+d` . -1 }}
+{{- $seconds = addf $seconds (mulf (trimSuffix "d" .) 86400) }}
+{{- end }}
+{{- $seconds }}
 {{- end }}
 
 {{/* Refuses values that pass the schema one by one, but with which `citadel serve` would not start. */}}
