@@ -10,10 +10,11 @@ import pytest
 import yaml
 from cryptography import x509
 
+from citadel.pki.bundles import Bundle, bundle_bytes
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.ca import leaf_of
 from tests.testbed.chart import CHART, ChartPod, helm, only, render
-from tests.testbed.guide import blocks
+from tests.testbed.guide import blocks, follow
 from tests.testbed.partner import save_leaf
 from tests.testbed.process import free_port
 
@@ -100,6 +101,13 @@ def test_an_installed_chart_gives_the_names_the_endpoint_and_the_tokens_that_its
         ca.process.wait_until(lambda: page("/keys")["keys"], "the first JWT key")
         assert (page("/keys")["keys"][0]["alg"], page("/")["spiffe_refresh_hint"]) == ("ES256", 60)
         assert page("/.well-known/openid-configuration")["issuer"] == ISSUER
+
+    # No replica runs any more, so nothing polls the guide's address.
+    (command,) = blocks("guides/federation.md", "On Kubernetes")
+    (tmp_path / "bank.json").write_bytes(bundle_bytes(Bundle((web.certificate,))))
+    state = {"CITADEL_STATE": pod.env["CITADEL_STATE"], "CITADEL_KUBECONFIG": str(where[-1])}
+    follow(command.removeprefix("kubectl exec -i -n istio-system deploy/citadel -- "), tmp_path, state)
+    assert "bank.example (https_spiffe; roots: 1" in pod.run("federate", "list").stdout
     helm("uninstall", "citadel", *where)
     names = [leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value for leaf in (named, plain)]
     assert [each.get_values_for_type(x509.DNSName) for each in names] == [["cart.shop.svc", "cart.shop.example"], []]

@@ -77,6 +77,14 @@ def test_go_spiffe_fetches_our_bundle_by_https_web_through_a_change_of_the_suppl
         wait_for(lambda: "keys" in go_fetch(ca, pem(later.certificate)), "the new certificate")
 
 
+def test_after_an_emergency_only_the_new_bundle_verifies_our_endpoint(tmp_path, go_fetch):
+    with shop(tmp_path) as ca:
+        stolen = ca.bundle()
+        ca.run("root", "rotate", "--emergency", "--yes")
+        wait_for(lambda: "unknown authority" in go_fetch(ca, stolen, OURS), "the endpoint's new certificate")
+        assert roots_in(go_fetch(ca, ca.bundle(), OURS)) == ca.bundle() != stolen
+
+
 @pytest.mark.parametrize("profile", ["spiffe", "web"])
 def test_we_follow_go_spiffes_endpoint_through_a_new_root_and_keep_its_bundle_while_it_is_down(
     ca, go_partner, go_fetch, tmp_path, profile
