@@ -2,67 +2,29 @@
 
 import json
 import re
-import shlex
 import subprocess
-import tempfile
-from collections import defaultdict
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from citadel.trust.codec import decode
 from tests.testbed.authorities import OutsideCa, pem
 from tests.testbed.envoy import MutualTls, Traffic
-from tests.testbed.guide import blocks, follow
+from tests.testbed.guide import Reader
 from tests.testbed.partner import save_leaf
-from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port, wait_for
+from tests.testbed.process import wait_for
 
 WEB, API = "spiffe://shop.example/ns/store/sa/web", "spiffe://bank.example/ns/payments/sa/api"
 QUICK = {
     "DEFAULT_WORKLOAD_CERT_TTL": "10s",
     "CITADEL_ROTATION_MARGIN": "2s",
     "CITADEL_BUNDLE_REFRESH_HINT": "1s",
-    "PYTHONPATH": str(REPOSITORY),
 }
-
-
-class Reader(ExitStack):
-    """Follows the guide, on free ports and with short lifetimes."""
-
-    def __init__(self):
-        super().__init__()
-        # pytest's folders are too deep for a Unix socket.
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="guide")))
-        self.ports = defaultdict(free_port)
-
-    def blocks(self, heading, language="sh"):
-        found = blocks("guides/federation.md", heading, language)
-        return [re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda port: str(self.ports[port[0]]), block) for block in found]
-
-    def run(self, heading):
-        return follow(self.blocks(heading)[0], self.folder)
-
-    def start(self, heading, event):
-        """Starts each command of the last block, and waits until each has logged the event."""
-        commands = map(shlex.split, self.blocks(heading)[-1].replace("\\\n", "").splitlines())
-        started = [
-            self.enter_context(Process([*CITADEL, *args], self.folder / f"{args[0]}-{number}.log", QUICK, self.folder))
-            for number, (_, *args) in enumerate(commands)
-        ]
-        for process in started:
-            process.wait_until(lambda process=process: process.events(event), event)
-        return started
-
-    def state(self, name):
-        return decode((self.folder / name / "state.json").read_bytes(), name)
 
 
 @pytest.fixture
 def reader():
-    with Reader() as reader:
+    with Reader("guides/federation.md", QUICK) as reader:
         yield reader
 
 

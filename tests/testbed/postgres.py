@@ -46,6 +46,12 @@ class Postgres:
     def url(self, database="postgres", password=PASSWORD):
         return f"postgresql://citadel:{quote(password, safe='')}@127.0.0.1:{self._port}/{database}"
 
+    @property
+    def env(self):
+        """The variables of an administrator on the server's machine."""
+        login = {"PGUSER": "citadel", "PGPASSWORD": self.PASSWORD, "PGDATABASE": "postgres"}
+        return {"PGDATA": str(self._folder / "data"), "PGHOST": "127.0.0.1", "PGPORT": str(self._port), **login}
+
     def new_database(self, encoding="UTF8"):
         self._databases += 1
         with psycopg.connect(self.url(), autocommit=True) as connection:
