@@ -45,8 +45,8 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
         say(f"Pending: {waiting}", "yellow")
     if summary := revocation_summary(state, now):
         say(summary, "yellow")
-    for key in state.jwt_keys:
-        say(_describe_jwt_key(key, now))
+    for number, key in enumerate(state.jwt_keys, 1):
+        say(_describe_jwt_key(key, state.jwt_keys[number:], now))
     for partner in state.partners:
         say(f"Partner {describe_partner(partner, now)}")
     for warning in warnings:
@@ -129,12 +129,13 @@ def describe_partner(partner: Partner, now: datetime) -> str:
     return f"{partner.domain} ({profile_of(partner)}; {holds}){f': {refresh}' if partner.url else ''}"
 
 
-def _describe_jwt_key(key: JwtKey, now: datetime) -> str:
+def _describe_jwt_key(key: JwtKey, later: tuple[JwtKey, ...], now: datetime) -> str:
     name = f"JWT key {key.id[:8]} ({describe_key(key.public_key)}{', in an HSM' if in_hsm(key.key) else ''})"
     if now < key.signs_from:
         return f"{name} is published, and signs from {when(key.signs_from, now)}"
-    if now < key.signs_until:
-        return f"{name} has its turn until {when(key.signs_until, now)}"
+    # A key's stored period may run on for a stale replica, but the others change to its successor at once.
+    if now < (until := min([key.signs_until, *(each.signs_from for each in later)])):
+        return f"{name} has its turn until {when(until, now)}"
     return f"{name} no longer signs; its last token ends by {when(key.expires, now)}"
 
 
