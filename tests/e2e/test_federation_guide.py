@@ -16,7 +16,8 @@ from tests.testbed.process import wait_for
 
 WEB, API = "spiffe://shop.example/ns/store/sa/web", "spiffe://bank.example/ns/payments/sa/api"
 QUICK = {
-    "DEFAULT_WORKLOAD_CERT_TTL": "10s",
+    "DEFAULT_WORKLOAD_CERT_TTL": "8s",
+    "SECRET_TTL": "8s",
     "CITADEL_ROTATION_MARGIN": "2s",
     "CITADEL_BUNDLE_REFRESH_HINT": "1s",
 }
