@@ -143,7 +143,7 @@ def log_to_stderr() -> None:
 def configure_logs(level: str = "info", file: Path | None = None) -> None:
     """Sets up a long-running process's log. From here on, no write to standard error can block or fail.
 
-    Given a file, the log goes there, and standard error gets only its warnings and errors.
+    Given a file, the log goes there, and standard error gets only its errors.
     """
     global _buffer
     processors = _processors(sys.stderr.isatty() and not file)
@@ -172,7 +172,7 @@ def _buffered(descriptor: int) -> LogBuffer:
 
 
 def _echo_problem(_: object, level: str, event: EventDict) -> EventDict:
-    if level not in ("debug", "info"):
+    if level not in ("debug", "info", "warning"):
         cause = event.get("cause") or event.get("problem") or event.get("detail")
         print(f"{level}: {event['event']}{f': {cause!r}' if cause else ''}", file=sys.stderr)
     return event

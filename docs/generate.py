@@ -16,7 +16,7 @@ INTRODUCTION = """\
 
 Every flag has an environment variable, and the flag wins. Where Istio has a variable for the same thing, Citadel takes
 its name. A duration is written like `90s`, `15m`, `1h30m` or `7d`. A switch's variable is `true` or `false`.
-[Installing](../guides/install.md#values) covers the chart's values.
+[The Helm chart](chart.md#values) has values of its own.
 """
 
 

@@ -159,7 +159,7 @@ def _print_bound(state: State) -> None:
     say(f"Certificates already issued stay valid, until {when(bound, now)} at the latest.", "bold")
     say("`citadel revoke` takes them back sooner.")
     if any(epoch.held for epoch in live):
-        say("An epoch is held: neither this denial nor that date binds istiod or another CA with this root.", "red")
+        say("istiod or another CA may still sign under this root. Neither this denial nor that date binds it.", "red")
 
 
 def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, key: DenialKey) -> None:

@@ -18,7 +18,12 @@ from citadel.trust.codec.actions import encode_action
 from citadel.trust.state import Action, ActionKind, State
 
 _FIELDS = ("number", "at", "kind", "what", "actor", "actor_source", "reason")
-_SOURCES = {"kubernetes": "Kubernetes user", "login": "local login", "replica": "replica"}
+_SOURCES = {
+    "kubernetes": "Kubernetes user",
+    "pod": "someone in that pod",
+    "login": "local login",
+    "replica": "replica",
+}
 
 
 @with_option_groups

@@ -103,7 +103,7 @@ def export(
             if await files.read():
                 raise CitadelError(f"{files} already holds CA files: remove them, or choose another place")
             say(f"The private key of {name_of(state.newest.config.authority.signer)} will be copied to {files}.")
-            say("Another CA can then sign with it, so this epoch is held until `citadel root release`.")
+            say("Another CA can then sign with it, so rotations are on hold until `citadel root release`.")
             confirm("Go on?", yes)
             await export_signer(store, files)
             say(f"Exported to {files}.", "green")
@@ -168,7 +168,7 @@ def restore(
                 names = RootNames(istio_namespace, root_configmap)
                 state = await prepare_restore(copy, where.location, api, names, force=force)
                 say(f"State {state.id} will be restored: {describe(state.newest)}")
-                say("What was issued since the backup is unknown, so its epochs are held until `citadel root release`.")
+                say("What was issued since the backup is unknown, so rotations are on hold until `citadel root release`.")
                 confirm("Go on?", yes)
                 await store.write(state, None)
             say(f"Restored to {store}.", "green")

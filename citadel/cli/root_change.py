@@ -23,6 +23,14 @@ from citadel.trust.state import ActionKind, State
 
 Change = Callable[[State, datetime], State]
 
+_RELEASE = """\
+Go on only if istiod's CA, and every cluster that shares this root, has stopped signing that way.
+Citadel then waits one default lifetime for certificates that it does not know of. If any was
+issued for longer, by them or before a restore, wait out the difference first."""
+_RELEASE_ALL = """\
+This also ends the hold on the present step, so the rotation will not wait for other clusters again.
+Release them all now: one that falls a certificate's lifetime behind is cut off."""
+
 
 @dataclass(frozen=True)
 class Procedure:
@@ -114,8 +122,8 @@ async def _follow(store: Store, state: State) -> None:
             for event in (event for event in state.history if event not in known):
                 say(f"{format_time(event.at)}  {event.text}")
             if state.wanted.authority != wanted:
-                raise CitadelError("another signer is wanted now: see `citadel root status`")
-    say("Done: the wanted signer signs, and only its roots are trusted.", "green")
+                raise CitadelError("someone has chosen another signer: see `citadel root status`")
+    say("Done: the new signer signs, and only its roots are trusted.", "green")
 
 
 @with_option_groups
@@ -129,19 +137,15 @@ def release(
     where: StateOptions,
     procedure: Procedure,
     every: Annotated[
-        bool, typer.Option("--all", envvar="CITADEL_RELEASE_ALL", help="Release every epoch that is held now.")
+        bool, typer.Option("--all", envvar="CITADEL_RELEASE_ALL", help="End every hold that there is now.")
     ] = False,
 ) -> None:
-    """Declare that no other CA still signs as in the oldest held epoch."""
+    """End the oldest hold on a rotation, once no other CA signs the old way."""
 
     def preface(state: State) -> str:
         held = [describe(epoch) for epoch in state.live(utc_now()) if epoch.held]
-        return "\n".join(held if every else held[:1]) + (
-            "\n"
-            "Go on only if istiod's CA, and every cluster that shares this root, has stopped signing that way.\n"
-            "Leaves that this state does not know of are then given one default lifetime. If any was issued for\n"
-            "longer, by them or before a restore, wait out the difference first.\n"
-        )
+        unwatched = every and state.rotating and state.newest.held
+        return "\n".join((*(held if every else held[:1]), _RELEASE, *([_RELEASE_ALL] if unwatched else [])))
 
     procedure.run(where, "release", holds.release_all if every else holds.release, preface)
 

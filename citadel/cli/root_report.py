@@ -21,10 +21,10 @@ from citadel.trust.targets import renewal_time
 
 _PHASES: dict[status.Phase, tuple[str, str]] = {
     "steady": ("No rotation is under way.", "green"),
-    "pending": ("A new signer is wanted, and does not sign yet.", "yellow"),
+    "pending": ("A new signer has been chosen, and does not sign yet.", "yellow"),
     "announcing": ("Rotating: the old signer signs while workloads learn the new root.", "yellow"),
     "overlapping": ("Rotating: the new signer signs, and the old root is still trusted.", "yellow"),
-    "draining": ("No step is left. The last leaves of an earlier signer may still be in use.", "green"),
+    "draining": ("No step is left. Certificates from an earlier signer may still be in use.", "green"),
 }
 _HISTORY_SHOWN = 8
 
@@ -68,7 +68,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     _print_blockers(state, now)
     if holders and holders.total:
         say()
-        say(f"{holders.moved} of {holders.total} holders have a certificate of the newest epoch.", "bold")
+        say(f"{holders.moved} of {holders.total} workloads have renewed since the latest step.", "bold")
         for holder in holders.behind:
             say(f"  not yet: {holder}")
 
@@ -77,7 +77,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     held = [str(epoch.number) for epoch in state.live(now) if epoch.held]
     if held and not state.rotating:
         say()
-        say(f"Epoch {', '.join(held)} is held. Once no other CA signs that way, run `citadel root release`.")
+        say(f"Epoch {', '.join(held)} is held. Once istiod and other clusters no longer sign that way, run `citadel root release`.")
 
 
 def print_plan(before: State, after: State, now: datetime) -> None:
@@ -92,7 +92,7 @@ def print_plan(before: State, after: State, now: datetime) -> None:
         _print_step("now ", format_time(now), "The CRLs are replaced" if after.crls else "The CRLs are withdrawn")
     _print_forecast(after, now)
     if after == before:
-        say("  This is what is wanted already.")
+        say("  This is the chosen signer already.")
     for warning in (*status.format_warning(before, after), *status.warnings(after, now)):
         say(f"Warning: {warning}", "bold red")
 
@@ -106,7 +106,7 @@ def _print_blockers(state: State, now: datetime) -> None:
         until = f", until {when(blocker.until, now)}" if blocker.until else ""
         say(f"  {blocker.text}{until}")
         if blocker.command:
-            say(f"    see to it with: {blocker.command}", "bold cyan")
+            say(f"    the next step is: {blocker.command}", "bold cyan")
 
 
 def print_certificates(certificates: list[tuple[str, x509.Certificate]], now: datetime) -> None:
@@ -151,7 +151,7 @@ def _print_forecast(state: State, now: datetime) -> None:
     for step in steps:
         _print_step("next", when(step.at, now) + (" at the earliest" if step.conditional else ""), step.text)
     if any(step.conditional for step in steps):
-        say("  An epoch is held: those dates assume that `citadel root release` is run as soon as it is asked for.")
+        say("  The rotation is on hold: those dates assume that `citadel root release` is run as soon as it is asked for.")
 
 
 def _print_step(mark: str, date: str, text: str, style: str = "") -> None:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _EMERGENCY = """\
 This is an emergency rotation. It breaks connections, and cannot be aborted.
-- Every other key is deleted and barred, and every join token stops working.
+- Every other key is deleted and can never be used again, and every join token stops working.
 - Stock clients go on trusting the old root until they renew or restart. Until all have, the mesh is split:
   those with old certificates and those with new ones refuse each other.
 - To end that soon, restart in this order: istiod, ztunnel, gateways, workloads.
@@ -44,7 +44,7 @@ This is an emergency rotation. It breaks connections, and cannot be aborted.
 """
 _EMERGENCY_UNDER_ONE_ROOT = """\
 This is an emergency rotation. It cannot be aborted.
-- Every join token stops working, and every other key is deleted and barred as soon as the new intermediate is here.
+- Every join token stops working, and every other key is deleted for good as soon as the new intermediate is here.
 - VMs must join again, with a new token.
 - Under the same root, no connection breaks. If the root is another, the mesh is split until every workload restarts.
 - The stolen intermediate stays valid until the CA above revokes it. Its serial is below.

@@ -311,7 +311,7 @@ class TrustOptions:
     default_ttl: Annotated[
         timedelta,
         duration_option(
-            "--default-ttl", envvar="DEFAULT_WORKLOAD_CERT_TTL", help="A leaf's life if none is asked for."
+            "--default-ttl", envvar="DEFAULT_WORKLOAD_CERT_TTL", help="A certificate's lifetime if none is asked for."
         ),
     ] = duration_default("24h")
     max_ttl: Annotated[

@@ -71,7 +71,7 @@ class StateOptions(ClusterOptions):
     async def open_for(self, kind: ActionKind, reason: str) -> AsyncIterator[tuple[Store, "Api | None"]]:
         """Like `open`, for a command that writes. Each write is recorded for `citadel history`."""
         async with self.open() as (store, api):
-            yield RecordingStore(store, kind, await find_author(self.location, api, reason)), api
+            yield RecordingStore(store, kind, await find_author(self.location, api, self.in_cluster, reason)), api
 
     async def update(self, kind: ActionKind, reason: str, change: Callable[[State], State]) -> State:
         async with self.open_for(kind, reason) as (store, _):
@@ -81,7 +81,7 @@ class StateOptions(ClusterOptions):
         """Records an action that needs only read access. Without more, it is still done."""
         try:
             async with self.open() as (store, api):
-                author = await find_author(self.location, api, reason)
+                author = await find_author(self.location, api, self.in_cluster, reason)
                 await update(store, lambda state: with_action(state, kind, what, author, utc_now()))
         except CitadelError as error:
             print(f"warning: this {kind} will not be in `citadel history`: {error}", file=sys.stderr)

@@ -39,8 +39,11 @@ class RecordingStore:
         return await self._store.write(state, version)
 
 
-async def find_author(location: Location, api: "Api | None", reason: str) -> Author:
+async def find_author(location: Location, api: "Api | None", in_pod: bool, reason: str) -> Author:
     """Asks whatever guards the state for the caller's name: the API server for a Secret, else this machine."""
+    if in_pod:
+        # The API server would name the pod's account, whoever ran `kubectl exec`. The pod finds them in its audit log.
+        return Author(socket.gethostname(), "pod", reason)
     if api and not isinstance(location, Path):
         # An API server before 1.28 does not say. That must not stop a change.
         with suppress(CitadelError, KeyError):

@@ -16,7 +16,7 @@ def release(state: State, now: datetime) -> State:
     """Ends the oldest hold, once other CAs have left that epoch. Their last leaves get one more lifetime."""
     epoch = oldest_held(state, now)
     if epoch is None:
-        raise CitadelError("no epoch is held, so there is nothing to release")
+        raise CitadelError("nothing is on hold, so there is nothing to release")
     latest = max(now, state.written or now)  # a clock that is behind must not shorten the wait
     released = replace(epoch, held=False, horizon=max(epoch.horizon, latest + state.policy.lifetime))
     return state.with_epoch(released).noting(now, f"Epoch {epoch.number} is released")

@@ -183,8 +183,8 @@ class Author:
     """Who acts, and why. The writer states this itself, so whoever can write the state can also forge it."""
 
     actor: str
-    source: Literal["kubernetes", "login", "replica"]
-    """Where the name came from: the API server, the operator's machine, or a replica's own host name."""
+    source: Literal["kubernetes", "pod", "login", "replica"]
+    """What the name is: a user of the API server, a pod that ran the command, a local login, or a replica's host."""
     reason: str = ""
 
 

@@ -69,7 +69,7 @@ def blockers(state: State, now: datetime) -> list[Blocker]:
         return []
     wanted = state.wanted
     if problem := unfit_to_sign(state, wanted.authority, now):
-        return [Blocker("signer", f"the wanted signer is refused: {problem}", command="citadel root abort")]
+        return [Blocker("signer", f"the new signer is refused: {problem}", command="citadel root abort")]
     found = [_blocker(state, epoch) for epoch in _in_the_way(state, now)]
     unpublished = state.revocations and state.revocations.unpublished
     if awaits_crl(state, now) and (state.publication_problem or unpublished):
@@ -143,7 +143,7 @@ def warnings(state: State, now: datetime) -> list[str]:
     ]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
-        effect = "hold leaves of the dropped signer" if state.stolen else "trust the old root and refuse the rest"
+        effect = "hold certificates from the dropped signer" if state.stolen else "trust the old root and refuse the rest"
         found.append(
             f"after the emergency, workloads that have not renewed or restarted {effect}, until "
             f"{format_time(state.split_until)} at the latest"
@@ -167,7 +167,7 @@ def warnings(state: State, now: datetime) -> list[str]:
     if state.offer and state.offer.problem:
         found.append(f"--cacerts is refused: {state.offer.problem}")
     elif state.offer and state.offer.digest != wanted.digest:
-        found.append("the files at --cacerts differ from what is wanted, and are not used: bring them up to date")
+        found.append("the files at --cacerts differ from the chosen signer, and are not used: bring them up to date")
     lapse = acceptance_lapses(newest.config, state.older_live(now), state.policy, now)
     if newest.config.cross and lapse and lapse < now + state.policy.reach:
         deadline = format_time(lapse - state.policy.margin)
@@ -207,7 +207,7 @@ def _ztunnel_restart(state: State, now: datetime) -> list[str]:
     if state.wanted.cross:
         deadline += " without a cross-certificate"
     return [
-        "the CA's own TLS chain cannot be bridged to the old root, and older ztunnels (up to 1.28.5, and 1.29.0 and "
+        "the CA's own TLS certificate cannot be made to chain to the old root, and older ztunnels (up to 1.28.5, and 1.29.0 and "
         f"1.29.1) read its roots only at start: restart them after both roots are published, and before {deadline}. "
         "`citadel doctor` looks for them"
     ]
@@ -233,14 +233,14 @@ def _in_the_way(state: State, now: datetime) -> list[Epoch]:
 
 def _blocker(state: State, epoch: Epoch) -> Blocker:
     if epoch.held:
-        text = f"epoch {epoch.number} is held: istiod or another cluster may still be signing that way"
+        text = f"epoch {epoch.number} is on hold, as istiod or another cluster may still sign as Citadel did then"
         return Blocker("hold", text, command="citadel root release")
     if epoch.published:
         cause = state.publication_problem or "the publishing replica has not finished"
         return Blocker(
             "publication", f"the cluster may still show epoch {epoch.number}: {cause}", command="citadel doctor"
         )
-    text = f"leaves of epoch {epoch.number} may be in use"
+    text = f"workloads may still use certificates from epoch {epoch.number}"
     if state.policy.refresh_hint:
         text += ", or partners may not have fetched the new roots"
     return Blocker("leaves", text, epoch.live_until(state.policy.margin))

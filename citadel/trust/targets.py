@@ -125,7 +125,7 @@ def with_target(state: State, target: Target, key: str, now: datetime, cause: st
     state = replace(_leaving_target(state), wanted=target, previous=previous)
     if state.keys.get(target.authority.key_id) != key:
         state = _with_key(state, target.authority.key_id, key)
-    return state.noting(now, f"{cause}: {label_of(target.authority.signer)} is wanted")
+    return state.noting(now, f"{cause}: {label_of(target.authority.signer)} is to sign")
 
 
 def _leaving_target(state: State) -> State:
@@ -162,7 +162,7 @@ def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | No
         return str(error)
     for certificate in (*authority.path, *authority.roots):
         if key_id(certificate.public_key()) in state.barred:
-            return f"the key of {name_of(certificate)} was dropped in an emergency and is barred: use a new key"
+            return f"the key of {name_of(certificate)} was dropped in an emergency and may never be used again: use a new key"
     current = state.newest.config.authority
     if authority == current:
         return None
@@ -190,7 +190,7 @@ def abort(state: State, now: datetime) -> State:
         state, previous = _without_renewal(state), _with_respite(previous, upstream, now)
     # Nothing is left as previous, so that a second abort does not start the rotation again.
     state = replace(_leaving_target(with_crls_rejudged(state, now)), wanted=previous, previous=None)
-    return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is wanted again")
+    return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is to sign again")
 
 
 def _without_renewal(state: State) -> State:
@@ -238,7 +238,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
         stolen=stolen_after(state, config.bundle, now),
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
-    text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is barred"
+    text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is deleted for good"
     state = _without_clashing_roots(before, state.noting(now, text), now)
     check_change(before, state, now, "the CA's root file")
     return with_emergency_crls(state, crls, now)

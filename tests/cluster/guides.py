@@ -12,7 +12,7 @@ def section(page, *headings):
     """Returns the text under a heading, up to the next one. Earlier `headings` say where to start looking."""
     text = page.read_text()
     for heading in headings:
-        found = re.search(rf"^#+ {re.escape(heading)}$", text, re.MULTILINE)
+        found = re.search(rf"^#+ (\d\. )?{re.escape(heading)}$", text, re.MULTILINE)
         assert found, f"{page.name} has no heading {heading!r}"
         text = text[found.end() :]
     return re.split(r"^##+ ", text, maxsplit=1, flags=re.MULTILINE)[0]

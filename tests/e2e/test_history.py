@@ -52,7 +52,7 @@ def test_each_kind_of_change_says_who_made_it_and_why_in_every_form(tmp_path):
     [row] = csv.DictReader(io.StringIO(ca.run("history", "--kind", "denial", "--since", "7d", "-o", "csv").stdout))
     assert (row["actor"], row["reason"]) == (alice, "'" + REASON.replace(";", ";'"))
     narrow = ca.run("history", env={"COLUMNS": "80"}).stdout
-    assert (max(map(len, narrow.splitlines())) <= 80, narrow.count(REASON)) == (True, len(commands))
+    assert (max(map(len, narrow.splitlines())) <= 80, narrow.count(f"why: {REASON}")) == (True, len(commands))
 
     restored = Ca(tmp_path / "elsewhere")
     restored.run("root", "restore", "--from", backup, "--yes", env={"SUDO_USER": ""})

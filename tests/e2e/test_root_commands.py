@@ -40,7 +40,7 @@ def test_nothing_changes_without_a_yes_and_status_then_shows_the_way(ca):
     (waiting,), (step,) = status["waiting_for"], status["to_come"]
     assert (status["signer"]["key"], waiting["obstacle"], waiting["until"]) == ("RSA-2048", "leaves", step["at"])
     assert sorted(each["role"] for each in status["certificates"]) == ["cross", "root", "root"]
-    assert f"leaves of epoch 1 may be in use, until {step['at']}" in ca.run("root", "status").stdout
+    assert f"may still use certificates from epoch 1, until {step['at']}" in ca.run("root", "status").stdout
     assert "rotation is under way" in ca.run("root", "export", "--to", ca.folder / "out", "--yes", check=False).stderr
 
     assert "Done" in ca.run("root", "abort", "--yes", "--wait").stdout
@@ -51,7 +51,7 @@ def test_wait_follows_a_rotation_to_its_end_and_a_client_with_the_first_root_sti
     with Ca(tmp_path, env=QUICK) as ca:
         token, old = ca.token(), ca.first_bundle
         output = ca.run("root", "rotate", "--yes", "--wait").stdout
-        assert "Waiting: leaves of epoch 1" in output
+        assert "Waiting: workloads may still use certificates from epoch 1" in output
         wait_for(lambda: ca.metric("citadel_epoch") == 3, "the last epoch")
         new = ca.bundle()
         assert len(roots_of(new)) == 1

@@ -15,25 +15,57 @@ from string import Template
 from citadel.trust.codec import decode
 from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port
 
+# Times, how far off they are, IDs and hashes differ in every run.
+_VARYING = r"\d{4}-\d\d-\d\d(T[\d:]+Z)?|\((now|in \d[\w ]*|\d[\w ]* ago)\)|\b[0-9a-f]{2}(:[0-9a-f]{2})+|\b[0-9a-f]{6,}\b"
 
-def blocks(page, heading, language="sh"):
-    """The fenced blocks under a heading, up to the next one of its level or above."""
+
+def _fenced(page, heading):
     text = (REPOSITORY / "docs" / page).read_text()
     found = re.search(rf"^(#+) {re.escape(heading)}$", text, re.MULTILINE)
     assert found, f"{page} has no heading {heading!r}"
-    section = re.split(rf"^#{{2,{len(found[1])}}} ", text[found.end() :], maxsplit=1, flags=re.MULTILINE)[0]
-    fenced = re.findall(rf"^ *```{language}\n(.*?)^ *```", section, re.MULTILINE | re.DOTALL)
-    assert fenced, f"{page} has no {language} block under {heading!r}"
-    return [textwrap.dedent(block) for block in fenced]
+    text = text[found.end() :]
+    if len(found[1]) > 1:
+        text = re.split(rf"^#{{2,{len(found[1])}}} ", text, maxsplit=1, flags=re.MULTILINE)[0]
+    fenced = re.findall(r"^ *```(\w*)\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
+    return [(language, textwrap.dedent(block)) for language, block in fenced]
 
 
-def follow(block, folder, env=None):
-    """Returns what the block prints, and fails unless each of its commands succeeds."""
+def blocks(page, heading, language="sh"):
+    """The fenced blocks under a heading, up to the next one of its level or above."""
+    found = [block for kind, block in _fenced(page, heading) if kind == language]
+    assert found, f"{page} has no {language} block under {heading!r}"
+    return found
+
+
+def steps(page, heading):
+    """Each shell block under a heading, with the text block that follows it, if there is one."""
+    fenced = [*_fenced(page, heading), ("", "")]
+    pairs = zip(fenced, fenced[1:], strict=False)
+    found = [(block, shown if then == "text" else "") for (kind, block), (then, shown) in pairs if kind == "sh"]
+    assert found, f"{page} has no commands under {heading!r}"
+    return found
+
+
+def shows(printed, shown):
+    """Whether each line of a transcript was printed, in that order. An ellipsis stands for any text."""
+
+    def level(text):
+        return " ".join(re.sub(_VARYING, "#", text).split())
+
+    return bool(re.search(".*?".join(re.escape(level(part)) for part in re.split("[\n…]", shown)), level(printed)))
+
+
+def follow(block, folder, env=None, shown=""):
+    """Returns what the block prints. It fails unless each command succeeds, and it answers yes when asked."""
     script = f'citadel() {{ "{sys.executable}" -m citadel "$@"; }}\n{block}'
-    env = {**os.environ, "PYTHONPATH": str(REPOSITORY), "COLUMNS": "200", **(env or {})}
-    command = ["bash", "-euo", "pipefail", "-c", script]
-    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, block + result.stdout + result.stderr
+    return shell(script, folder, {"PYTHONPATH": str(REPOSITORY), **(env or {})}, shown)
+
+
+def shell(script, folder, env, shown=""):
+    command, env = ["bash", "-euo", "pipefail", "-c", script], {**os.environ, "COLUMNS": "200", **env}
+    result = subprocess.run(command, cwd=folder, env=env, input="y\n" * 9, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, script + result.stdout + result.stderr
+    assert shows(result.stdout + result.stderr, shown), f"{shown}\nis not in\n{result.stdout}{result.stderr}"
     return result.stdout
 
 

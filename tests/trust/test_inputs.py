@@ -58,7 +58,7 @@ def test_a_replica_with_an_older_mount_undoes_nothing(world, mount, root, first)
     version = world.version
     world.settle()
     assert (world.shape()[0], world.version) == (second.certificate, version)
-    assert "differ from what is wanted" in warnings(world)
+    assert "differ from the chosen signer" in warnings(world)
 
 
 def test_saving_the_same_files_another_way_does_not_undo_a_rotation(world, mount):

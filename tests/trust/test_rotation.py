@@ -250,7 +250,7 @@ def test_an_adopted_epoch_is_held_until_released_and_then_lives_one_more_lifetim
     assert obstacles(world) == ["leaves"]
     world.wait(MINUTE)
     assert world.shape() == (new, False, {new})
-    with pytest.raises(CitadelError, match="no epoch is held"):
+    with pytest.raises(CitadelError, match="nothing is on hold"):
         world.change(holds.release)
 
 
@@ -408,7 +408,7 @@ def test_an_emergency_drops_everything_and_bars_the_old_keys(world):
     assert "until 2030-01-02T00:10:00Z at the latest" in status.warnings(state, world.now)[0]
     assert serving_chain(state, world.now) == ()
     for comeback in (first, world.ca("below", first)):
-        with pytest.raises(CitadelError, match="barred"):
+        with pytest.raises(CitadelError, match="may never be used again"):
             world.rotate(comeback)
 
 
