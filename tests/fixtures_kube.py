@@ -4,6 +4,7 @@ import pytest
 
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import Cluster, ec_key
+from tests.testbed.operator import Operator
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +31,15 @@ def proxy(cluster):
     """A fault proxy in front of `cluster`; reach it with `cluster.kubeconfig(proxy=proxy)`."""
     with FaultProxy(cluster) as running:
         yield running
+
+
+@pytest.fixture
+def operator(cluster, namespace, tmp_path, monkeypatch):
+    """The chart is installed, and the mesh runs on a generated root."""
+    monkeypatch.setenv("COLUMNS", "300")
+    found = Operator(cluster, namespace, tmp_path)
+    try:
+        found.roll_out()
+        yield found
+    finally:
+        found.stop()

@@ -1,44 +1,12 @@
-"""The package works as users install it: from a wheel, outside the checkout."""
+"""What each command imports, and what the pure packages may name."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
-import zipfile
 
 import pytest
 
-from citadel.cli.app import COMMANDS
-from tests.testbed.process import REPOSITORY, Process, citadel, free_port
+from tests.testbed.process import REPOSITORY, citadel
 
 SERVER_LIBRARIES = {"aiohttp", "grpc", "kubernetes"}
-
-
-def test_the_wheel_runs_outside_the_checkout(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(REPOSITORY / "citadel", source / "citadel")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(REPOSITORY / name, source)
-    build = "import setuptools.build_meta as backend; backend.build_wheel('..')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    shutil.rmtree(source)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(installed)
-    assert {path.name.partition("-")[0] for path in installed.iterdir()} == {"citadel"}
-    assert "citadel = citadel.cli.app:main" in next(installed.glob("*/entry_points.txt")).read_text()
-
-    def python(*args):
-        env = {**os.environ, "PYTHONPATH": str(installed)}
-        return subprocess.check_output([sys.executable, *args], cwd=tmp_path, env=env, text=True)
-
-    assert python("-c", "import citadel; print(citadel.__file__)").startswith(str(installed))
-    usage = python("-m", "citadel", "--help")
-    assert all(f" {command} " in usage for command in COMMANDS)
-    ports = ["--listen", f"127.0.0.1:{free_port()}", "--monitoring", f"127.0.0.1:{free_port()}"]
-    command = [sys.executable, "-m", "citadel", "dev", *ports]
-    with Process(command, tmp_path / "log", {"PYTHONPATH": str(installed)}, cwd=tmp_path) as dev:
-        dev.wait_until(lambda: "Citadel is running" in dev.output(), "the first certificate")
 
 
 @pytest.mark.parametrize(

@@ -201,6 +201,8 @@ monitoring:
   # These two need the Prometheus Operator.
   serviceMonitor: false
   alerts: false
+  # Where your team reads docs/runbook.md. Each alert links to its own section there.
+  runbookURL: docs/runbook.md
   # A ConfigMap with the label that Grafana's sidecar looks for.
   dashboard: false
   labels: {}

@@ -147,7 +147,10 @@ def _by_serial(request: Request, state: State, ledger: _Ledger, now: datetime) -
     if not leaves:
         raise CitadelError("every certificate of this CA has expired, so there is nothing to revoke")
     if not found:
-        say(f"No ledger entry has the serial {serial:x}, so check it. Every signer in use will list it in its CRL.", "bold")
+        say(
+            f"No ledger entry has the serial {serial:x}, so check it. Every signer in use will list it in its CRL.",
+            "bold",
+        )
     say(f"It stays revoked until {when(max(leaf.expires for leaf in leaves), now)}.")
     say("Nothing is denied, and a certificate that its holder has already renewed to stays valid.")
     return lambda latest, now: revoked.with_revoked(
@@ -180,7 +183,10 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         say(f"The ledger has no valid certificate of the {kind} {value}: check the name with `citadel certs`.", "red")
     say("Replicas go on searching the ledger until their --max-staleness has passed.")
     if any(epoch.held for epoch in state.epochs):
-        say("istiod or another CA may have signed under this root. What it signed is in no ledger, and needs --serial.", "red")
+        say(
+            "istiod or another CA may have signed under this root. What it signed is in no ledger, and needs --serial.",
+            "red",
+        )
     if request.no_deny:
         say("Nothing is denied: whoever has its token, or renews before this arrives, gets a new certificate.")
     else:

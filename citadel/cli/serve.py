@@ -155,7 +155,8 @@ def dev(
         Path, output_option("--dir", envvar="CITADEL_DEV_DIR", help="Holds the state, the socket and the certificates.")
     ] = Path(".citadel"),
     ttl: Annotated[
-        timedelta, duration_option("--ttl", envvar="SECRET_TTL", help="A certificate's lifetime. Try 1m to watch rotations.")
+        timedelta,
+        duration_option("--ttl", envvar="SECRET_TTL", help="A certificate's lifetime. Try 1m to watch rotations."),
     ] = duration_default("24h"),
     log_level: Annotated[
         LogLevel | None,

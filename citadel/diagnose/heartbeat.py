@@ -65,7 +65,12 @@ async def check_replicas(api: Api, namespace: str, state: State) -> Finding:
     if not first:
         if _horizon_is_overdue(state, read_at):
             horizon = format_time(state.newest.horizon)
-            return Finding("replicas", "failed", f"no replica has written the trust state lately, which allows certificates only until {horizon}", fix)
+            return Finding(
+                "replicas",
+                "failed",
+                f"no replica has written the trust state lately, which allows certificates only until {horizon}",
+                fix,
+            )
         detail = f"cannot tell whether one runs: no Lease {namespace}/{HEARTBEAT_LEASE} of this CA can be read"
         return Finding("replicas", "warning", detail, "let the replicas create and patch it, and this account get it")
     patience = min(_PATIENCE_SECONDS[name] for name in first)

@@ -189,7 +189,9 @@ def _retire(state: State, now: datetime, supplies: Supplies) -> State:
                 # Its HSM may be back soon. If not, a bridge is a convenience that nothing else may wait for.
                 if now < last.live_until(state.policy.margin) + state.policy.margin:
                     return before
-        state = state.noting(now, f"The last certificate from {label_of(authority.signer)} has expired, so its key is deleted")
+        state = state.noting(
+            now, f"The last certificate from {label_of(authority.signer)} has expired, so its key is deleted"
+        )
     left = [key_id(epoch.config.authority.root.public_key()) for epoch in ended]
     retired = tuple(dict.fromkeys((*state.retired, *left)))[-_MAX_RETIRED:]
     stolen = tuple(path for path in state.stolen if now < path[0].not_valid_after_utc)

@@ -143,7 +143,9 @@ def warnings(state: State, now: datetime) -> list[str]:
     ]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
-        effect = "hold certificates from the dropped signer" if state.stolen else "trust the old root and refuse the rest"
+        effect = (
+            "hold certificates from the dropped signer" if state.stolen else "trust the old root and refuse the rest"
+        )
         found.append(
             f"after the emergency, workloads that have not renewed or restarted {effect}, until "
             f"{format_time(state.split_until)} at the latest"

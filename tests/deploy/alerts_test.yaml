@@ -14,6 +14,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: A replica cannot sign. Its /ready says why.
+              runbook_url: docs/runbook.md#citadelreplicanotready
       - {alertname: CitadelDown, eval_time: 20m, exp_alerts: []}
       - alertname: CitadelDown
         eval_time: 24m
@@ -21,6 +22,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No replica can sign, so new pods get no certificate. Each replica's /ready says why.
+              runbook_url: docs/runbook.md#citadeldown
   - name: istiod's failures and bad CSRs are not Citadel's failures
     interval: 1m
     input_series:
@@ -36,6 +38,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Good requests are failing. Run `citadel root status`.
+              runbook_url: docs/runbook.md#citadelcannotsign
   - name: refusals rise from a tenth to a half
     interval: 1m
     input_series:
@@ -50,6 +53,7 @@ tests:
           - exp_labels: {severity: warning, reason: not_on_node}
             exp_annotations:
               summary: Over a quarter of requests are refused as not_on_node. The audit log has the fix.
+              runbook_url: docs/runbook.md#citadelrefusingmany
   - name: half of the requests turn slow
     interval: 1m
     input_series:
@@ -64,6 +68,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: One certificate in a hundred takes over a second. Add replicas, or look at the API server.
+              runbook_url: docs/runbook.md#citadelslow
   - name: only roots and intermediates count as they near their end
     interval: 1m
     input_series:
@@ -81,6 +86,7 @@ tests:
           - exp_labels: {severity: warning, subject: CN=Issuing}
             exp_annotations:
               summary: CN=Issuing expires within 30 days. Have its issuer sign `citadel root csr`, or get new CA files for `citadel root rotate --to FILES`. With --upstream, renew it there.
+              runbook_url: docs/runbook.md#citadelcacertificateexpiressoon
       - {alertname: CitadelCaCertificateExpiresVerySoon, eval_time: 2m, exp_alerts: []}
       - alertname: CitadelCaCertificateExpiresVerySoon
         eval_time: 3m
@@ -88,6 +94,7 @@ tests:
           - exp_labels: {severity: critical, subject: CN=Issuing}
             exp_annotations:
               summary: CN=Issuing expires within 7 days. Have its issuer sign `citadel root csr`, or get new CA files for `citadel root rotate --to FILES`. With --upstream, renew it there.
+              runbook_url: docs/runbook.md#citadelcacertificateexpiresverysoon
   - name: a signer of eight hours is due after four, and the upstream fails from then on
     interval: 1m
     input_series:
@@ -103,6 +110,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Asking the upstream fails, and the signer has 3h 30m 0s left. `citadel root status` gives the last failure.
+              runbook_url: docs/runbook.md#citadelupstreamfailing
       - {alertname: CitadelRenewalWaiting, eval_time: 330m, exp_alerts: []}
       - {alertname: CitadelSignerRunningOut, eval_time: 355m, exp_alerts: []}
       - alertname: CitadelSignerRunningOut
@@ -111,6 +119,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: The signer has not been replaced, and the mesh stops in 1h 50m 0s. Run `citadel root status`.
+              runbook_url: docs/runbook.md#citadelsignerrunningout
   - name: the same signer's renewal waits for approval
     interval: 1m
     input_series:
@@ -126,6 +135,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A renewal has waited an hour, and the signer has 2h 30m 0s left. `citadel root status` says for what.
+              runbook_url: docs/runbook.md#citadelrenewalwaiting
   - name: the next signer has come, and its rotation is then held
     interval: 1m
     input_series:
@@ -141,6 +151,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: The signer has not been replaced, and the mesh stops in 7h 0m 0s. Run `citadel root status`.
+              runbook_url: docs/runbook.md#citadelsignerrunningout
   - name: nobody revokes a stolen intermediate
     interval: 1m
     input_series:
@@ -153,6 +164,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Proxies still accept an intermediate that an emergency dropped. `citadel root status` gives the serial to revoke.
+              runbook_url: docs/runbook.md#citadelstolenintermediate
   - name: istiod-tls is not renewed
     interval: 1m
     input_series:
@@ -165,6 +177,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: istiod-tls expires within 7 days. Run `citadel doctor`.
+              runbook_url: docs/runbook.md#citadelistiodcertificateexpiressoon
   - name: waiting for leaves is no stall
     interval: 5m
     input_series:
@@ -179,6 +192,7 @@ tests:
           - exp_labels: {severity: warning, "on": publication}
             exp_annotations:
               summary: A rotation is stuck on publication. Run `citadel root status`.
+              runbook_url: docs/runbook.md#citadelrotationstalled
       - {alertname: CitadelRotationHeld, eval_time: 23h, exp_alerts: []}
       - alertname: CitadelRotationHeld
         eval_time: 25h
@@ -186,6 +200,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A rotation has waited a day for `citadel root release`.
+              runbook_url: docs/runbook.md#citadelrotationheld
   - name: the leader changes, and then there is none
     interval: 1m
     input_series:
@@ -199,6 +214,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No replica holds the Lease, so pods cannot start in new namespaces. The log says why.
+              runbook_url: docs/runbook.md#citadelnopublisher
   - name: an object is contested
     interval: 1m
     input_series:
@@ -212,6 +228,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Something else writes the roots or istiod-tls. `citadel root status` names the object.
+              runbook_url: docs/runbook.md#citadelcompetingwriter
       - {alertname: CitadelPublishingBehind, eval_time: 31m, exp_alerts: []}
       - alertname: CitadelPublishingBehind
         eval_time: 35m
@@ -219,6 +236,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Some objects do not show the current roots. `citadel root status` names one.
+              runbook_url: docs/runbook.md#citadelpublishingbehind
   - name: the API server goes away
     interval: 1m
     input_series:
@@ -232,6 +250,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A replica cannot read the trust state, and will stop signing at --max-staleness.
+              runbook_url: docs/runbook.md#citadelstatestale
       - {alertname: CitadelCacheStale, eval_time: 15m, exp_alerts: []}
       - alertname: CitadelCacheStale
         eval_time: 20m
@@ -239,6 +258,7 @@ tests:
           - exp_labels: {severity: warning, cluster: east, resource: pods}
             exp_annotations:
               summary: The cache of pods in east is stale, so requests go to the API server.
+              runbook_url: docs/runbook.md#citadelcachestale
   - name: supplied files go bad
     interval: 1m
     input_series:
@@ -253,6 +273,7 @@ tests:
           - exp_labels: {severity: warning, input: cacerts}
             exp_annotations:
               summary: The files at --cacerts are refused, and the last good ones stay in use. The log says why.
+              runbook_url: docs/runbook.md#citadelinputrejected
       - {alertname: CitadelCrlProblem, eval_time: 10m, exp_alerts: []}
       - alertname: CitadelCrlProblem
         eval_time: 20m
@@ -260,6 +281,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: A CRL has expired or is withheld. Run `citadel root status`.
+              runbook_url: docs/runbook.md#citadelcrlproblem
   - name: a revocation stops reaching proxies
     interval: 1m
     input_series:
@@ -272,6 +294,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Proxies may still accept a revoked certificate. Run `citadel root status`.
+              runbook_url: docs/runbook.md#citadelrevocationproblem
   - name: the ledger restarts, and then stays down
     interval: 1m
     input_series:
@@ -284,6 +307,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The ledger cannot be written. Signing goes on, and the audit log is complete.
+              runbook_url: docs/runbook.md#citadelledgerdown
   - name: one partner fails a poll and later several, one's polls are not stored, and one is polled hourly
     interval: 5m
     input_series:
@@ -301,6 +325,7 @@ tests:
           - exp_labels: {severity: warning, trust_domain: bank.example}
             exp_annotations:
               summary: The bundle of bank.example is not being refreshed, so a rotation there would be missed. Run `citadel federate list`.
+              runbook_url: docs/runbook.md#citadelpartnernotrefreshed
       - {alertname: CitadelPartnerNotRefreshed, eval_time: 2h, exp_alerts: []}
       - alertname: CitadelPartnerNotRefreshed
         eval_time: 2h30m
@@ -308,3 +333,4 @@ tests:
           - exp_labels: {severity: warning, trust_domain: stuck.example}
             exp_annotations:
               summary: The bundle of stuck.example is not being refreshed, so a rotation there would be missed. Run `citadel federate list`.
+              runbook_url: docs/runbook.md#citadelpartnernotrefreshed

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from tests.testbed.chart import CHART, dashboard_queries
-from tests.testbed.process import tool
+from tests.cluster.guides import subheadings
+from tests.testbed.chart import CHART, dashboard_queries, only, render
+from tests.testbed.process import REPOSITORY, tool
 
 CASES = Path(__file__).with_name("alerts_test.yaml")
 
@@ -36,3 +37,12 @@ def test_the_dashboards_queries_parse(tmp_path):
     (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
     status, output = promtool("check", "rules", tmp_path / "rules")
     assert status == 0, output
+
+
+def test_every_alert_links_to_its_own_section_of_the_runbook():
+    url = "https://wiki.example.com/citadel/runbook"
+    objects = render(values={"monitoring": {"alerts": True, "runbookURL": url}})
+    (group,) = only(objects, "PrometheusRule")["spec"]["groups"]
+    links = {rule["alert"]: rule["annotations"]["runbook_url"] for rule in group["rules"]}
+    sections = subheadings(REPOSITORY / "docs/runbook.md", "Alerts")
+    assert links == {name: f"{url}#{name.lower()}" for name in sections}

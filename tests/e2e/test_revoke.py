@@ -161,6 +161,7 @@ def test_every_command_of_the_runbook_works_and_prints_what_it_says(tmp_path):
         assert f"{cart:X}" in said["crl |"]
         assert len(json.loads((tmp_path / "ledger.json").read_text())) == 3
         assert ca.bundle() != old_roots
+        assert "a backup was stolen" in said["history --since"]
 
 
 @pytest.mark.parametrize(

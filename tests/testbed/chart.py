@@ -45,6 +45,32 @@ def dashboard_queries():
     return [target["expr"] for panel in panels for target in panel["targets"]]
 
 
+def mounted(cluster, namespace, pod, container, folder, pod_name=None):
+    """Writes a container's projected and ConfigMap volumes into folders. Returns the folder for each mount path."""
+    volumes, moved = {volume["name"]: volume for volume in pod["volumes"]}, {}
+    for mount in container["volumeMounts"]:
+        volume = volumes[mount["name"]]
+        plain = [{"configMap": volume["configMap"]}] if "configMap" in volume else []
+        for source in volume.get("projected", {}).get("sources", plain):
+            (target := moved.setdefault(mount["mountPath"], folder / mount["name"])).mkdir(exist_ok=True)
+            for name, data in _projected(cluster, namespace, source, pod["serviceAccountName"], pod_name).items():
+                (target / name).write_bytes(data)
+    return moved
+
+
+def _projected(cluster, namespace, source, account, pod_name):
+    ((kind, spec),) = source.items()
+    if kind == "serviceAccountToken":
+        audiences = [spec["audience"]] if "audience" in spec else []
+        return {spec["path"]: cluster.token(namespace, account, pod=pod_name, audiences=audiences).encode()}
+    if kind == "secret":
+        data = cluster.secret(namespace, spec["name"])
+    else:
+        texts = cluster.get(f"/api/v1/namespaces/{namespace}/configmaps/{spec['name']}")["data"]
+        data = {key: text.encode() for key, text in texts.items()}
+    return {item["path"]: data[item["key"]] for item in spec["items"]} if "items" in spec else data
+
+
 class ChartPod(Ca):
     """The installed Deployment's arguments, variables and account. Only its addresses and mounts are moved."""
 
@@ -62,28 +88,8 @@ class ChartPod(Ca):
             "CITADEL_LISTEN": self.address,
             "CITADEL_MONITORING": self.monitoring,
         }
-        volumes = {volume["name"]: volume for volume in self.template["spec"]["volumes"]}
-        for mount in self.container["volumeMounts"]:
-            if projected := volumes[mount["name"]].get("projected"):
-                (moved := self.folder / mount["name"]).mkdir(exist_ok=True)
-                for source in projected["sources"]:
-                    for name, data in self._projected(cluster, namespace, source).items():
-                        (moved / name).write_bytes(data)
-                self.env = {name: text.replace(mount["mountPath"], str(moved)) for name, text in self.env.items()}
-
-    def _projected(self, cluster, namespace, source):
-        """The files that one source of a projected volume gives."""
-        ((kind, spec),) = source.items()
-        if kind == "serviceAccountToken":
-            audiences = [spec["audience"]] if "audience" in spec else []
-            token = cluster.token(namespace, self.template["spec"]["serviceAccountName"], audiences=audiences)
-            return {spec["path"]: token.encode()}
-        if kind == "secret":
-            data = cluster.secret(namespace, spec["name"])
-        else:
-            texts = cluster.get(f"/api/v1/namespaces/{namespace}/configmaps/{spec['name']}")["data"]
-            data = {key: text.encode() for key, text in texts.items()}
-        return {item["path"]: data[item["key"]] for item in spec["items"]}
+        for path, moved in mounted(cluster, namespace, self.template["spec"], self.container, self.folder).items():
+            self.env = {name: text.replace(path, str(moved)) for name, text in self.env.items()}
 
     def start(self, wait=True):
         self.process = Process([*self._command, *self.container["args"]], self.folder / "ca.log", self.env)

@@ -16,7 +16,9 @@ from citadel.trust.codec import decode
 from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port
 
 # Times, how far off they are, IDs and hashes differ in every run.
-_VARYING = r"\d{4}-\d\d-\d\d(T[\d:]+Z)?|\((now|in \d[\w ]*|\d[\w ]* ago)\)|\b[0-9a-f]{2}(:[0-9a-f]{2})+|\b[0-9a-f]{6,}\b"
+_VARYING = (
+    r"\d{4}-\d\d-\d\d(T[\d:]+Z)?|\((now|in \d[\w ]*|\d[\w ]* ago)\)|\b[0-9a-f]{2}(:[0-9a-f]{2})+|\b[0-9a-f]{6,}\b"
+)
 
 
 def _fenced(page, heading):

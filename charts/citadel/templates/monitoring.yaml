@@ -21,7 +21,7 @@ metadata:
   {{- include "citadel.metadata" . | nindent 2 }}
     {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "runbook_url: docs/runbook.md" (print "runbook_url: " (.Values.monitoring.runbookURL | default "docs/runbook.md")) | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---
