@@ -22,7 +22,7 @@ def test_durations_are_read_as_go_reads_them(text, seconds):
     assert parse_duration(text) == timedelta(seconds=seconds)
 
 
-@pytest.mark.parametrize("text", ["", "24", "1d", "-1h", "h", "1h 30m", "1H", "9" * 400 + "h", "٣h"])
+@pytest.mark.parametrize("text", ["", "24", "1w", "-1h", "h", "1h 30m", "1H", "9" * 400 + "h", "٣h"])
 def test_other_durations_are_refused(text):
     with pytest.raises(CitadelError, match=r"not a duration|over 100 years"):
         parse_duration(text)

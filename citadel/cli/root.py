@@ -168,9 +168,7 @@ def restore(
                 names = RootNames(istio_namespace, root_configmap)
                 state = await prepare_restore(copy, where.location, api, names, force=force)
                 say(f"State {state.id} will be restored: {describe(state.newest)}")
-                say(
-                    "What was issued since the backup is unknown, so rotations are on hold until `citadel root release`."
-                )
+                say("Later certificates are not in the backup, so rotations are on hold until `citadel root release`.")
                 confirm("Go on?", yes)
                 await store.write(state, None)
             say(f"Restored to {store}.", "green")

@@ -77,9 +77,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     held = [str(epoch.number) for epoch in state.live(now) if epoch.held]
     if held and not state.rotating:
         say()
-        say(
-            f"Epoch {', '.join(held)} is held. Once istiod and other clusters no longer sign that way, run `citadel root release`."
-        )
+        say(f"Epoch {', '.join(held)} is on hold. Once no other CA signs that way, run `citadel root release`.")
 
 
 def print_plan(before: State, after: State, now: datetime) -> None:
@@ -153,9 +151,7 @@ def _print_forecast(state: State, now: datetime) -> None:
     for step in steps:
         _print_step("next", when(step.at, now) + (" at the earliest" if step.conditional else ""), step.text)
     if any(step.conditional for step in steps):
-        say(
-            "  The rotation is on hold: those dates assume that `citadel root release` is run as soon as it is asked for."
-        )
+        say("  The rotation is on hold: those dates assume that you run `citadel root release` as soon as it is due.")
 
 
 def _print_step(mark: str, date: str, text: str, style: str = "") -> None:

@@ -85,6 +85,6 @@ def leaf_end(state: State, requested: timedelta, now: datetime) -> datetime:
         raise CannotSign("signer_expired", detail, "get new CA files, and run `citadel root rotate --to FILES`")
     lifetime = min(allowed_lifetime(state, requested), expiry - now)
     if horizon - now < min(lifetime, _SHORTEST_CUT_LEAF):
-        detail = f"the trust state allows certificates only until {format_time(horizon)} (its horizon), and cannot be written"
+        detail = f"the stored limit on expiry dates (the horizon, {format_time(horizon)}) could not be raised"
         raise Unavailable("horizon_reached", detail, "see `citadel root status`, and let this replica write the state")
     return min(now + lifetime, horizon)

@@ -209,9 +209,9 @@ def _ztunnel_restart(state: State, now: datetime) -> list[str]:
     if state.wanted.cross:
         deadline += " without a cross-certificate"
     return [
-        "the CA's own TLS certificate cannot be made to chain to the old root, and older ztunnels (up to 1.28.5, and 1.29.0 and "
-        f"1.29.1) read its roots only at start: restart them after both roots are published, and before {deadline}. "
-        "`citadel doctor` looks for them"
+        "the CA's own TLS certificate cannot be made to chain to the old root, and older ztunnels (up to 1.28.5, and "
+        "1.29.0 and 1.29.1) read its roots only at start: restart them after both roots are published, and before "
+        f"{deadline}. `citadel doctor` looks for them"
     ]
 
 

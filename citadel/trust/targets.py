@@ -162,7 +162,7 @@ def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | No
         return str(error)
     for certificate in (*authority.path, *authority.roots):
         if key_id(certificate.public_key()) in state.barred:
-            return f"the key of {name_of(certificate)} was dropped in an emergency and may never be used again: use a new key"
+            return f"the key of {name_of(certificate)} was dropped in an emergency for good: use a new key"
     current = state.newest.config.authority
     if authority == current:
         return None
@@ -238,7 +238,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
         stolen=stolen_after(state, config.bundle, now),
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
-    text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and every other key is deleted for good"
+    text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and no other key is kept"
     state = _without_clashing_roots(before, state.noting(now, text), now)
     check_change(before, state, now, "the CA's root file")
     return with_emergency_crls(state, crls, now)

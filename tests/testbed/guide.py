@@ -11,6 +11,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from string import Template
+from itertools import pairwise
 
 from citadel.trust.codec import decode
 from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port
@@ -41,8 +42,7 @@ def blocks(page, heading, language="sh"):
 
 def steps(page, heading):
     """Each shell block under a heading, with the text block that follows it, if there is one."""
-    fenced = [*_fenced(page, heading), ("", "")]
-    pairs = zip(fenced, fenced[1:], strict=False)
+    pairs = pairwise([*_fenced(page, heading), ("", "")])
     found = [(block, shown if then == "text" else "") for (kind, block), (then, shown) in pairs if kind == "sh"]
     assert found, f"{page} has no commands under {heading!r}"
     return found

@@ -43,9 +43,9 @@ def test_two_copies_of_the_state_keep_the_actions_of_both(world, state):
 
 def test_a_replica_forgets_an_ended_token_an_hour_after_its_expiry_and_the_state_is_in_format_1_again(world, state):
     world.state = join_tokens.withdrawn(state, token(world.now + HOUR), world.now)
-    world.run(2 * HOUR - 2 * MINUTE)
+    world.wait(2 * HOUR - 2 * MINUTE)
     assert format_of(world.state) == 2
-    world.run(20 * MINUTE)
+    world.wait(20 * MINUTE)
     assert (world.state.ended_tokens, format_of(world.state)) == ({}, 1)
 
 

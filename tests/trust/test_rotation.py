@@ -408,7 +408,7 @@ def test_an_emergency_drops_everything_and_bars_the_old_keys(world):
     assert "until 2030-01-02T00:10:00Z at the latest" in status.warnings(state, world.now)[0]
     assert serving_chain(state, world.now) == ()
     for comeback in (first, world.ca("below", first)):
-        with pytest.raises(CitadelError, match="may never be used again"):
+        with pytest.raises(CitadelError, match="dropped in an emergency"):
             world.rotate(comeback)
 
 
