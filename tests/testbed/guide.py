@@ -9,9 +9,9 @@ import tempfile
 import textwrap
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from string import Template
-from itertools import pairwise
 
 from citadel.trust.codec import decode
 from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port
