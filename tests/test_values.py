@@ -22,6 +22,10 @@ def test_durations_are_read_as_go_reads_them(text, seconds):
     assert parse_duration(text) == timedelta(seconds=seconds)
 
 
+def test_a_day_is_24_hours():
+    assert [*map(parse_duration, ("7d", "1d12h", "0.5d"))] == [timedelta(hours=hours) for hours in (168, 36, 12)]
+
+
 @pytest.mark.parametrize("text", ["", "24", "1w", "-1h", "h", "1h 30m", "1H", "9" * 400 + "h", "٣h"])
 def test_other_durations_are_refused(text):
     with pytest.raises(CitadelError, match=r"not a duration|over 100 years"):

@@ -33,12 +33,16 @@ def running(cluster, tmp_path_factory):
 
 def test_every_command_keeps_its_flags_variables_defaults_and_choices():
     assert lost("commands", interface.commands()) == [
+        # --output-certs may now stand in its place.
+        "citadel agent: --socket is required",
         # That log now goes to a file, as it buried the banner. A given value means what it did.
         "citadel dev: --log-level defaults to info",
         # --jwt may now stand in its place.
         "citadel request: --out is required",
         # This default was raised, as it refused calls that the CA could have served. A given value means what it did.
         "citadel serve: --max-calls defaults to 1000",
+        # --withdraw may now stand in its place.
+        "citadel token: argument 1 is required",
     ]
 
 
