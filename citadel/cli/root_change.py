@@ -27,9 +27,6 @@ _RELEASE = """\
 Go on only if istiod's CA, and every cluster that shares this root, has stopped signing that way.
 Citadel then waits one default lifetime for certificates that it does not know of. If any was
 issued for longer, by them or before a restore, wait out the difference first."""
-_RELEASE_ALL = """\
-This also ends the hold on the present step, so the rotation will not wait for other clusters again.
-Release them all now: one that falls a certificate's lifetime behind is cut off."""
 
 
 @dataclass(frozen=True)
@@ -144,8 +141,7 @@ def release(
 
     def preface(state: State) -> str:
         held = [describe(epoch) for epoch in state.live(utc_now()) if epoch.held]
-        unwatched = every and state.rotating and state.newest.held
-        return "\n".join((*(held if every else held[:1]), _RELEASE, *([_RELEASE_ALL] if unwatched else [])))
+        return "\n".join((*(held if every else held[:1]), _RELEASE))
 
     procedure.run(where, "release", holds.release_all if every else holds.release, preface)
 

@@ -71,11 +71,14 @@ def test_a_cross_certificate_lets_the_new_files_sign_at_once(tmp_path):
         assert leaf_of(ca.sign(ca.token())).issuer == signer.certificate.subject
 
 
-def test_one_release_lets_the_rotation_of_a_shared_root_finish(tmp_path):
+def test_two_rounds_of_releases_finish_the_rotation_of_a_shared_root(tmp_path):
     files, signer = two_roots(tmp_path)
     env = {"DEFAULT_WORKLOAD_CERT_TTL": "2s", "CITADEL_ROTATION_MARGIN": "1s"}
     with Ca(tmp_path, "--cacerts", files, "--hold-rotations", env=env) as ca:
         take_all(ca, "Clusters that share a root")
+        wait_for(lambda: ca.metric("citadel_epoch") == 3, "the new signer's turn")
+        assert ca.metric("citadel_rotation_waiting", on="hold") == 1
+        take(ca, steps(PAGE, "Clusters that share a root")[-1])
         wait_for(lambda: ca.bundle() == pem(signer.path[-1]), "the old root to leave")
 
 

@@ -435,3 +435,13 @@ def test_export_is_refused_during_a_rotation_and_holds_the_epoch_otherwise(world
     world.rotate()
     with pytest.raises(CitadelError, match="rotation is under way"):
         holds.hold_for_export(world.state, world.now)
+
+
+def test_one_release_of_all_ends_the_holds_that_earlier_rotations_left(make_world):
+    world = make_world(hold=True)
+    world.start()
+    for _ in range(3):
+        world.rotate()
+    assert sum(epoch.held for epoch in world.state.epochs) == 3
+    world.change(holds.release_all)
+    assert not any(epoch.held for epoch in world.state.epochs)
