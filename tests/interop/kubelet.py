@@ -31,6 +31,12 @@ class Pod:
     def root_file(self):
         return self.folder / "var/run/secrets/istio/root-cert.pem"
 
+    @property
+    def with_secrets(self):
+        """Goes before a command, which then sees the pod's /var/run/secrets in a mount namespace of its own."""
+        script = 'mount -t tmpfs tmpfs /run && ln -s "$0/var/run/secrets" /run/secrets && exec "$@"'
+        return ["unshare", "--mount", "sh", "-c", script, self.folder]
+
 
 class Kubelet(Repeating):
     def __init__(self, cluster, network, folder):

@@ -40,9 +40,10 @@ class Program:
         lines = [line for line in page.splitlines(keepends=True) if line.startswith(name)]
         return metric("".join(lines), name, **labels) or 0
 
-    def _launch(self, arguments, env):
+    def _launch(self, arguments, env, prefix=()):
         self.stop()
         self.mesh.kubelet.sync()
         pod, program = self.pod, Path(os.environ[self.variable]).resolve()
         env = {"POD_NAME": pod.name, "POD_NAMESPACE": pod.namespace, "INSTANCE_IP": pod.host.address, **env}
-        self.process = pod.host.start([program, *arguments], self.mesh.logs / f"{pod.name}.log", pod.folder, env)
+        command = [*prefix, program, *arguments]
+        self.process = pod.host.start(command, self.mesh.logs / f"{pod.name}.log", pod.folder, env)

@@ -34,7 +34,8 @@ class Sidecar(Program):
         }
         settings = {"CA_ADDR": ca_address, "SECRET_TTL": ttl, "PROXY_CONFIG": json.dumps(config)}
         settings |= {"SERVICE_ACCOUNT": self.pod.name, "ISTIO_META_CLUSTER_ID": "Kubernetes"}
-        self._launch(["proxy", "sidecar"], settings | (env or {}))
+        # pilot-agent finds its other files from its working folder, but the CRLs by an absolute path.
+        self._launch(["proxy", "sidecar"], settings | (env or {}), self.pod.with_secrets)
         self.process.wait_until(lambda: self.pod.host.get(15000, "/stats"), "pilot-agent to start Envoy")
         return self
 

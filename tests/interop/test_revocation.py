@@ -61,7 +61,7 @@ def test_envoy_behind_pilot_agent_refuses_a_leaf_that_citadel_revokes_and_no_oth
     for sidecar in (stolen, web, db):
         sidecar.start(CITADEL)
     revoked, rightful = (
-        mesh.enter_context(MutualTls(mesh.logs, client.socket, db.socket, cwd=db.pod.folder)).ready()
+        mesh.enter_context(MutualTls(mesh.logs, client.socket, db.socket, prefix=db.pod.with_secrets)).ready()
         for client in (stolen, web)
     )
 

@@ -26,9 +26,10 @@ _CLUSTER = "type.googleapis.com/envoy.config.cluster.v3.Cluster"
 _HTTP_OPTIONS = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
 
 
-def start_envoy(config, log, cwd=None):
+def start_envoy(config, log, cwd=None, prefix=()):
     envoy = tool("envoy", "run `make setup`")
-    return Process([envoy, "-c", config, "--concurrency", "1", "--disable-hot-restart", "-l", "warn"], log, cwd=cwd)
+    command = [*prefix, envoy, "-c", config, "--concurrency", "1", "--disable-hot-restart", "-l", "warn"]
+    return Process(command, log, cwd=cwd)
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ class MutualTls(ExitStack):
     """plain request -> client half -> a new connection with a full handshake -> server half.
 
     `mode` is "sotw", "delta", "ads" or "delta-ads". An Envoy has only one ADS server, so those take two Envoys.
-    `names` are the secrets that both halves ask for. `cwd` is where Envoy finds the files that a secret names.
+    `names` are the secrets that both halves ask for. `prefix` goes before Envoy's command.
     """
 
-    def __init__(self, folder, client_socket, server_socket, mode="sotw", names=("default", "ROOTCA"), cwd=None):
+    def __init__(self, folder, client_socket, server_socket, mode="sotw", names=("default", "ROOTCA"), prefix=()):
         super().__init__()
         self._folder = Path(tempfile.mkdtemp(prefix="envoy", dir=folder))
-        self._ads, self._names, self._cwd = mode.endswith("ads"), names, cwd
+        self._ads, self._names, self._prefix = mode.endswith("ads"), names, prefix
         self._api = {"sotw": "GRPC", "ads": "GRPC", "delta": "DELTA_GRPC", "delta-ads": "DELTA_GRPC"}[mode]
         self.port, self._tls_port = free_port(), free_port()
         self.envoys, self._admins = [], []
@@ -121,7 +122,7 @@ class MutualTls(ExitStack):
         config["static_resources"] = {"listeners": listeners, "clusters": clusters}
         path = self._folder / f"{admin}.json"
         path.write_text(json.dumps(config))
-        self.envoys.append(self.enter_context(start_envoy(path, path.with_suffix(".log"), self._cwd)))
+        self.envoys.append(self.enter_context(start_envoy(path, path.with_suffix(".log"), prefix=self._prefix)))
         self._admins.append(f"http://127.0.0.1:{admin}")
 
     def _client_half(self, socket):
