@@ -241,6 +241,11 @@ def _checked(material: Material) -> Material:
 def _emergency(before: State, after: State) -> str:
     keeps_root = after.wanted.authority.root in before.newest.config.bundle and not after.wanted.authority.is_root
     text = _EMERGENCY_UNDER_ONE_ROOT if keeps_root else _EMERGENCY
+    if after.policy.upstream and not after.renewal:
+        text += (
+            f"- Replicas move back under {after.policy.upstream} as soon as it answers, and proxies then accept a "
+            "stolen intermediate of it again. To stay away, first take --upstream off them.\n"
+        )
     if before.jwt_keys:
         text += "- Every JWT key is dropped at once. A verifier accepts their tokens until it fetches the keys again.\n"
     if before.request and before.request.key_id == after.wanted.authority.key_id:

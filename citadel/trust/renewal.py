@@ -161,7 +161,6 @@ def ask(state: State, now: datetime) -> State:
 def ask_in_emergency(state: State, join_key: bytes, now: datetime) -> State:
     """Starts again with a new key, as a pending one was in the state too. The present signer goes on meanwhile."""
     request, upstream = state.request, state.policy.upstream
-    roots = (*state.newest.config.bundle, *state.wanted.authority.roots)
     return replace(
         state,
         request=None,
@@ -169,7 +168,7 @@ def ask_in_emergency(state: State, join_key: bytes, now: datetime) -> State:
         join_key=join_key,
         jwt_keys=(),
         barred=(*state.barred, request.key_id) if request else state.barred,
-        stolen=stolen_after(state, roots, now),
+        stolen=stolen_after(state, now),
     ).noting(now, f"Emergency: join tokens stop working, and {upstream} is asked for a new intermediate")
 
 

@@ -396,7 +396,7 @@ class State:
     request: KeyRequest | None = None
     renewal: Renewal | None = None
     stolen: tuple[Certificates, ...] = ()
-    """The path of each intermediate that was dropped in an emergency, and is still valid under a trusted root."""
+    """The path of each intermediate that was dropped in an emergency, and has not expired."""
     revocations: Revocations | None = None
     generated: tuple[str, ...] = ()
     """Those of `keys` that belong to roots which Citadel generated, and which are no longer wanted."""

@@ -19,7 +19,7 @@ from citadel.trust.planner import advance
 from citadel.trust.renewal import next_renewal, renewal_problems
 from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
 from citadel.trust.revocation_status import revocation_problems, stolen_signer_advice
-from citadel.trust.revoked import awaits_own_crl, settled
+from citadel.trust.revoked import awaits_own_crl, dropped_signers, settled
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Epoch, SigningConfig, State
 from citadel.trust.stolen import to_revoke, unrevoked
@@ -143,9 +143,9 @@ def warnings(state: State, now: datetime) -> list[str]:
     ]
     wanted, newest = state.wanted.authority, state.newest
     if state.split_until and now < state.split_until:
-        effect = (
-            "hold certificates from the dropped signer" if state.stolen else "trust the old root and refuse the rest"
-        )
+        effect = "trust the old root and refuse the rest"
+        if dropped_signers(state):
+            effect = "hold certificates from the dropped signer"
         found.append(
             f"after the emergency, workloads that have not renewed or restarted {effect}, until "
             f"{format_time(state.split_until)} at the latest"

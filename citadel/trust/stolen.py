@@ -21,10 +21,9 @@ def intermediates_in(state: State, now: datetime) -> list[Certificates]:
     return list(dict.fromkeys(paths))
 
 
-def stolen_after(state: State, bundle: Certificates, now: datetime) -> tuple[Certificates, ...]:
-    """Returns the intermediates that stay valid if an emergency leaves these roots trusted."""
-    paths = dict.fromkeys((*state.stolen, *intermediates_in(state, now)))
-    return tuple(path for path in paths if _leads_to(path, bundle))[-_MAX_STOLEN:]
+def stolen_after(state: State, now: datetime) -> tuple[Certificates, ...]:
+    """Returns the intermediates that an emergency gives up. One whose root goes too counts, as the mesh may return."""
+    return tuple(dict.fromkeys((*state.stolen, *intermediates_in(state, now))))[-_MAX_STOLEN:]
 
 
 def unrevoked(state: State, now: datetime) -> list[x509.Certificate]:

@@ -235,7 +235,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
         generated=(),
         request=None,
         renewal=None,
-        stolen=stolen_after(state, config.bundle, now),
+        stolen=stolen_after(state, now),
         split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
     )
     text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and no other key is kept"

@@ -355,6 +355,19 @@ def test_an_emergency_drops_a_pending_key_too_and_warns_until_the_stolen_signer_
     assert (world.state.stolen, warnings(world)) == ((), "")
 
 
+def test_a_stolen_intermediate_is_remembered_when_replicas_move_back_under_its_root(world, corporation):
+    stolen, corporation.fault = signer(world), CitadelError("it is sealed")
+    world.rotate(emergency=True)
+    world.settle()
+    assert "stolen" not in warnings(world)
+    assert "trust the old root and refuse the rest" in warnings(world)
+    corporation.fault = None
+    world.wait(MINUTE), world.settle()
+    assert signer(world) == corporation.signed[1]
+    assert f"{stolen.serial_number:x}" in warnings(world).replace(":", "")
+    assert "citadel revoke --resume" in warnings(world)
+
+
 def test_an_answer_for_a_key_from_before_the_emergency_is_not_used(world, corporation):
     def emergency_meanwhile(order):
         corporation.fault = None
