@@ -28,6 +28,7 @@ from citadel.store.locations import open_files
 from citadel.trust import renewal, requests, targets
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.needs import Need, NewRoot, Signed
+from citadel.trust.revocation_status import hands_out_crls
 from citadel.trust.state import JOIN_KEY_BYTES, State, Target, Unstarted
 
 if TYPE_CHECKING:
@@ -46,9 +47,15 @@ _EMERGENCY_UNDER_ONE_ROOT = """\
 This is an emergency rotation. It cannot be aborted.
 - Every join token stops working, and every other key is deleted for good as soon as the new intermediate is here.
 - VMs must join again, with a new token.
-- Under the same root, no connection breaks. If the root is another, the mesh is split until every workload restarts.
+- {effect}
+- If the root is another, the mesh is split until every workload restarts.
 - The stolen intermediate stays valid until the CA above revokes it. Its serial is below.
 """
+_NOTHING_BREAKS = "Under the same root, no connection breaks."
+_CRLS_BREAK = (
+    "Citadel's CRLs are handed out, and will stay out until the stolen intermediate expires. Proxies that have them "
+    "REFUSE every workload until it has renewed or restarted. To put that off, first run `citadel revoke --withdraw`."
+)
 
 
 @dataclass(frozen=True)
@@ -240,7 +247,8 @@ def _checked(material: Material) -> Material:
 
 def _emergency(before: State, after: State) -> str:
     keeps_root = after.wanted.authority.root in before.newest.config.bundle and not after.wanted.authority.is_root
-    text = _EMERGENCY_UNDER_ONE_ROOT if keeps_root else _EMERGENCY
+    effect = _CRLS_BREAK if hands_out_crls(after, utc_now()) else _NOTHING_BREAKS
+    text = _EMERGENCY_UNDER_ONE_ROOT.format(effect=effect) if keeps_root else _EMERGENCY
     if after.policy.upstream and not after.renewal:
         text += (
             f"- Replicas move back under {after.policy.upstream} as soon as it answers, and proxies then accept a "

@@ -73,6 +73,7 @@ def reach(state: State, now: datetime) -> list[str]:
     lines.append("Open connections stay open, except in ztunnel from 1.31: restart the servers that matter.")
     if agents and stock:
         return lines
+    lines += _after_emergency(state, now, stock=not stock)
     if coverage.siblings:
         others = ", ".join(map(crl_name, coverage.siblings))
         lines.append(f"Of other signers, the set holds {others}. Workloads of any further CA will be REFUSED.")
@@ -80,6 +81,24 @@ def reach(state: State, now: datetime) -> list[str]:
         lines.append("Citadel is declared the sole issuer: workloads of any other CA under its roots will be REFUSED.")
     if not stock and coverage.supplied_until():
         lines.append("Keep the supplied CRLs fresh: if one expires while the CA is away, sidecars refuse every peer.")
+    return lines
+
+
+def hands_out_crls(state: State, now: datetime) -> bool:
+    """Whether proxies get a set while anything is revoked. It has no CRL from a dropped signer, whose leaves fail."""
+    return bool(state.revocations) and not Coverage(state, now).obstacles(stock=False)
+
+
+def _after_emergency(state: State, now: datetime, *, stock: bool) -> list[str]:
+    dropped, lines = dropped_signers(state), []
+    if dropped and state.split_until and now < state.split_until:
+        lines.append("Workloads that have not renewed or restarted since the emergency will be REFUSED too.")
+    if stock:  # ztunnel passes a CA that has no CRL.
+        lines += [
+            f"ztunnels will NOT refuse the leaves of the stolen {name_of(each)} until a supplied CRL lists it."
+            for each in unrevoked(state, now)
+            if each in dropped
+        ]
     return lines
 
 

@@ -194,6 +194,26 @@ def test_an_emergency_prints_the_serial_to_revoke_and_status_repeats_it(stopped,
     assert [each["serial"] for each in stopped.status()["stolen"]] == ["10:00"]
 
 
+def test_an_emergency_that_leaves_an_upstream_says_that_replicas_will_move_back(stopped):
+    rotate = "root", "rotate", "--emergency", "--self-signed", "--dry-run"
+    assert "move back" not in stopped.run(*rotate).stdout
+    with Ca(stopped.folder, "--upstream", "exec:false") as ca:
+        assert "Replicas move back under exec:false" in ca.run(*rotate).stdout
+
+
+def test_an_emergency_beside_a_revocation_says_that_workloads_are_refused_until_they_renew(tmp_path, corporate):
+    ca = Ca(tmp_path)
+    renew(ca, corporate, "--roots", corporate.root)
+    with ca:
+        ca.run("revoke", "--serial", "ab", "--sole-issuer", "--yes")
+        rotate = "root", "rotate", "--emergency", "--yes", "--signed", corporate.sign(ca.run("root", "csr").stdout)
+        printed = ca.run(*rotate, "--dry-run").stdout
+        assert ("REFUSE every workload" in printed, "no connection breaks" in printed) == (True, False)
+        ca.run("revoke", "--withdraw", "--yes")
+        assert "no connection breaks" in ca.run(*rotate).stdout
+        assert "since the emergency will be REFUSED" in ca.run("revoke", "--resume", "--sole-issuer", "--yes").stdout
+
+
 def as_pkcs7(path, data):
     path.write_bytes(data)
     return openssl("crl2pkcs7", "-nocrl", "-certfile", path, "-outform", "DER")

@@ -21,7 +21,7 @@ from citadel.trust.codec import DamagedState, decode
 from citadel.trust.handout import CrlSet, crls_to_publish
 from citadel.trust.recovery import restored_state
 from citadel.trust.revocation import crl_problems
-from citadel.trust.revocation_status import revocation_problems
+from citadel.trust.revocation_status import reach, revocation_problems
 from citadel.trust.state import Lookup, RevokedLeaf
 from tests.pki.verifiers import Peer, objections
 from tests.testbed.authorities import OutsideCa, pem, private_pem
@@ -522,6 +522,20 @@ def test_agents_refuse_a_dropped_intermediate_before_the_root_has_revoked_it(wor
     world.rotate(world.ca("next", root), emergency=True)
     revoke(world, sole_issuer=True)
     assert [each == "ok" for each in verdicts(world, thief, world.issue())] == [False, True]
+
+
+def test_ztunnel_is_not_said_to_refuse_a_dropped_intermediate_that_no_crl_lists(world):
+    with_policy(world, publish_revocations=True)
+    root = world.ca("offline root")
+    stolen = world.ca("stolen", root)
+    two_holders(world, cacerts=Mount(stolen.files()))
+    world.rotate(world.ca("next", root), emergency=True)
+    revoke(world, sole_issuer=True)
+    for listed in ([], [stolen.certificate]):
+        state = replace(world.state, crls=(x509.load_pem_x509_crl(root.crl(*listed, now=world.now)),))
+        said = " ".join(reach(state, world.now))
+        assert "with peerCaCrl, will refuse them" in said
+        assert ("ztunnels will NOT refuse the leaves of the stolen" in said) == (not listed)
 
 
 @pytest.mark.parametrize("restart", [False, True])
