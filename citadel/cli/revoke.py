@@ -28,11 +28,13 @@ from citadel.ledger.database import Database
 from citadel.ledger.queries import Search, find
 from citadel.ledger.revoking import as_revoked, hiding_gaps, look_up
 from citadel.pki.crl import crls_pem, is_from
+from citadel.pki.spiffe import SpiffeId
 from citadel.store.base import load, update
 from citadel.trust import revoked, status
 from citadel.trust.crl_planner import unlisted
 from citadel.trust.denials import with_denial
 from citadel.trust.handout import Coverage
+from citadel.trust.partners import find_partner
 from citadel.trust.revocation_status import reach, revocation_problems
 from citadel.trust.state import Denial, Lookup, RevokedLeaf, State
 
@@ -164,6 +166,8 @@ class _NothingToRevoke(Exception):
 
 def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> _Change:
     kind, value = request.name()
+    if kind == "identity":
+        _check_domain(SpiffeId.parse(value), state)
 
     def lookup(state: State, now: datetime) -> Lookup:
         return Lookup(kind, value, now, max(now, *(epoch.horizon for epoch in state.epochs)))
@@ -199,6 +203,20 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         return revoked.with_lookup(latest, lookup(latest, now), now)
 
     return change
+
+
+def _check_domain(named: SpiffeId, state: State) -> None:
+    """Any domain is taken for a former name of ours, so a stranger's ID would revoke its namesake here for good."""
+    domain, policy = named.trust_domain, state.policy
+    if domain in (policy.trust_domain, *policy.aliases):
+        return
+    ours = SpiffeId(policy.trust_domain, named.namespace, named.account)
+    if find_partner(state, domain):
+        raise CitadelError(
+            f"{domain} is a partner, whose certificates Citadel cannot revoke: deny the principal in your proxies, or "
+            f"run `citadel federate remove {domain}`. This mesh's own identity is {ours}"
+        )
+    say(f"{domain} is not this mesh's trust domain or an alias of it, so this applies to {ours}.", "bold red")
 
 
 def _switching(request: Request, state: State, now: datetime) -> _Change:
