@@ -9,7 +9,7 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.answers import Named, read_answer, roots_in
 from citadel.pki.authority import Authority
-from citadel.pki.certificates import folded
+from citadel.pki.certificates import folded, name_of
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates
 from citadel.trust import targets
@@ -59,6 +59,9 @@ def pending(document: State | Unstarted) -> KeyRequest:
 
 def by_hand(document: State | Unstarted, answer: Named, roots: Named | None, domain: str, now: datetime) -> Material:
     """Reads what an operator brings back. `roots` are all trusted. Without them, a root that is in use will do."""
+    chosen = document.wanted.authority if isinstance(document, State) and not document.request else None
+    if chosen and not chosen.is_root and chosen.signer in answer.certificates:
+        raise CitadelError(f"{name_of(chosen.signer)} is the chosen signer already. To renew it, {BY_HAND}")
     request, known = pending(document), _own_roots(document)
     candidates = roots or Named("--roots", (*roots_in(answer).certificates, *known))
     material = read_answer(answer, candidates, request.csr, request.key, domain, now)

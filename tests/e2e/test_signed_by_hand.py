@@ -175,6 +175,12 @@ def test_a_request_is_kept_until_it_is_replaced_or_withdrawn(stopped, corporate)
     assert "no request is pending" in stopped.run(*rotate, check=False).stderr
 
 
+def test_a_certificate_given_twice_is_not_said_to_have_lost_its_key(stopped, corporate):
+    renew(stopped, corporate, "--roots", corporate.root)
+    again = stopped.run("root", "rotate", "--signed", corporate.folder / "signed.pem", "--yes", check=False)
+    assert "is the chosen signer already" in again.stderr
+
+
 def test_a_corporate_root_is_left_only_by_an_explicit_flag(stopped, corporate, tmp_path):
     renew(stopped, corporate, "--roots", corporate.root)
     stopped.run("root", "rotate", "--to", make_ca("files", make_ca("other root")).save(tmp_path / "files"), "--yes")
