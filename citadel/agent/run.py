@@ -91,8 +91,7 @@ class Agent:
             self.catalog.publish(last)
             if last.revocations != (served.revocations if served else Revocations()):
                 log.info("crls_changed", crls=len(last.revocations.crls), entries=sum(map(len, last.revocations.crls)))
-            # The stored update must follow partners too, or a restart could bring a removed one back.
-            if self._output and not (served and (last, last.partners) == (served, served.partners)):
+            if self._output and not (served and _worth_storing(last) == _worth_storing(served)):
                 self._output.offer(last)
             if self._foreign_roots:
                 self._foreign_roots.check(last)
@@ -121,6 +120,11 @@ class Agent:
         if self.listener:
             await self.listener.reopen_if_lost()
         return TICK
+
+
+def _worth_storing(identity: Identity) -> object:
+    """The stored update must follow partners and JWT keys too, or a restart could bring a removed one back."""
+    return identity, identity.partners, identity.jwt_keys
 
 
 @asynccontextmanager

@@ -20,6 +20,7 @@ from citadel.agent.update import Revocations, TrustUpdate
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.files import write_file
+from citadel.pki.bundles import Bundle, bundle_bytes
 from citadel.pki.crl import crls_pem
 from citadel.pki.pem import parse_crls
 from tests.agent.clients import renew, roots_in, until
@@ -53,6 +54,14 @@ def trusted(agent):
 
 def certificates(*roots):
     return {root.certificate for root in roots}
+
+
+def jwt_keys(*names):
+    return bundle_bytes(Bundle(jwt_keys={name: Root().certificate.public_key() for name in names}))
+
+
+def jwt_key_ids(identity):
+    return set(identity.update.jwt_keys)
 
 
 def crls_in(secret):
@@ -294,6 +303,17 @@ async def test_an_agent_that_restarts_from_its_files_with_the_ca_away_keeps_its_
     ca.signs = False
     ca.start()
     await until(lambda: not agent.catalog.crls)
+
+
+async def test_a_restart_with_the_ca_away_brings_no_dropped_jwt_key_back(ca, settings, start, tmp_path):
+    ca.move_to(2, [ca.root], jwt_keys=jwt_keys("old"))
+    async with run.running_agent(replace(settings, output_certs=(out := tmp_path / "out"))) as first:
+        await until(lambda: first.unready() is None and first.stream.connected)
+        written = (out / "..data").readlink()
+        ca.move_to(3, [ca.root], jwt_keys=jwt_keys("new"))
+        await until(lambda: (out / "..data").readlink() != written)
+    ca.stop()
+    assert jwt_key_ids((await start(output_certs=out)).catalog.identity) == {"new"}
 
 
 def test_a_set_without_an_update_empties_the_crl_files_and_leaves_no_dead_link(tmp_path):
