@@ -41,9 +41,13 @@ class Issuer:
 
     async def poll_roots(self) -> Roots | None:
         """Returns the roots in --ca-root if they have changed."""
+        before = self._root_file.value
         if not await self._root_file.refresh():
             return None
-        self._root_file_is_news, self._latest.emergency_root = True, None
+        self._root_file_is_news = True
+        if self._latest.follow_root_file(before or (), self._root_file.value or ()):
+            cause = "--ca-root no longer has the root of the CA that sent them"
+            log.warning("jwt_keys_dropped", cause=cause, effect="its JWT-SVIDs are refused until the CA answers")
         return self._root_file.value
 
     async def poll_token(self) -> bool:
@@ -194,6 +198,8 @@ class Renewer:
         roots = await self._issuer.poll_roots()
         if roots is not None and self.latest.update:
             self.stream_outdated.set()
+            if self.current:  # The update may have lost its JWT keys, and the renewal may fail.
+                await self._deliver(self.current)
         known = frozenset(self.current.roots) if self.current and not self.problem else None
         return roots is not None and roots != known
 

@@ -1,7 +1,7 @@
 """What Citadel tells an agent about trust, over the stream and with each signing reply. No I/O and no clock."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -70,3 +70,9 @@ class TrustUpdate:
         if update.serving_root not in update.roots or not update.signers:
             raise CitadelError("the trust update lacks the signer or its root")
         return update
+
+    def without_jwt_keys(self) -> "TrustUpdate":
+        """Takes them out of the message too, which is what a restart reads."""
+        sent = trust_pb2.TrustUpdate.FromString(self.message)
+        sent.ClearField("jwt_keys")
+        return replace(self, jwt_keys={}, message=sent.SerializeToString())
