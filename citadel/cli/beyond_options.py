@@ -39,7 +39,7 @@ class NameOptions:
         plain_option(
             "--common-name",
             "CITADEL_COMMON_NAME",
-            "Give each leaf a subject such as {account}.{namespace}.",
+            "Give each leaf a subject such as {namespace}/{account}.",
             "TEMPLATE",
         ),
     ] = None
