@@ -90,4 +90,4 @@ def with_policy(state: State, policy: Policy, now: datetime) -> State:
 def _shown(setting: object) -> str:
     if isinstance(setting, JwtPolicy):
         return f"{setting.issuer} ({setting.lifetime}, {setting.key_type} for {setting.key_lifetime})"
-    return str(setting)
+    return "none" if setting in ("", (), None) else str(setting)
