@@ -48,6 +48,8 @@ def without_expired_tokens(state: State, now: datetime) -> State:
 
 def with_lost_endings(state: State, other: State, now: datetime) -> State:
     """Takes over what another copy of the state knows. No ending is ever undone, so a missing one was lost."""
+    if other.restored > state.restored:  # That mark ends every one-time token from before the restore.
+        state = replace(state, restored=other.restored)
     missing = other.ended_tokens.keys() - state.ended_tokens.keys()
     lost = {token: other.ended_tokens[token] for token in missing if now < expiry_of(token)}
     return replace(state, ended_tokens={**state.ended_tokens, **lost}) if lost else state

@@ -10,6 +10,7 @@ from citadel.ca import signer as signing
 from citadel.errors import Unavailable
 from citadel.trust import status
 from citadel.trust.denials import denial_key, with_denial, without_denial
+from citadel.trust.recovery import recovered_state, restored_state
 from citadel.trust.state import MAX_HISTORY, Denial
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
@@ -236,3 +237,17 @@ def test_a_file_of_extra_roots_that_hangs_does_not_keep_a_denial_from_the_replic
         world.sync()
         assert (len(replica.snapshot.state.denials), len(world.state.extra_roots)) == (1, 1)
     world.settle()
+
+
+def test_a_restore_stays_marked_so_that_one_time_tokens_from_before_it_stay_ended(world):
+    world.start()
+    backup = world.state
+    world.wait(HOUR)
+    cut_off, restored = world.state, restored_state(backup, {}, world.now)
+    # A replica that was cut off has a later copy than the backup, yet may have missed a spend.
+    assert cut_off.progress > restored.progress
+    assert recovered_state(cut_off, restored, world.now).restored == restored.restored > 0
+    # The first release drops the mark whenever it writes.
+    rewritten = replace(restored, restored=0, generation=restored.generation + 1)
+    mended = recovered_state(restored, rewritten, world.now)
+    assert (mended.restored, recovered_state(restored, mended, world.now)) == (restored.restored, None)
