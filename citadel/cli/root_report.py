@@ -93,8 +93,23 @@ def print_plan(before: State, after: State, now: datetime) -> None:
     _print_forecast(after, now)
     if after == before:
         say("  This is the chosen signer already.")
-    for warning in (*status.format_warning(before, after), *status.warnings(after, now)):
+    for warning in (*_cut_short(after), *status.format_warning(before, after), *status.warnings(after, now)):
         say(f"Warning: {warning}", "bold red")
+
+
+def _awaits_emergency(state: State) -> bool:
+    return state.renewal is not None and state.renewal.urgency == "emergency"
+
+
+def _cut_short(state: State) -> list[str]:
+    """Warns that an emergency also drops the root that an unfinished rotation was leaving."""
+    leaving = [root for root in state.newest.config.own_roots if root not in state.wanted.authority.roots]
+    return [
+        f"a rotation is unfinished, so connections BREAK: {label_of(root)} is dropped too, and workloads that still "
+        "have certificates under it are refused until they restart"
+        for root in leaving
+        if _awaits_emergency(state)
+    ]
 
 
 def _print_blockers(state: State, now: datetime) -> None:
@@ -147,6 +162,10 @@ def _use_of(state: State, role: status.Role, certificate: x509.Certificate) -> s
 
 
 def _print_forecast(state: State, now: datetime) -> None:
+    if _awaits_emergency(state):  # It ends any rotation, whose steps would never be taken.
+        step_text = "The new intermediate signs, and no other key is kept"
+        _print_step("next", f"as soon as {state.policy.upstream} answers", step_text)
+        return
     steps = status.forecast(state, now)
     for step in steps:
         _print_step("next", when(step.at, now) + (" at the earliest" if step.conditional else ""), step.text)
