@@ -61,7 +61,11 @@ class Checkup:
             ("revisions", self._revisions(), revisions),
             ("published roots", self._roots(), f"objects checked: {len(census.roots)}"),
             ("revocation", self._revocation(), self._revocation_reach()),
-            ("trust state", self._state(), status.phase(self.state, self.now)),
+            (
+                "trust state",
+                self._state(),
+                "a rotation is under way" if self.state.rotating else "no rotation is under way",
+            ),
         ]
         return [
             finding

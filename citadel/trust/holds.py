@@ -74,7 +74,7 @@ def check_same_mesh(stored: Policy, own: Policy) -> None:
 
 def with_policy(state: State, policy: Policy, now: datetime) -> State:
     changes = [
-        f"{field.name} {_shown(old)} to {_shown(new)}"
+        f"{field.name.replace('_', ' ')} from {_shown(old)} to {_shown(new)}"
         for field in fields(policy)
         if (old := getattr(state.policy, field.name)) != (new := getattr(policy, field.name))
     ]
@@ -90,4 +90,8 @@ def with_policy(state: State, policy: Policy, now: datetime) -> State:
 def _shown(setting: object) -> str:
     if isinstance(setting, JwtPolicy):
         return f"{setting.issuer} ({setting.lifetime}, {setting.key_type} for {setting.key_lifetime})"
-    return "none" if setting in ("", (), None) else str(setting)
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    if isinstance(setting, tuple):
+        setting = " and ".join(setting)
+    return "none" if setting in ("", None) else str(setting)

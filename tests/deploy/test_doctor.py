@@ -201,6 +201,7 @@ async def test_doctor_warns_before_an_incident_that_a_revocation_could_not_be_pu
     mesh.trust = replace(mesh.trust, wanted=replace(mesh.trust.wanted, generated=False))
     assert await mesh.complaints() == {("revocation", "warning")}
     assert "other CAs may sign" in mesh.details["revocation"]
+    assert mesh.details["trust state"] == "no rotation is under way"
 
 
 @pytest.mark.parametrize(

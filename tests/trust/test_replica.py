@@ -7,6 +7,7 @@ import pytest
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.server.tls import OwnCertificate
+from citadel.trust.holds import with_policy
 from citadel.trust.recovery import restored_state
 from citadel.trust.status import warnings
 from tests.testbed.authorities import pem
@@ -205,6 +206,12 @@ def test_a_backup_from_a_rotation_that_has_since_ended_does_not_bring_the_old_ro
     assert (world.shape(), len(world.state.keys)) == ((new, False, {new}), 1)
 
 
+def test_a_setting_that_was_empty_is_noted_in_words(world):
+    world.start()
+    changed = with_policy(world.state, replace(world.policy, upstream="vault:pki", server_names=("a", "b")), world.now)
+    assert changed.history[-1].text.endswith("server names from none to a and b, upstream from none to vault:pki")
+
+
 def test_settings_that_a_stray_replica_stored_are_noted_and_put_back(make_world, tmp_path):
     world = make_world(hold=True)
     (tmp_path / "extra.pem").write_bytes(pem(world.ca("partner").certificate))
@@ -212,7 +219,7 @@ def test_settings_that_a_stray_replica_stored_are_noted_and_put_back(make_world,
     ours, before = world.policy, world.shape()
     world.policy = replace(ours, hold=False)
     world.start()
-    assert "A replica changed the settings: hold True to False" in [event.text for event in world.state.history]
+    assert "A replica changed the settings: hold from on to off" in [event.text for event in world.state.history]
     for _ in range(5):
         world.sync(replica)
         assert not world.state.policy.hold, "this could be a rollout"
