@@ -4,6 +4,7 @@ import pytest
 
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import Cluster, ec_key
+from tests.testbed.mesh import remove_added_pods
 from tests.testbed.operator import Operator
 
 
@@ -43,3 +44,10 @@ def operator(cluster, namespace, tmp_path, monkeypatch):
         yield found
     finally:
         found.stop()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_proxies_left_behind():
+    """`citadel doctor` looks at the whole cluster, so another file's proxies would change its verdict."""
+    yield
+    remove_added_pods()

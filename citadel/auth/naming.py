@@ -87,7 +87,9 @@ def is_reserved(name: str, own_hosts: Iterable[str], istio_namespace: str) -> bo
     """Whether a holder of this name could pose as the CA, istiod or the API server, and collect tokens."""
     # Each revision of istiod has a Service of its own, and every Service has longer names too.
     services = rf"((istiod|istio-pilot)(-[^.]*)?\.{re.escape(istio_namespace)}|kubernetes\.default)(\..*)?"
-    if name.rpartition(".")[2] == "localhost" or re.fullmatch(services, name):
+    # Inside its own namespace, a Service is also reached by its bare name.
+    bare = r"(istiod|istio-pilot)(-[^.]*)?|kubernetes"
+    if name.rpartition(".")[2] == "localhost" or re.fullmatch(f"{services}|{bare}", name):
         return True
     always = "istiod.istio-system.svc", "localhost.localdomain"
     hosts = {host.lower().removesuffix(".") for host in (*own_hosts, *always)}

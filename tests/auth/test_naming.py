@@ -101,6 +101,8 @@ def test_no_accepted_templates_give_two_identities_one_name(state):
         "localhost",
         "web.localhost",
         "localhost.localdomain",
+        "istiod",
+        "kubernetes",
         "istiod.mesh.svc",
         "istiod-canary.mesh.svc.cluster.local",
         "istiod.istio-system.svc",

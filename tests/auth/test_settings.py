@@ -81,4 +81,6 @@ def test_the_manual_lists_exactly_the_reason_codes_that_authentication_gives():
     source = "".join(file.read_text() for file in files)
     given_codes = set(re.findall(r'(?:Unauthenticated|Unavailable|Overloaded)\(\s*"(\w+)"', source))
     table = (REPOSITORY / "docs/reference/authentication.md").read_text().partition("## Reason codes")[2]
-    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == given_codes
+    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == given_codes | {
+        "join_token_unspent"
+    }  # Issuance gives this one.

@@ -52,7 +52,9 @@ def test_each_kind_of_change_says_who_made_it_and_why_in_every_form(tmp_path):
     [row] = csv.DictReader(io.StringIO(ca.run("history", "--kind", "denial", "--since", "7d", "-o", "csv").stdout))
     assert (row["actor"], row["reason"]) == (alice, "'" + REASON.replace(";", ";'"))
     narrow = ca.run("history", env={"COLUMNS": "80"}).stdout
-    assert (max(map(len, narrow.splitlines())) <= 80, narrow.count(f"why: {REASON}")) == (True, len(commands))
+    # A word that is too long for a line, such as a path, stays whole.
+    assert [line for line in narrow.splitlines() if len(line) > 80 and " " in line.strip()] == []
+    assert narrow.count(f"why: {REASON}") == len(commands)
 
     restored = Ca(tmp_path / "elsewhere")
     restored.run("root", "restore", "--from", backup, "--yes", env={"SUDO_USER": ""})
@@ -95,7 +97,7 @@ def test_the_api_server_names_the_actor_and_a_reader_still_gets_a_token_and_a_ba
         cluster.grant(namespace, account, [{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs}])
         return citadel(*command, "--state", ca.state, "--kubeconfig", cluster.kubeconfig(account=(namespace, account)))
 
-    with Site(cluster, namespace, tmp_path).replica() as ca:
+    with Site(cluster, namespace, tmp_path).replica("--join-tokens") as ca:
         run_as("on-call", ["get", "patch"], "deny", "add", "--namespace", "shop", "--yes")
         token = run_as("reader", ["get"], "token", "vm/db")
         backup = run_as("reader", ["get"], "root", "backup", "--to", tmp_path / "backup.json")

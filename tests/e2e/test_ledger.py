@@ -100,11 +100,15 @@ def test_a_ca_whose_ledger_never_opens_issues_and_audits_all_the_same(tmp_path):
 def test_callers_text_reaches_the_terminal_only_as_text(tmp_path):
     hostile = entry(0xABC, caller="istio-system/ztunnel", pod="\x1b[2J[red]\nforged", node="\u202e\x07")
     with filled(f"sqlite:{tmp_path / 'ledger.sqlite'}", hostile, entry(1, life=utc_now() - utc_now())):
-        table = citadel("certs", "--state", tmp_path, env={"COLUMNS": "40", "FORCE_COLOR": "1"}).stdout
+        table, narrow = (
+            citadel("certs", "--state", tmp_path, env={"COLUMNS": width, "FORCE_COLOR": "1"}).stdout
+            for width in ("400", "40")
+        )
         report = citadel("certs", "--state", tmp_path, "--output", "json", "--all", "--limit", 1)
     heading, row = table.splitlines()
     assert heading.split() == ["IDENTITY", "POD", "NODE", "SERIAL", "ISSUER", "ISSUED", "EXPIRES", "REVOKED"]
     assert row.split()[:5] == [hostile.identity, "via", r"\x1b[2J[red]\nforged", r"\u202e\x07", "abc"]
+    assert (r"\x1b[2J[red]\nforged" in narrow, narrow.replace("\n", "").isprintable()) == (True, True)
     assert len(json.loads(report.stdout)) == 1
     assert "raise --limit" in report.stderr
 

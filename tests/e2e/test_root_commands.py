@@ -93,7 +93,8 @@ def test_an_emergency_tells_the_truth_first_and_ends_the_old_root_and_join_token
 def test_a_backup_restores_whole_but_never_over_a_state_or_against_the_mesh(ca, tmp_path):
     token, roots, backup = ca.token(), ca.bundle(), tmp_path / "backup.json"
     ca.run("root", "backup", "--to", backup)
-    assert (backup.stat().st_mode & 0o777, backup.read_text()) == (0o600, ca.run("root", "backup").stdout)
+    assert (backup.stat().st_mode & 0o777, backup.read_text()) == (0o600, (ca.state / "state.json").read_text())
+    assert ca.run("root", "backup").stdout == (ca.state / "state.json").read_text()
     assert "only copy of a key" in ca.run("root", "backup", "--to", backup, check=False).stderr
     assert "keep the replicas running" in ca.run("root", "restore", "--from", backup, "--yes", check=False).stderr
 

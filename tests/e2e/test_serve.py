@@ -260,7 +260,7 @@ def test_a_restart_keeps_the_root_and_a_lost_state_is_not_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--default-ttl", "1d"], "a day is 24h"),
+        (["--default-ttl", "1w"], "not a duration"),
         (["--default-ttl", "2h", "--max-ttl", "1h"], "between 2s and MAX_WORKLOAD_CERT_TTL (1h)"),
         (["--root-ttl", "24h"], "set it to 120h or more"),
         (["--listen", "15012"], "is not HOST:PORT"),

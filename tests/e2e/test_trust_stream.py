@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
@@ -120,13 +121,15 @@ def test_open_streams_do_not_hold_up_shutdown_even_if_an_agent_is_frozen(tmp_pat
     token = ca.token()
     frozen = running(Agent.of(ca, "shop/web")).following()
     streams = [opened(running(ca.channel()), token) for _ in range(20)]
+    # They are read meanwhile, as an agent's is, so that closing the connection cannot lose their status.
+    endings = running(ThreadPoolExecutor(len(streams))).map(end_of, streams)
     frozen.popen.send_signal(signal.SIGSTOP)
     began = time.monotonic()
     status = ca.process.stop()
     took = time.monotonic() - began
     frozen.popen.send_signal(signal.SIGCONT)
     assert (status, took < MAX_CALL_SECONDS) == (0, True), "the CA waited out the time that it allows for calls"
-    assert all("the CA cannot answer just now" in end_of(stream).details() for stream in streams)
+    assert {ending.details().partition(" (")[0] for ending in endings} == {"the CA cannot answer just now"}
     wait_for(lambda: frozen.events("trust_stream_lost"), "the agent to miss the CA")
     ca.start()
     frozen.following()

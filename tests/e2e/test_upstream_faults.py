@@ -69,7 +69,7 @@ def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault
                 assert under.token.encode() not in under.stored()
         (warning,) = ca.status()["warnings"]
         assert ("the signer has 719h" in warning, "no answer in 3s" in warning) == (True, True)
-        assert ca.metric("citadel_upstream_failures") >= len(faults)
+        wait_for(lambda: ca.metric("citadel_upstream_failures") >= len(faults), "each failure to be counted")
         assert utc_now().timestamp() - ca.metric("citadel_upstream_last_failure_timestamp_seconds") < 60
         assert ca.metric("citadel_upstream_renewal_timestamp_seconds") <= utc_now().timestamp()
         assert under.state().wanted == before

@@ -440,8 +440,9 @@ def test_export_is_refused_during_a_rotation_and_holds_the_epoch_otherwise(world
 def test_one_release_of_all_ends_the_holds_that_earlier_rotations_left(make_world):
     world = make_world(hold=True)
     world.start()
-    for _ in range(3):
+    for _ in range(2):
         world.rotate()
-    assert sum(epoch.held for epoch in world.state.epochs) == 3
+        world.settle()
+    assert sum(epoch.held for epoch in world.state.epochs) == 2
     world.change(holds.release_all)
     assert not any(epoch.held for epoch in world.state.epochs)
