@@ -96,9 +96,9 @@ class ChartPod(Ca):
         self.wait_ready()
         return self
 
-    def run(self, *args):
+    def run(self, *args, check=True):
         """As `kubectl exec` would."""
         env = os.environ | self.env
         result = subprocess.run([*self._command, *args], env=env, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, result.stderr + result.stdout
+        assert not check or result.returncode == 0, result.stderr + result.stdout
         return result

@@ -41,6 +41,8 @@ class Operator:
         return printed
 
     def _run(self, command):
+        if command == f"{IN_THE_POD}doctor":
+            return wait_for(self._clean_bill, "doctor to pass")
         if command.startswith(IN_THE_POD):
             return self.pod.run(*shlex.split(command.removeprefix(IN_THE_POD))).stdout
         command = command.replace("istio-system", self.namespace)
@@ -51,6 +53,12 @@ class Operator:
             self.roll_out()
             wait_for(self._has_published, "the new pod to publish")
         return printed
+
+    def _clean_bill(self):
+        """For a moment after the signer has changed, istiod-tls is still from the last one."""
+        result = self.pod.run("doctor", check=False)
+        print(result.stdout, result.stderr)
+        return result.returncode == 0 and result.stdout
 
     def _has_published(self):
         return self.pod.metric("citadel_publish_leader") and self.cluster.secret(self.namespace, "istiod-tls")
