@@ -185,7 +185,7 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         say(f"The last of them ends at {when(max(leaf.expires for leaf in found), now)}.")
     else:
         say(f"The ledger has no valid certificate of the {kind} {value}: check the name with `citadel certs`.", "red")
-    say("Replicas go on searching the ledger until their --max-staleness has passed.")
+    say("The ledger lags, so replicas go on looking for more for a while (--max-staleness, by default 10 minutes).")
     if any(epoch.held for epoch in state.epochs):
         say(
             "istiod or another CA may have signed under this root. What it signed is in no ledger, and needs --serial.",
@@ -195,6 +195,8 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         say("Nothing is denied: whoever has its token, or renews before this arrives, gets a new certificate.")
     else:
         say(f"The {kind} is also denied, and gets no new certificate until `citadel deny remove`.")
+    if not found:
+        say("No certificate is revoked now. What follows holds only for any that a replica finds.", "bold")
 
     def change(latest: State, now: datetime) -> State:
         if not request.no_deny:

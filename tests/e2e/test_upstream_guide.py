@@ -4,7 +4,7 @@ import re
 import shlex
 
 from citadel.pki.pem import parse_crls
-from tests.testbed.authorities import openssl_accepts, pem
+from tests.testbed.authorities import openssl_accepts
 from tests.testbed.ca import Ca
 from tests.testbed.guide import blocks, follow, steps
 from tests.testbed.process import wait_for
@@ -15,7 +15,6 @@ PAGE = "guides/corporate-root.md"
 def test_the_guide_moves_a_mesh_to_vault_and_answers_a_stolen_intermediate(operator, vault, cluster, tmp_path):
     (generated,) = operator.roots()
     root = vault.new_root(vault.mount_pki("pki"), "example", common_name="Example Root")
-    (tmp_path / "root.pem").write_bytes(pem(root))
     (tmp_path / "cluster-ca.crt").write_bytes(cluster.certificate_file.read_bytes())
     operator.env |= vault.env | {"VAULT_TOKEN": vault.root_token, "CLUSTER_URL": cluster.url}
     printed = " ".join(map(operator.follow, blocks(PAGE, "Vault or OpenBao")))
