@@ -39,7 +39,7 @@ class Scheduler:
         self._max_calls, self._signs_slowly = max_calls, signs_slowly
         self._last_arrival = -math.inf
         self._calls: Counter[str] = Counter()
-        self._admitted = self._running = self._arrivals = 0
+        self._admitted = self._running = self._arrivals = self._endings = 0
         self._waiting: OrderedDict[str, OrderedDict[str, deque[asyncio.Future[None]]]] = OrderedDict()
         self._dispatcher: asyncio.Task[None] | None = None
 
@@ -70,6 +70,8 @@ class Scheduler:
         if self._dispatcher is None or self._dispatcher.done():
             self._dispatcher = asyncio.create_task(self._dispatch())
         await turn
+        if task := asyncio.current_task():
+            task.add_done_callback(self._count_ending)
         self._running += 1
         try:
             yield
@@ -96,14 +98,22 @@ class Scheduler:
                 turn.set_result(None)
 
     async def _gather(self) -> None:
-        """Lets calls arrive until there is a lull, or enough of them have."""
+        """Lets calls arrive until there is a lull, or enough of them have.
+
+        gRPC tells the event loop of new calls and of sent replies through one queue, at about one for each turn of the
+        loop. So it is no lull while replies are still ending: a new call may be waiting behind them.
+        """
         first, quiet_ticks = self._arrivals, 0
         for _ in range(_MOST_TICKS):
-            before = self._arrivals
+            before = self._arrivals, self._endings
             await asyncio.sleep(_TICK_SECONDS)
-            quiet_ticks = quiet_ticks + 1 if self._arrivals == before else 0
+            quiet_ticks = quiet_ticks + 1 if (self._arrivals, self._endings) == before else 0
             if self._arrivals - first >= _MOST_ARRIVALS or quiet_ticks >= min(_TICKS_IN_A_LULL, self._admitted):
                 return
+
+    def _count_ending(self, _: object) -> None:
+        """A call's task ends once gRPC has sent its reply."""
+        self._endings += 1
 
     def _next(self) -> asyncio.Future[None] | None:
         """Takes the call whose turn it is, and sends its address and its connection to the back."""

@@ -79,6 +79,24 @@ def test_calls_past_the_limit_of_one_connection_wait_in_their_own_client(roomy):
     assert 0 < most <= CALLS_PER_CONNECTION + 10  # A call is counted for a moment after its reply has left.
 
 
+def test_a_call_that_comes_after_a_flood_does_not_wait_for_the_whole_backlog(roomy):
+    with ExitStack() as stack:
+        quiet, *loud = (stack.enter_context(roomy.channel()) for _ in range(41))
+        for channel in quiet, *loud:
+            sign(channel, roomy.shared_token)
+        all_taken = roomy.metric("citadel_server_csr_count") + len(loud) * CALLS_PER_CONNECTION
+        roomy.process.popen.send_signal(signal.SIGSTOP)
+        try:
+            calls = [call for channel in loud for call in start_calls(roomy, channel, CALLS_PER_CONNECTION)]
+        finally:
+            roomy.process.popen.send_signal(signal.SIGCONT)
+        wait_for(lambda: roomy.metric("citadel_server_csr_count") == all_taken, "the flood to be taken in")
+        wait_for(lambda: roomy.metric("citadel_calls_in_progress") < 1400, "replies to have gone for a while")
+        sign(quiet, roomy.shared_token)
+        assert roomy.metric("citadel_calls_in_progress") > 0
+        assert Counter(each.code() for each in calls) == {Status.OK: len(calls)}
+
+
 def test_calls_that_never_send_their_request_are_counted_refused_past_the_limit_and_ended(ca):
     def refused(reason):
         return ca.metric("citadel_refusals_total", reason=reason) or 0
