@@ -30,6 +30,8 @@ _WRITE_BYTES = 64 * 1024
 _RETRY_SECONDS = 0.2
 _PATIENCE_SECONDS = 0.5
 _POLL_SECONDS = 0.001
+# How long a line that nobody waits for is kept, so that one write takes many. Each write costs the event loop the GIL.
+_LINGER_SECONDS = 0.05
 
 
 class LogBuffer(io.RawIOBase):
@@ -43,6 +45,7 @@ class LogBuffer(io.RawIOBase):
         self._waiting: deque[tuple[float, bytes]] = deque()
         self._bytes_accepted = self._bytes_written = self._losses_reported = 0
         self._error: str | None = None
+        self._awaited = threading.Event()
         self.lines_lost = 0
         # A daemon, so that a write which never returns cannot keep the process from ending.
         threading.Thread(target=self._run, name="log", daemon=True).start()
@@ -75,12 +78,16 @@ class LogBuffer(io.RawIOBase):
     async def written(self) -> None:
         """Returns once the lines so far are written, or as soon as the log is known to be behind."""
         end = self._bytes_accepted
+        if self._bytes_written < end:
+            await asyncio.sleep(0)  # The other calls of a batch add their lines first.
+            self._awaited.set()
         # Waking each caller from the thread would cost more than this, which seldom goes round twice.
         while self._bytes_written < end and not self._error and self._delay() < _PATIENCE_SECONDS:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
     def drain(self, seconds: float) -> None:
         """Blocks until nothing is waiting, or the time is up."""
+        self._awaited.set()
         with self._changed:
             self._changed.wait_for(lambda: not self._waiting and self._losses_reported == self.lines_lost, seconds)
 
@@ -93,13 +100,17 @@ class LogBuffer(io.RawIOBase):
 
     def _run(self) -> None:
         while True:
-            # Many lines to a write, as this thread has to win the GIL back from a busy event loop after each.
-            batch, count = bytearray(), 0
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting)
+            if self._backlog() < _WRITE_BYTES:
+                self._awaited.wait(_LINGER_SECONDS)
+            batch, count = bytearray(), 0
+            with self._changed:
                 while count < len(self._waiting) and len(batch) < _WRITE_BYTES:
                     batch += self._waiting[count][1]
                     count += 1
+                if count == len(self._waiting):
+                    self._awaited.clear()
             self._write_all(memoryview(batch))
             with self._changed:
                 for _ in range(count):

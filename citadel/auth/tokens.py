@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jwt
@@ -85,6 +86,8 @@ def check_size(text: str) -> None:
         raise Unauthenticated("token_too_large", "the token is over the limit of 16 KiB", "send the token alone")
 
 
+# A ztunnel sends one token with all of its calls. Only the parsing is remembered: every check is made each time.
+@lru_cache(maxsize=128)
 def parse_token(text: str) -> Token:
     check_size(text)
     try:
