@@ -63,7 +63,7 @@ async def listening(
     idle_timeout: timedelta,
 ) -> AsyncIterator[Address]:
     """Yields the bound `address`. On leaving, both ports close together, and calls in progress may finish."""
-    # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 70 KiB here.
+    # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 80 KiB here.
     options = [*_OPTIONS.items(), ("grpc.max_connection_idle_ms", idle_timeout // timedelta(milliseconds=1))]
     servers: list[grpc.aio.Server] = []
 
