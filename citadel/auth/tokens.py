@@ -17,6 +17,8 @@ from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
 
 MAX_TOKEN_BYTES = 16 * 1024
+# Room for a service account's token. Anyone can fill the cache, and parsed claims can take 30 times their text.
+_MOST_REMEMBERED_BYTES = 2 * 1024
 # What the API server allows, for clock skew and after an object's deletion time.
 LEEWAY = timedelta(seconds=60)
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
@@ -86,9 +88,17 @@ def check_size(text: str) -> None:
         raise Unauthenticated("token_too_large", "the token is over the limit of 16 KiB", "send the token alone")
 
 
+def parse_token(text: str) -> Token:
+    return _parse_and_remember(text) if len(text) <= _MOST_REMEMBERED_BYTES else _parse(text)
+
+
 # A ztunnel sends one token with all of its calls. Only the parsing is remembered: every check is made each time.
 @lru_cache(maxsize=128)
-def parse_token(text: str) -> Token:
+def _parse_and_remember(text: str) -> Token:
+    return _parse(text)
+
+
+def _parse(text: str) -> Token:
     check_size(text)
     try:
         # The API server trims too, so a token file may end in a newline.

@@ -1,6 +1,7 @@
 """Parsing and the pure checks, with no cluster."""
 
 import json
+import tracemalloc
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -188,3 +189,16 @@ def test_any_review_gives_the_named_account_or_a_refusal(status, user):
     with suppress(Unauthenticated):
         bearer = read_review(REVIEW | {"user": USER | user} | status, AuthSettings())
         assert bearer.identity == SpiffeId("cluster.local", "shop", "cart")
+
+
+def test_large_made_up_tokens_leave_nothing_in_memory():
+    nested = ",".join(["[" * 50 + "]" * 50] * 100)
+    tracemalloc.start()
+    try:
+        for number in range(10):
+            claims = f'{{"a": [{number}, {nested}]}}'.encode()
+            parse_token(f"{segment({'alg': 'ES256'})}.{segment(claims)}.")
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 1 << 20
