@@ -1,0 +1,36 @@
+"""The log's buffer by itself. tests/e2e/test_freezes.py has it in a running CA."""
+
+import asyncio
+
+import pytest
+
+from citadel.logs import LogBuffer
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    """A buffer that writes only when it is woken, and its file."""
+    monkeypatch.setattr("citadel.logs._LINGER_SECONDS", 600)
+    monkeypatch.setattr("citadel.logs._PATIENCE_SECONDS", 600)
+    with (tmp_path / "log").open("wb") as file:
+        yield LogBuffer(file.fileno()), tmp_path / "log"
+
+
+async def test_whoever_waits_for_a_line_wakes_the_writer_and_finds_the_line_written(log):
+    buffer, file = log
+
+    async def caller(name):
+        for number in range(50):
+            buffer.write(line := f"<{name} {number}>\n".encode())
+            await buffer.written()
+            assert line in file.read_bytes()
+
+    async with asyncio.timeout(30):
+        await asyncio.gather(*map(caller, range(8)))
+
+
+def test_a_line_that_nobody_waits_for_is_written_at_exit(log):
+    buffer, file = log
+    buffer.write(b"last\n")
+    buffer.drain(10)
+    assert file.read_bytes() == b"last\n"
