@@ -4,7 +4,6 @@ import pytest
 
 from tests.testbed.faults import FaultProxy
 from tests.testbed.kube import Cluster, ec_key
-from tests.testbed.mesh import remove_added_pods
 from tests.testbed.operator import Operator
 
 
@@ -38,16 +37,12 @@ def proxy(cluster):
 def operator(cluster, namespace, tmp_path, monkeypatch):
     """The chart is installed, and the mesh runs on a generated root."""
     monkeypatch.setenv("COLUMNS", "300")
+    # `citadel doctor` looks at the whole cluster, so the proxies that earlier tests left would change its verdict.
+    for earlier in {pod["metadata"]["namespace"] for pod in cluster.get("/api/v1/pods")["items"]}:
+        cluster.text("DELETE", f"/api/v1/namespaces/{earlier}/pods?gracePeriodSeconds=0")
     found = Operator(cluster, namespace, tmp_path)
     try:
         found.roll_out()
         yield found
     finally:
         found.stop()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_proxies_left_behind():
-    """`citadel doctor` looks at the whole cluster, so another file's proxies would change its verdict."""
-    yield
-    remove_added_pods()

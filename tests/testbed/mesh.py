@@ -1,13 +1,9 @@
 """A corner of a test cluster in which a CA may publish without touching other tests' namespaces."""
 
-from contextlib import suppress
-
 from cryptography import x509
 
 from tests.testbed.ca import Ca
-from tests.testbed.kube import RequestError, unique
-
-_added_pods = []
+from tests.testbed.kube import unique
 
 
 class Mesh:
@@ -83,11 +79,3 @@ def istio_pod(name, container, env, *, app=None, account="default", audience="is
 def add_pod(cluster, namespace, pod):
     cluster.create_account(namespace, pod["spec"]["serviceAccountName"])
     cluster.request("POST", f"/api/v1/namespaces/{namespace}/pods", pod)
-    _added_pods.append((cluster, namespace, pod["metadata"]["name"]))
-
-
-def remove_added_pods():
-    while _added_pods:
-        cluster, namespace, name = _added_pods.pop()
-        with suppress(RequestError):  # Its test has removed it.
-            cluster.delete_pod(namespace, name)
