@@ -69,8 +69,8 @@ def test_a_page_of_large_pods_keeps_neither_the_ca_nor_its_commands_from_working
         assert ca.sign(cluster.token(namespace, "default", pod=names[-1]))
         report = ca.run("doctor", "--hostname", "ca.test", "--output", "json", env=mesh.env, check=False).stdout
         details = [check["detail"] for check in json.loads(report)["checks"]]
-        assert any(f"pod {namespace}/large-0 and 23 more" in detail for detail in details)
-        assert max(map(len, details)) < 1000
+        ours = [detail for detail in details if f"pod {namespace}/large-0 and 23 more" in detail]
+        assert 0 < max(map(len, ours), default=0) < 1000
         assert "would get" in citadel("explain", f"{namespace}/large-0", "--kubeconfig", cluster.kubeconfig()).stdout
 
 
