@@ -1,29 +1,35 @@
-PYTHON ?= python3
-BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+# Python's TLS defaults differ between versions, so the tests run on the image's wherever conda can supply it.
+IMAGE_PYTHON := $(shell sed -n 's/^ARG BUILD_BASE=python:\([0-9.]*\).*/\1/p' Dockerfile)
+CONDA_PYTHON := .python/bin/python$(IMAGE_PYTHON)
+PYTHON ?= $(if $(CONDA),$(CONDA_PYTHON),python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A virtual environment that another interpreter made is made again.
+INTERPRETER := $(VENV)/made-by-$(notdir $(PYTHON))
 TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 vault=2.0.1
 
 .PHONY: run test test-cluster lint setup bench soak fuzz proto docs pins
 
-run: .venv/run.done
+run: $(VENV)/run.done
 	$(BIN)/citadel dev
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 # The first line names what this machine lacks, before anything is downloaded.
 test-cluster:
-	@$(PYTHON) tests/cluster/machine.py
+	@python3 tests/cluster/machine.py
 	@$(MAKE) --no-print-directory --jobs=3 setup .cluster/done
 	$(BIN)/pytest --verbose --timeout=1500 tests/cluster
 
-lint: .venv/dev.done
+lint: $(VENV)/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-setup: .venv/dev.done .tools/done
+setup: $(VENV)/dev.done .tools/done
 
 bench: setup
 	$(BIN)/python -m bench $(if $(ISTIOD),--istiod $(ISTIOD))
@@ -31,14 +37,14 @@ bench: setup
 soak: setup
 	CITADEL_TEST_SOAK_ROUNDS=$(or $(ROUNDS),10) $(BIN)/pytest --capture=no --timeout=0 tests/e2e/test_soak.py
 
-fuzz: .venv/dev.done
+fuzz: $(VENV)/dev.done
 	$(BIN)/python -m pip install --quiet atheris==3.0.0
 	$(BIN)/python -m tests.fuzz.run $(or $(SECONDS_EACH),30)
 
-proto: .venv/dev.done
+proto: $(VENV)/dev.done
 	$(BIN)/python proto/generate.py
 
-docs: .venv/dev.done
+docs: $(VENV)/dev.done
 	$(BIN)/python docs/generate.py
 
 # Needs uv. Versions already pinned stay; add UV_FLAGS=--upgrade to move them.
@@ -48,10 +54,15 @@ pins:
 	$(PIN) --all-extras -c requirements/dev.txt -o requirements/extras.txt
 	$(PIN) -c requirements/dev.txt -o requirements/run.txt
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+$(CONDA_PYTHON):
+	rm -rf .python
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.python --override-channels --channel conda-forge python=$(IMAGE_PYTHON)
 
-.venv/%.done: requirements/%.txt pyproject.toml | $(BIN)/python
+$(INTERPRETER): | $(filter $(CONDA_PYTHON),$(PYTHON))
+	$(PYTHON) -m venv --clear $(VENV)
+	touch $@
+
+$(VENV)/%.done: requirements/%.txt pyproject.toml $(INTERPRETER)
 	$(BIN)/python -m pip install --quiet -r $<
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
