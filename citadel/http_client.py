@@ -1,11 +1,35 @@
-"""What aiohttp's client lacks: networks in NO_PROXY, which Go programs honour, and a limit on a reply's size."""
+"""What every HTTP client here shares: its TLS settings, networks in NO_PROXY, and a limit on a reply's size."""
 
+import ssl
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies_environment
 
 import aiohttp
+
+Session = aiohttp.ClientSession  # noqa: TID251
+
+
+def tls_context(roots: str | None = None, *, roots_file: str | None = None) -> ssl.SSLContext:
+    """The context of every TLS client. It trusts the given PEM roots alone or, given none, the system's.
+
+    Python's own defaults change with its version, so these follow Go's, which Vault's client and kubectl have.
+    Loading reads files: call it off the event loop.
+    """
+    context = ssl.create_default_context(cafile=roots_file, cadata=roots)  # noqa: TID251
+    # Strict checks refuse many private CAs, for a missing key usage or key identifier.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # Each trusted certificate is an anchor, whether or not it is a root.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+def open_session(url: str, tls: ssl.SSLContext, *, direct: bool = False, **options: Any) -> Session:
+    """A session for requests to `url`, through the environment's proxy unless `direct` or NO_PROXY says otherwise."""
+    by_proxy = not direct and not in_no_proxy_network(url)
+    return Session(connector=aiohttp.TCPConnector(ssl=tls), trust_env=by_proxy, **options)
 
 
 def in_no_proxy_network(url: str) -> bool:

@@ -1,5 +1,6 @@
 """Authenticates tokens from the OpenID Connect issuer that JWT_RULE names."""
 
+import asyncio
 import json
 import time
 from datetime import datetime, timedelta
@@ -22,7 +23,7 @@ from citadel.auth.tokens import (
     identity_of,
 )
 from citadel.errors import CitadelError, Unauthenticated, Unavailable
-from citadel.http_client import in_no_proxy_network, read_body
+from citadel.http_client import open_session, read_body, tls_context
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.denials import in_force
 from citadel.trust.state import State
@@ -90,7 +91,7 @@ async def _fetch(url: str) -> dict[str, Any]:
     try:
         # A redirect could lead from HTTPS to plain HTTP.
         async with (
-            aiohttp.ClientSession(timeout=_TIMEOUT, trust_env=not in_no_proxy_network(url)) as session,
+            open_session(url, await asyncio.to_thread(tls_context), timeout=_TIMEOUT) as session,
             session.get(url, allow_redirects=False) as response,
         ):
             if response.status != 200:

@@ -9,7 +9,7 @@ from cryptography import x509
 
 from citadel.addresses import check_https_url
 from citadel.errors import CitadelError
-from citadel.http_client import in_no_proxy_network, read_body
+from citadel.http_client import open_session, read_body, tls_context
 from citadel.pki.bundles import Bundle, parse_bundle
 from citadel.pki.certificates import UNREADABLE, certificates_pem, extension
 from citadel.trust.state import Partner
@@ -32,8 +32,8 @@ async def fetch_bundle(partner: Partner) -> Bundle:
             context = await asyncio.to_thread(_tls_context, partner)
             for _ in range(MAX_REDIRECTS + 1):
                 async with (
-                    aiohttp.ClientSession(trust_env=not in_no_proxy_network(url), auto_decompress=False) as session,
-                    session.get(url, ssl=context, allow_redirects=False, headers=_HEADERS) as reply,
+                    open_session(url, context, auto_decompress=False) as session,
+                    session.get(url, allow_redirects=False, headers=_HEADERS) as reply,
                 ):
                     if reply.status == 200:
                         return parse_bundle("its reply", await read_body(reply, MAX_REPLY_BYTES))
@@ -53,7 +53,7 @@ async def fetch_bundle(partner: Partner) -> Bundle:
 
 def _tls_context(partner: Partner) -> ssl.SSLContext:
     if not partner.endpoint_id:
-        return ssl.create_default_context(cadata=certificates_pem(partner.web_roots).decode() or None)
+        return tls_context(certificates_pem(partner.web_roots).decode() or None)
     if not (partner.bundle and partner.bundle.roots):
         raise CitadelError("its last bundle has no root to verify it with: add the partner again, with --bundle")
 
@@ -62,9 +62,7 @@ def _tls_context(partner: Partner) -> ssl.SSLContext:
             super().do_handshake()
             _check_svid(self.getpeercert(binary_form=True) or b"", partner.endpoint_id)
 
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cadata=certificates_pem(partner.bundle.roots).decode())
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context = tls_context(certificates_pem(partner.bundle.roots).decode())
     # In this profile the SPIFFE ID takes the place of the host name.
     context.check_hostname, context.sslobject_class = False, Connection
     return context

@@ -10,7 +10,7 @@ import ssl
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from kubernetes.aio.client.configuration import Configuration
@@ -21,7 +21,7 @@ from kubernetes.aio.config.exec_provider import ExecProvider
 from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from citadel.errors import CitadelError
-from citadel.http_client import in_no_proxy_network
+from citadel.http_client import in_no_proxy_network, tls_context
 from citadel.kube.decoding import MALFORMED
 
 _OTHER_CREDENTIALS = ("token", "tokenFile", "username", "client-certificate", "client-certificate-data")
@@ -117,17 +117,23 @@ def _access(settings: Configuration) -> Access:
         settings.verify_ssl,
         *(Path(name).read_bytes() for name in files if name),
     )
-    # Python 3.13 turned strict checks on, which the certificates of older clusters fail.
-    settings.disable_strict_ssl_verification = True
     settings.client_session_kwargs = {"trust_env": not in_no_proxy_network(settings.host)}
     transport = RESTClientObject(settings)
-    # As for kubectl, any certificate in the CA file is an anchor, even an intermediate.
-    transport.ssl_context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    transport.ssl_context = _tls_context(settings)
     # The library has read the token file, and kept any byte-order mark.
     scheme, _, token = settings.api_key.get("BearerToken", "").partition(" ")
     token = token.removeprefix("\ufeff").strip()
     authorization = f"{scheme} {token}" if token else None
     return Access(settings.host, authorization, transport, fingerprint, bool(token or settings.cert_file))
+
+
+def _tls_context(settings: Configuration) -> ssl.SSLContext:
+    context = tls_context(cast(str | None, settings.ca_cert_data), roots_file=settings.ssl_ca_cert)
+    if settings.cert_file:
+        context.load_cert_chain(settings.cert_file, settings.key_file)
+    if not settings.verify_ssl:  # The operator's own kubeconfig says insecure-skip-tls-verify.
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
 class _PluginFailed(CitadelError):

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.errors import CitadelError
 from citadel.files import read_file
-from citadel.http_client import in_no_proxy_network, read_body
+from citadel.http_client import Session, open_session, read_body, tls_context
 from citadel.pki.certificates import certificates_pem, name_of
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import parse_certificates, read_certificates
@@ -100,10 +100,8 @@ class VaultUpstream:
         credential = await off_loop(file, partial(_read_token, file))
         tls = await off_loop(settings.ca_file, partial(_tls_context, settings.ca_file))
         # A proxy sees nothing of HTTPS, and plain HTTP is only for loopback, which must not go through one.
-        by_proxy = not is_loopback(settings.address) and not in_no_proxy_network(settings.address)
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls), timeout=aiohttp.ClientTimeout(), trust_env=by_proxy
-        ) as http:
+        direct = is_loopback(settings.address)
+        async with open_session(settings.address, tls, direct=direct, timeout=aiohttp.ClientTimeout()) as http:
             if not isinstance(login, KubernetesLogin):
                 yield _Session(http, settings, token=credential)
                 return
@@ -118,7 +116,7 @@ class VaultUpstream:
 class _Session:
     """Requests to Vault. It knows the credentials in use, and keeps them out of whatever Vault says."""
 
-    def __init__(self, http: aiohttp.ClientSession, settings: VaultSettings, *, token: str = "", jwt: str = "") -> None:
+    def __init__(self, http: Session, settings: VaultSettings, *, token: str = "", jwt: str = "") -> None:
         self._http, self._settings, self._token, self._jwt = http, settings, token, jwt
 
     async def log_in(self, login: KubernetesLogin) -> None:
@@ -200,15 +198,12 @@ def _read_token(path: Path) -> str:
 
 def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
     if ca_file is None:
-        return ssl.create_default_context()
+        return tls_context()
     roots = certificates_pem(read_certificates(str(ca_file), read_file(ca_file)))
     try:
-        context = ssl.create_default_context(cadata=roots.decode())
+        return tls_context(roots.decode())
     except ssl.SSLError as error:
         raise CitadelError(f"OpenSSL cannot load {ca_file} ({error.reason}): export Vault's CA again") from None
-    # Vault's own client trusts each certificate in the file, whether or not it is a root.
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    return context
 
 
 def _certificates_in(reply: object) -> Certificates:
