@@ -1,10 +1,13 @@
 """Every TLS client takes the certificates that Go programs take, whichever Python runs it."""
 
+import asyncio
+import json
 import ssl
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from ipaddress import ip_address
 
+import grpc
 import jwt
 import pytest
 from aiohttp import web
@@ -22,6 +25,7 @@ from citadel.trust.state import Partner
 from citadel.upstream.settings import VaultSettings
 from citadel.upstream.vault import VaultUpstream
 from tests.testbed.authorities import pem, private_pem
+from tests.testbed.ca import Ca
 from tests.testbed.gate import open_gate
 from tests.testbed.kube import ec_key
 
@@ -100,6 +104,21 @@ SYSTEM_ROOTS = {
 }
 
 
+async def test_an_issuer_under_a_private_ca_is_explained_to_the_operator_and_not_to_the_caller(tmp_path):
+    async with serving(bare("root", None), tmp_path) as (url, _):
+        token = jwt.encode({"iss": url}, ec_key(), "ES256")
+
+        def ask():
+            rule = json.dumps({"issuer": url, "audiences": ["mesh"]})
+            with Ca(tmp_path, env={"JWT_RULE": rule}) as ca, pytest.raises(grpc.RpcError) as caught:
+                ca.sign(token)
+            return caught.value.details(), ca.events("refused")
+
+        told, (line,) = await asyncio.to_thread(ask)
+    assert ("private CA" in str(line), "SSL_CERT_FILE" in str(line), "_ssl.c" in str(line)) == (True, True, False)
+    assert (line["request_id"] in told, url in told, "SSL_CERT_FILE" in told) == (True, False, False)
+
+
 @pytest.mark.parametrize("anchored_at", ["root", "intermediate", "stranger"])
 @pytest.mark.parametrize("client", [*GIVEN_ROOTS, *SYSTEM_ROOTS])
 async def test_every_client_takes_a_bare_private_ca_and_no_other(client, anchored_at, tmp_path, monkeypatch):
@@ -110,6 +129,7 @@ async def test_every_client_takes_a_bare_private_ca_and_no_other(client, anchore
     # Roots that are given replace the system's, so there the system's would admit the server.
     (system := tmp_path / "system.pem").write_bytes(pem(anchor if client in SYSTEM_ROOTS else root[0]))
     monkeypatch.setenv("SSL_CERT_FILE", str(system))
+    monkeypatch.setattr("citadel.auth.tokens._PAUSE_SECONDS", 0.05)
     async with serving(issuer, tmp_path) as (url, requests):
         await (GIVEN_ROOTS | SYSTEM_ROOTS)[client](url, anchor, file)
     assert bool(requests) == (anchored_at != "stranger")

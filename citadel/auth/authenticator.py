@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.certificates import ClientCertificateAuthenticator, ForwardedCertificateAuthenticator
-from citadel.auth.join import JoinTokenAuthenticator
-from citadel.auth.settings import AuthSettings
+from citadel.auth.join import ISSUER, JoinTokenAuthenticator
+from citadel.auth.settings import EXACT_ISSUER, AuthSettings, JwtRule
 from citadel.errors import Refusal, Unauthenticated
 from citadel.trust.state import State
 
@@ -31,6 +31,24 @@ class Kubernetes:
     node_proxies: Authenticator
 
 
+@dataclass(frozen=True)
+class _OtherIssuers:
+    """Admits nobody. It explains a token that was meant for the rule, since later authenticators would mislead."""
+
+    rule: JwtRule
+    has_cluster: bool
+
+    async def authenticate(self, credentials: Credentials, state: State, now: datetime) -> None:
+        issuer, expected = credentials.token and credentials.token.issuer, self.rule.issuer
+        if not isinstance(issuer, str) or issuer in (expected, ISSUER):
+            return
+        # A cluster's tokens have issuers of any name, so beside one only a near miss is taken for the rule's.
+        if not self.has_cluster or issuer.rstrip("/").lower() == expected.rstrip("/").lower():
+            detail = f"the token's issuer is {issuer!r:.300}, and JWT_RULE names {expected!r}"
+            pods = "" if self.has_cluster else "; a pod's token needs a CA with --in-cluster or --kubeconfig"
+            raise Unauthenticated("token_issuer", detail, f"if that issuer is to be trusted, {EXACT_ISSUER}{pods}")
+
+
 class AuthenticatorChain:
     """Decides who is calling, and which identity it may have."""
 
@@ -41,6 +59,7 @@ class AuthenticatorChain:
         in_order: list[Authenticator | None] = [
             ClientCertificateAuthenticator(settings) if settings.client_certificates else None,
             oidc,
+            _OtherIssuers(settings.jwt_rule, has_cluster=kubernetes is not None) if settings.jwt_rule else None,
             kubernetes.service_accounts if kubernetes else None,
             JoinTokenAuthenticator(settings, has_cluster=kubernetes is not None),
             ForwardedCertificateAuthenticator(settings) if settings.trusted_gateways else None,

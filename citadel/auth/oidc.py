@@ -7,13 +7,13 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import aiohttp
-import jwt
 
 from citadel.auth.bulkhead import Bulkhead
 from citadel.auth.caller import Credentials, Grant
-from citadel.auth.settings import AuthSettings, JwtRule, check_key_url
+from citadel.auth.settings import EXACT_ISSUER, AuthSettings, JwtRule, check_key_url
 from citadel.auth.tokens import (
     JwksCache,
+    Key,
     KeySet,
     Token,
     check_algorithm,
@@ -55,34 +55,34 @@ class OidcAuthenticator:
 
     async def _verify(self, token: Token, peer: str, now: datetime) -> SpiffeId:
         check_algorithm(token)
-        if not self._key_for(token):
-            started = time.monotonic()
-            await self._refetches.run(None, peer, self.jwks.refetched)
-            now += timedelta(seconds=time.monotonic() - started)
-        key = self._key_for(token)
-        if key is None and self.jwks.problem:
-            raise Unavailable("auth_unavailable", self.jwks.problem, "check the issuer, and JWT_RULE")
-        if key is None:
-            detail = f"{self.rule.issuer} publishes no key with the ID {token.key_id!r:.100}"
-            raise Unauthenticated("token_signature", detail, "check jwks_uri in JWT_RULE")
-        check_signature(token, key)
+        if not any(key.signed(token) for key in self._keys_for(token)):
+            # Unless the token names a known key, the issuer may have signed it with a new one.
+            if not any(key.id and key.id == token.key_id for key in self._keys_for(token)):
+                started = time.monotonic()
+                await self._refetches.run(None, peer, self.jwks.refetched)
+                now += timedelta(seconds=time.monotonic() - started)
+                if self.jwks.problem:
+                    raise Unavailable("auth_unavailable", self.jwks.problem, "check the issuer, and JWT_RULE")
+            if not (keys := self._keys_for(token)):
+                detail = f"{self.rule.issuer} publishes no usable key with the ID {token.key_id!r:.100}"
+                raise Unauthenticated("token_signature", detail, "check jwks_uri in JWT_RULE")
+            check_signature(token, keys)
         check_dates(token, now)
         check_audience(token.claims.get("aud"), self.rule.audiences, "JWT_RULE")
         return identity_of(token.claims.get("sub"), self._settings.trust_domain)
 
-    def _key_for(self, token: Token) -> jwt.PyJWK | None:
+    def _keys_for(self, token: Token) -> list[Key]:
+        """A key ID is only a hint, which either side may leave out."""
         if self.jwks.age() > self._settings.max_staleness:
-            return None
-        keys = self.jwks.current.keys
-        # An issuer with only one key need not name it.
-        return next(iter(keys.values())) if len(keys) == 1 and not token.key_id else keys.get(token.key_id)
+            return []
+        return [key for key in self.jwks.current.keys if not token.key_id or key.id in ("", token.key_id)]
 
     async def _fetch_keys(self) -> KeySet:
         issuer = self.rule.issuer
         if not (url := self.rule.jwks_uri):
             discovery = await _fetch(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
             if discovery.get("issuer") != issuer:
-                raise CitadelError(f"{issuer} calls itself {discovery.get('issuer')!r:.200}")
+                raise CitadelError(f"{issuer} calls itself {discovery.get('issuer')!r:.200}: {EXACT_ISSUER}")
             url = check_key_url(discovery.get("jwks_uri"))
         return KeySet.parse(issuer, await _fetch(url))
 
@@ -100,6 +100,12 @@ async def _fetch(url: str) -> dict[str, Any]:
         document = json.loads(data)
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
+    except aiohttp.ClientConnectorCertificateError as error:
+        cause = getattr(error.certificate_error, "verify_message", "it is not valid")
+        raise CitadelError(
+            f"cannot fetch {url}: its certificate is refused ({cause}): if a private CA signed it, "
+            "set SSL_CERT_FILE to a file that holds that CA's root"
+        ) from None
     except (OSError, ValueError, RecursionError, aiohttp.ClientError) as error:
         raise CitadelError(f"cannot fetch {url}: {str(error) or 'timed out'}") from None
     return document

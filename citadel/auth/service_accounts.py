@@ -128,17 +128,14 @@ class ServiceAccountAuthenticator:
 
     def _is_signed(self, token: Token, cluster: Cluster) -> bool:
         check_algorithm(token)
-        key = cluster.jwks.current.keys.get(token.key_id)
-        if key is None:
+        keys = cluster.jwks.current.named(token.key_id)
+        if not keys:
             cluster.jwks.refetch_soon()
             return False
         if self._settings.token_check is TokenCheck.LOCAL:
-            check_signature(token, key)
+            check_signature(token, keys)
             return True
-        with suppress(Unauthenticated):
-            check_signature(token, key)
-            return True
-        return False
+        return any(key.signed(token) for key in keys)
 
     async def _review(self, token: Token, cluster: Cluster, peer: str, signed: bool, now: datetime) -> Bearer:
         async def review() -> Bearer:

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId, check_trust_domain
 
+EXACT_ISSUER = "write exactly that as the issuer in JWT_RULE, where even a final slash counts"
+
 
 class TokenCheck(StrEnum):
     """Whether service-account tokens are checked from caches where possible, or always by TokenReview."""

@@ -21,7 +21,18 @@ MAX_TOKEN_BYTES = 16 * 1024
 _MOST_REMEMBERED_BYTES = 2 * 1024
 # What the API server allows, for clock skew and after an object's deletion time.
 LEEWAY = timedelta(seconds=60)
-ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+# The algorithms that fit each type of key and curve: RFC 7518, 8037, 8812 and 9864.
+_FITTING = {
+    ("RSA", None): ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"),
+    ("EC", "P-256"): ("ES256",),
+    ("EC", "P-384"): ("ES384",),
+    ("EC", "P-521"): ("ES512",),
+    ("EC", "secp256k1"): ("ES256K",),
+    ("OKP", "Ed25519"): ("EdDSA", "Ed25519"),
+    ("OKP", "Ed448"): ("EdDSA", "Ed448"),
+}
+ALGORITHMS = tuple(name for names in _FITTING.values() for name in names)
+_VERIFIERS = {name: jwt.get_algorithm_by_name("EdDSA" if name.startswith("Ed") else name) for name in ALGORITHMS}
 _YEAR_9999 = 253370764800
 # Anyone can name an unknown key, so that must not decide how often the issuer is asked.
 _PAUSE_SECONDS = 2.0
@@ -57,30 +68,53 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Key:
+    """One public signing key, and the algorithms that it is published for."""
+
+    id: str
+    public_key: Any
+    algorithms: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, entry: Any) -> "Key | None":
+        """Returns None for an entry of a JWK Set that is damaged, weak, private or meant for something else."""
+        try:
+            fitting = _FITTING[entry["kty"], None if entry["kty"] == "RSA" else entry["crv"]]
+            algorithms = tuple(name for name in fitting if entry.get("alg") in (None, name))
+            verifies = entry.get("use") in (None, "sig") and "verify" in list(entry.get("key_ops", ["verify"]))
+            if not (algorithms and verifies and isinstance(name := entry.get("kid") or "", str)) or "d" in entry:
+                return None
+            public_key = (verifier := _VERIFIERS[algorithms[0]]).from_jwk(entry)
+            return None if verifier.check_key_length(public_key) else cls(name, public_key, algorithms)
+        except (jwt.PyJWTError, AttributeError, KeyError, TypeError, ValueError):
+            return None
+
+    def signed(self, token: Token) -> bool:
+        """The key bounds the algorithms, and the token only chooses among them."""
+        # Not `jwt.decode`, which would parse the token again: that costs twice what the signature does.
+        return token.algorithm in self.algorithms and _VERIFIERS[str(token.algorithm)].verify(
+            token.signed_part, self.public_key, token.signature
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class KeySet:
-    """An issuer's public signing keys, by key ID."""
+    """An issuer's public signing keys. Several may have one ID, or none."""
 
     issuer: str
-    keys: Mapping[str, jwt.PyJWK]
+    keys: tuple[Key, ...]
 
     @classmethod
     def parse(cls, issuer: str, document: Mapping[str, Any]) -> "KeySet":
         """Keeps the public signing keys of a JWK Set, and passes over the rest."""
-        keys = {}
         entries = document.get("keys")
         # An empty list withdraws every key. A page without one, such as a proxy's error, says nothing about them.
         if not isinstance(entries, list):
             raise CitadelError(f"what {issuer} publishes as its keys is not a JWK Set")
-        for entry in entries:
-            try:
-                key = jwt.PyJWK(entry)
-                public = key.algorithm_name in ALGORITHMS and "d" not in entry
-                weak = key.Algorithm.check_key_length(key.Algorithm.prepare_key(key.key))
-                if public and not weak and key.public_key_use in (None, "sig"):
-                    keys[key.key_id or ""] = key
-            except (jwt.PyJWTError, AttributeError, KeyError, TypeError, ValueError, NotImplementedError):
-                continue
-        return cls(issuer, keys)
+        return cls(issuer, tuple(filter(None, map(Key.parse, entries))))
+
+    def named(self, key_id: str) -> list[Key]:
+        return [key for key in self.keys if key.id == key_id]
 
 
 def check_size(text: str) -> None:
@@ -115,11 +149,10 @@ def check_algorithm(token: Token) -> None:
         raise _forged(f"the token's algorithm, {token.algorithm!r:.40}, is not a public-key signature")
 
 
-def check_signature(token: Token, key: jwt.PyJWK) -> None:
-    """Verifies the signature. The key decides the algorithm, and the token has to name the same one."""
-    # Not `jwt.decode`, which would parse the token again: that costs twice what the signature does.
-    if token.algorithm != key.algorithm_name or not key.Algorithm.verify(token.signed_part, key.key, token.signature):
-        raise _forged(f"the token is not signed with {key.algorithm_name} by the key that it names")
+def check_signature(token: Token, keys: Sequence[Key]) -> None:
+    if not any(key.signed(token) for key in keys):
+        allowed = ", ".join(dict.fromkeys(name for key in keys for name in key.algorithms))
+        raise _forged(f"the token is not signed by its issuer's key with an algorithm of that key ({allowed})")
 
 
 def check_dates(token: Token, now: datetime) -> None:
@@ -178,7 +211,7 @@ class JwksCache:
     """An issuer's keys, fetched once a period or on demand. A fetch replaces them all, so a withdrawn key goes."""
 
     def __init__(self, fetch: Callable[[], Awaitable[KeySet]], period: timedelta) -> None:
-        self.current = KeySet("", {})
+        self.current = KeySet("", ())
         self.problem: str | None = None
         self._fetch = fetch
         self._period = period

@@ -94,7 +94,7 @@ def test_no_token_passes_without_the_key(header, claims, signature):
         token = parse_token(f"{segment(header)}.{segment(claims)}.{segment(signature)}")
         assert isinstance(token.key_id, str)
         check_algorithm(token)
-        check_signature(token, jwt.PyJWK(JWK))
+        check_signature(token, KeySet.parse("issuer", {"keys": [JWK]}).keys)
 
     assert reason(check) in ("token_malformed", "token_signature")
 
@@ -140,16 +140,21 @@ def test_a_key_set_keeps_only_public_signing_keys():
         "unsigned": JWK | {"alg": "none"},
     }
     keys = KeySet.parse("issuer", {"keys": [entry | {"kid": name} for name, entry in entries.items()]})
-    assert list(keys.keys) == ["good"]
+    assert [key.id for key in keys.keys] == ["good"]
 
 
-@given(JSON | st.lists(st.dictionaries(st.sampled_from([*JWK, "kid", "alg"]), JSON).map(lambda edit: JWK | edit)))
+@given(
+    JSON
+    | st.lists(
+        st.dictionaries(st.sampled_from([*JWK, "kid", "alg", "use", "key_ops"]), JSON).map(lambda edit: JWK | edit)
+    )
+)
 def test_any_list_of_keys_parses_and_nothing_else_does(entries):
     document = json.loads(json.dumps({"keys": entries}))
     if isinstance(entries, list):
         keys = KeySet.parse("issuer", {"keys": [*document["keys"], JWK | {"kid": "sound"}]}).keys
-        assert "sound" in keys
-        assert all(key.algorithm_name in ALGORITHMS for key in keys.values())
+        assert keys[-1].id == "sound"
+        assert all(isinstance(key.id, str) and key.algorithms == ("ES256",) for key in keys)
     else:
         with pytest.raises(CitadelError, match="not a JWK Set"):
             KeySet.parse("issuer", document)
