@@ -18,6 +18,10 @@ class Rejected(CitadelError):
     """The upstream will never sign this order, so the next attempt needs a new one."""
 
 
+class Unreadable(Rejected):
+    """The upstream says that it has signed, and what it sent cannot be read. Asking again would cost a signature."""
+
+
 @dataclass(frozen=True, slots=True)
 class Order:
     """One request for an intermediate."""

@@ -15,7 +15,7 @@ from citadel.kube.client import Api, ApiError, Json
 from citadel.kube.decoding import MALFORMED
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, parse_certificates
-from citadel.upstream.base import Order, Rejected, Undecided
+from citadel.upstream.base import Order, Rejected, Undecided, Unreadable
 from citadel.upstream.redaction import redact
 from citadel.upstream.settings import CERT_MANAGER_GROUP, IssuerRef
 
@@ -30,8 +30,8 @@ log = structlog.get_logger()
 class CertManagerUpstream:
     """Keeps one CertificateRequest for each order, under the order's name, so that any replica can carry on."""
 
-    # cert-manager refuses a CSR whose constraints or usages differ from those that it derives from the spec.
-    takes_ca_extensions = False
+    # Some issuers pass on the CSR, and never `isCA`. cert-manager refuses extensions that disagree with `_spec`.
+    takes_ca_extensions = True
 
     def __init__(self, issuer: IssuerRef, api: Api, namespace: str, owner: str, patience: float) -> None:
         """`owner` tells this CA's requests from another's. `patience` is the seconds that one call waits."""
@@ -145,7 +145,7 @@ def _outcome(name: str, status: Json) -> Certificates:
             chain = b"\n".join(base64.b64decode(status.get(field) or "") for field in ("certificate", "ca"))
             return parse_certificates(name, chain)
         except BadFile as error:
-            raise Rejected(f"{error}: check the issuer") from None
+            raise Unreadable(f"{error}: check the issuer") from None
     if conditions.get("Approved", {}).get("status") != "True":
         raise Undecided(f"{name} is waiting for approval")
     raise Undecided(f"{name} is approved, and waiting for its issuer ({_said(ready)})")

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from citadel.errors import CitadelError
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, parse_certificates
-from citadel.upstream.base import Order
+from citadel.upstream.base import Order, Unreadable
 from citadel.upstream.redaction import redact
 from citadel.upstream.settings import Program
 
@@ -40,11 +40,11 @@ class CommandUpstream:
             raise CitadelError(f"{self._name} {ending}: {_reason(output[_STDERR])}")
         chain = bytes(output[_STDOUT])
         if chain.count(b"-----BEGIN ") > chain.count(b"-----END "):  # The parser would skip an unfinished last block.
-            raise CitadelError(f"the output of {self._name} is cut short: have it fail when one of its steps does")
+            raise Unreadable(f"the output of {self._name} is cut short: have it fail when one of its steps does")
         try:
             return parse_certificates(f"the output of {self._name}", chain)
         except BadFile as error:
-            raise CitadelError(f"{error}: have it print the new certificate and its chain, root included") from None
+            raise Unreadable(f"{error}: have it print the new certificate and its chain, root included") from None
 
     async def check(self) -> str:
         return f"{self._find()} can be run; it was not, since it would sign"

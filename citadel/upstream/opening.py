@@ -24,7 +24,7 @@ async def open_upstream(
     """
     source = settings.source
     if isinstance(source, VaultSettings):
-        yield VaultUpstream(source)
+        yield VaultUpstream(source, settings.timeout.total_seconds())
     elif isinstance(source, Program):
         yield CommandUpstream(source)
     elif api is None:

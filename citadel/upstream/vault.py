@@ -4,8 +4,10 @@ import asyncio
 import json
 import re
 import ssl
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,10 @@ from citadel.files import read_file
 from citadel.http_client import Session, open_session, read_body, tls_context
 from citadel.pki.certificates import certificates_pem, name_of
 from citadel.pki.paths import Certificates
-from citadel.pki.pem import parse_certificates, read_certificates
+from citadel.pki.pem import BadFile, parse_certificates, read_certificates
 from citadel.tasks import off_loop
 from citadel.text import decode_text
-from citadel.upstream.base import Order
+from citadel.upstream.base import Order, Unreadable
 from citadel.upstream.redaction import redact
 from citadel.upstream.settings import KubernetesLogin, VaultSettings, is_loopback
 
@@ -30,6 +32,9 @@ MAX_REPLY_BYTES = 1 << 20
 _MAX_TOKEN_BYTES = 16 * 1024
 _MAX_WARNINGS = 10
 _LOGOUT_SECONDS = 2
+# A node that lags behind, and a rate limit. Neither has acted on the request.
+_TRY_AGAIN = (412, 429)
+_SHORTEST_WAIT_SECONDS = 1
 _TOKEN = re.compile(r"[\w.+/=~:-]+", re.ASCII)
 
 log = structlog.get_logger()
@@ -49,8 +54,9 @@ class VaultUpstream:
     # Vault sets a CA's constraints and usages itself.
     takes_ca_extensions = False
 
-    def __init__(self, settings: VaultSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: VaultSettings, patience: float = 0) -> None:
+        """For `patience` seconds from the start of a call, a request is repeated if Vault asks for that."""
+        self._settings, self._patience = settings, patience
         issuer = f"issuer/{settings.issuer}" if settings.issuer else "root"
         self._signing_path = f"{settings.mount}/{issuer}/sign-intermediate"
         self._grant = f"give Citadel's policy the capability update on {self._signing_path}"
@@ -95,7 +101,7 @@ class VaultUpstream:
 
     @asynccontextmanager
     async def _logged_in(self) -> AsyncIterator["_Session"]:
-        settings, login = self._settings, self._settings.login
+        settings, login, give_up = self._settings, self._settings.login, time.monotonic() + self._patience
         file = login.jwt_file if isinstance(login, KubernetesLogin) else login
         credential = await off_loop(file, partial(_read_token, file))
         tls = await off_loop(settings.ca_file, partial(_tls_context, settings.ca_file))
@@ -103,9 +109,9 @@ class VaultUpstream:
         direct = is_loopback(settings.address)
         async with open_session(settings.address, tls, direct=direct, timeout=aiohttp.ClientTimeout()) as http:
             if not isinstance(login, KubernetesLogin):
-                yield _Session(http, settings, token=credential)
+                yield _Session(http, settings, give_up, token=credential)
                 return
-            session = _Session(http, settings, jwt=credential)
+            session = _Session(http, settings, give_up, jwt=credential)
             await session.log_in(login)
             try:
                 yield session
@@ -116,8 +122,10 @@ class VaultUpstream:
 class _Session:
     """Requests to Vault. It knows the credentials in use, and keeps them out of whatever Vault says."""
 
-    def __init__(self, http: Session, settings: VaultSettings, *, token: str = "", jwt: str = "") -> None:
-        self._http, self._settings, self._token, self._jwt = http, settings, token, jwt
+    def __init__(
+        self, http: Session, settings: VaultSettings, give_up: float, *, token: str = "", jwt: str = ""
+    ) -> None:
+        self._http, self._settings, self._give_up, self._token, self._jwt = http, settings, give_up, token, jwt
 
     async def log_in(self, login: KubernetesLogin) -> None:
         fix = "check --vault-role, --vault-auth-mount, and the role's service account, namespace and audience"
@@ -140,7 +148,12 @@ class _Session:
 
     async def call(self, method: str, path: str, body: object, fixes: dict[int, str]) -> object:
         """Returns the reply's JSON. `fixes` says what to do about each status that this request may well get."""
-        status, data = await self._exchange(method, path, body)
+        while True:
+            status, wait, data = await self._exchange(method, path, body)
+            # Giving up before the caller's deadline keeps Vault's reason, which a timeout would hide.
+            if status not in _TRY_AGAIN or time.monotonic() + wait + _SHORTEST_WAIT_SECONDS > self._give_up:
+                break
+            await asyncio.sleep(wait)
         try:
             reply = json.loads(data)
         except (ValueError, RecursionError):
@@ -154,13 +167,16 @@ class _Session:
         cause = redact("; ".join(_texts(_member(reply, "errors"))), *credentials) or "no reason given"
         if 300 <= status < 400:
             cause, fix = "a redirect, which is never followed", "set VAULT_ADDR to the active node or its balancer"
+        elif status in _TRY_AGAIN:
+            fix = "check Vault's replication and its rate limits, or raise --upstream-timeout"
         elif status == 503:
             fix = "unseal Vault, or wait until it has an active node"
         else:
             fix = fixes.get(status, "see Vault's log")
         raise _Refused(status, f"Vault answered {status} to {path}: {cause}; {fix}")
 
-    async def _exchange(self, method: str, path: str, body: object) -> tuple[int, bytes]:
+    async def _exchange(self, method: str, path: str, body: object) -> tuple[int, float, bytes]:
+        """Returns the status, the seconds to wait before a repeat, and the body."""
         address = self._settings.address
         headers = {
             "User-Agent": "citadel",
@@ -176,7 +192,8 @@ class _Session:
                 headers={name: value for name, value in headers.items() if value},
                 allow_redirects=False,  # A redirect would take the token to a server that nobody named.
             ) as response:
-                return response.status, await read_body(response, MAX_REPLY_BYTES)
+                wait = max(_seconds_in(response.headers.get("Retry-After", "")), _SHORTEST_WAIT_SECONDS)
+                return response.status, wait, await read_body(response, MAX_REPLY_BYTES)
         except aiohttp.ClientConnectorCertificateError as error:
             cause = getattr(error.certificate_error, "verify_message", "it is not valid")
             raise CitadelError(f"the certificate of {address} is refused: {cause}; check VAULT_CACERT") from None
@@ -187,6 +204,14 @@ class _Session:
             raise CitadelError(
                 f"no usable answer from Vault at {address}: {cause}; check VAULT_ADDR, and that Vault is running"
             ) from None
+
+
+def _seconds_in(retry_after: str) -> float:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0
 
 
 def _read_token(path: Path) -> str:
@@ -211,7 +236,10 @@ def _certificates_in(reply: object) -> Certificates:
     if not isinstance(certificate, str) or not certificate:
         raise CitadelError("Vault's reply holds no certificate: check that --upstream names a PKI mount")
     blocks = [certificate, *_texts([issuer]), *_texts(_member(reply, "data", "ca_chain"))]
-    return parse_certificates("Vault's reply", "\n".join(blocks).encode(errors="replace"))
+    try:
+        return parse_certificates("Vault's reply", "\n".join(blocks).encode(errors="replace"))
+    except BadFile as error:
+        raise Unreadable(f"{error}: check the mount's issuer and its chain") from None
 
 
 def _member(document: Any, *names: str) -> object:

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 
@@ -14,7 +14,8 @@ from structlog.testing import capture_logs
 
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
-from citadel.upstream.settings import KubernetesLogin, VaultSettings
+from citadel.upstream.opening import open_upstream
+from citadel.upstream.settings import KubernetesLogin, UpstreamSettings, VaultSettings
 from citadel.upstream.vault import MAX_REPLY_BYTES, VaultUpstream
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.process import free_port, until
@@ -184,6 +185,56 @@ def answering(body=None, **reply):
         return web.json_response(body, **reply) if "text" not in reply else web.Response(**reply)
 
     return handler
+
+
+async def sign_within(settings, seconds):
+    upstream = UpstreamSettings("vault:pki", settings, timeout=timedelta(seconds=seconds))
+    async with open_upstream(upstream, None, "") as opened, asyncio.timeout(seconds):
+        return await opened.sign(make_order())
+
+
+async def test_vaults_rate_limit_is_waited_out_with_one_login(vault, by_role, mount):
+    quota = f"sys/quotas/rate-limit/{mount}"
+    vault.request("POST", quota, {"path": f"{mount}/", "rate": 1, "interval": "2s"})
+    for _ in range(2):
+        await sign_within(by_role, 30)
+    assert len(vault.signed(mount)) == len(vault.login_tokens(by_role.login.mount)) == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "retry_after", "waits"),
+    [
+        (412, None, [1, 1]),
+        (429, "7", [7, 7]),
+        (429, "soon", [1, 1]),
+        (429, "0", [1, 1]),
+        (429, "31", []),
+        (429, "Fri, 01 Jan 2100 00:00:00 GMT", []),
+        (500, "1", []),
+    ],
+)
+async def test_only_a_request_that_vault_asks_for_again_is_repeated(scripted, monkeypatch, status, retry_after, waits):
+    waited, sleep = [], asyncio.sleep
+
+    async def at_once(seconds):
+        waited.extend([seconds] if seconds else [])
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", at_once)
+
+    async def lagging(request):
+        if "sign" not in request.path:
+            return web.json_response({"auth": {"client_token": f"issued-{len(requests)}"}})
+        if len(requests) > 3:
+            return web.json_response({"data": {"certificate": pem(make_ca("Signed").certificate).decode()}})
+        return web.json_response({}, status=status, headers={"Retry-After": retry_after} if retry_after else {})
+
+    async with scripted(lagging) as (settings, requests):
+        settings = replace(settings, login=KubernetesLogin("citadel", jwt_file=settings.login))
+        with nullcontext() if waits else pytest.raises(CitadelError, match=f"answered {status}"):
+            await sign_within(settings, 30)
+    tokens = [request.headers["X-Vault-Token"] for request in requests if "sign" in request.path]
+    assert (tokens, waited) == (["issued-1"] * (len(waits) + 1), waits)
 
 
 async def test_a_redirect_is_not_followed(scripted):
