@@ -19,7 +19,7 @@ from citadel.store.inputs import load_certificates
 from citadel.tasks import off_loop
 from citadel.trust import renewal, requests
 from citadel.trust.state import Policy, State, Unstarted
-from citadel.upstream.base import Order, Rejected, Undecided, Upstream
+from citadel.upstream.base import Order, Rejected, Undecided, Unreadable, Upstream
 from citadel.upstream.settings import UpstreamSettings
 
 log = structlog.get_logger()
@@ -50,6 +50,7 @@ class Renewer:
         self._term = settings.timeout + _TIME_TO_STORE
         self._started = clock()
         self._problem = ""
+        self._kept: renewal.KeptAnswer | None = None
 
     async def run(self) -> None:
         while True:
@@ -71,7 +72,9 @@ class Renewer:
             self._problem = str(error)
 
     def _may_claim(self, document: State | Unstarted) -> bool:
-        return renewal.may_claim(document, self._settings.name, self._term, self._started, self._clock())
+        now = self._clock()
+        paused = renewal.must_pause(document, self._policy, self._started, self._kept, now)
+        return not paused and renewal.may_claim(document, self._settings.name, self._term, now)
 
     async def _attempt(self) -> None:
         until = self._clock() + self._term
@@ -80,18 +83,25 @@ class Renewer:
         def is_ours(latest: State | Unstarted) -> bool:
             return latest.renewal is not None and latest.renewal.claimed_until == until
 
+        assert document.renewal
+        kept, self._kept = self._kept, None
+        if kept and kept.stands(document) and self._clock() < kept.until:
+            self._kept = replace(kept, failures=document.renewal.failures)
         # The key is made after the claim, so that replicas which race leave no spare ones in an HSM.
         try:
             async with asyncio.timeout(self._settings.timeout.total_seconds()):
                 outcome = await self._ask(document if document.request else await self._with_key(document, is_ours))
         except Undecided as waiting:
-            outcome = partial(renewal.undecided, text=str(waiting))
+            outcome = partial(renewal.undecided, text=str(waiting), policy=self._policy)
+        except Unreadable as error:
+            outcome = partial(renewal.refused, problem=str(error))
         except _NotOurs:
             raise
         except Exception as error:
-            outcome = partial(renewal.failed, problem=self._describe(error), final=isinstance(error, Rejected))
-        stored = await self._update(is_ours, lambda latest: outcome(latest, policy=self._policy, now=self._clock()))
-        if stored.renewal and document.renewal and stored.renewal.failures > document.renewal.failures:
+            final = isinstance(error, Rejected)
+            outcome = partial(renewal.failed, problem=self._describe(error), policy=self._policy, final=final)
+        stored = await self._update(is_ours, lambda latest: outcome(latest, now=self._clock()))
+        if stored.renewal and stored.renewal.failures > document.renewal.failures:
             log.error("asking the upstream failed", upstream=self._settings.name, problem=stored.renewal.problem)
 
     async def _with_key(self, document: State | Unstarted, is_ours: Callable[[Any], bool]) -> State | Unstarted:
@@ -104,8 +114,11 @@ class Renewer:
         await asyncio.to_thread(keep_key, request)
         # The pins are read first, so that a mistake in them costs no signature.
         pinned = await off_loop(path, partial(load_certificates, path)) if path else ()
-        answer = await self._upstream.sign(Order(renewal.order_name(document), request.csr, self._settings.lifetime))
-        return partial(renewal.answered, answer=answer, pinned=pinned)
+        renewal.check_worth_asking(document, pinned, self._policy, self._clock())
+        if not self._kept:
+            order = Order(renewal.order_name(document), request.csr, self._settings.lifetime)
+            self._kept = renewal.keeping(document, await self._upstream.sign(order), self._clock())
+        return partial(renewal.answered, answer=self._kept.certificates, pinned=pinned, policy=self._policy)
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, CitadelError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cryptography import x509
 
-from citadel.pki.assembly import Names, cautions, find_path
+from citadel.pki.assembly import Names, cautions, crosses_in, find_path
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import is_self_signed, name_of
 from citadel.pki.keys import key_id
@@ -33,7 +33,11 @@ def read_answer(
     names = Names(answer.name, roots.name)
     found = find_path(signer, answer.certificates, Salvage(roots.certificates, ()), sources, names, trust_domain, now)
     authority = Authority(found.path, (found.root,))
-    return Material(authority, key, warnings=cautions(authority, answer.certificates, trust_domain), sources=sources)
+    warnings, crosses = (
+        cautions(authority, answer.certificates, trust_domain),
+        crosses_in(answer.certificates, authority),
+    )
+    return Material(authority, key, warnings=warnings, sources=sources, crosses=crosses)
 
 
 def roots_in(answer: Named) -> Named:

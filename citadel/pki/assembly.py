@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cryptography import x509
 
 from citadel.pki.authority import Authority
-from citadel.pki.certificates import is_self_signed, name_of
+from citadel.pki.certificates import is_self_signed, name_of, same_authority
 from citadel.pki.keys import UnsupportedKey, check_key
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_ca, signer_path
 from citadel.pki.pem import BadFile, Salvage
@@ -58,7 +58,14 @@ def find_path(
 def cautions(authority: Authority, chain: Certificates, trust_domain: str) -> tuple[str, ...]:
     """Returns what an operator should know about certificates that can be used."""
     only_webpki = (fault.text for fault in path_faults(authority.path, trust_domain) if fault.only_webpki)
-    return (*_warnings(authority.path, chain, authority.roots), *only_webpki)
+    others = tuple(each for each in chain if each not in crosses_in(chain, authority))
+    return (*_warnings(authority.path, others, authority.roots), *only_webpki)
+
+
+def crosses_in(chain: Certificates, authority: Authority) -> Certificates:
+    """Returns the certificates that other CAs have signed for the root's name and key."""
+    root = authority.root
+    return tuple(each for each in chain if each != root and same_authority(each, root) and not is_self_signed(each))
 
 
 def _with_renewal(roots: Certificates, signer: x509.Certificate) -> Certificates:

@@ -152,6 +152,8 @@ def draft_copy(
         extensions = [_with_crl_sign(each) for each in extensions]
     if issuer != root:
         extensions.append(_key_of(issuer))
+        if not extension(root, x509.KeyUsage):  # SPIFFE libraries ask for it in all that is sent with a leaf.
+            extensions.append(_key_usage(ca=True))
     return _draft(issuer.subject, root.subject, check_key(root.public_key()), extensions, start - _CA_BACKDATING, end)
 
 

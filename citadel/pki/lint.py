@@ -206,6 +206,14 @@ def _new_root_is_complete(root: x509.Certificate, intent: Intent) -> bool:
     return intent.original is not None or (critical and _value(root, x509.SubjectKeyIdentifier) is not None)
 
 
+def _states_its_key_usage(cross: x509.Certificate, intent: Intent) -> bool:
+    """Where the original has a key usage, `_keeps_key_usage` decides."""
+    if intent.original is None or _value(intent.original, x509.KeyUsage):
+        return True
+    usage = _value(cross, x509.KeyUsage)
+    return usage is not None and usage.key_cert_sign and usage.crl_sign and _is_critical(cross, x509.KeyUsage)
+
+
 def _is_self_issued(root: x509.Certificate, _: Intent) -> bool:
     return bool(root.subject.rdns) and root.subject.public_bytes() == root.issuer.public_bytes()
 
@@ -310,6 +318,7 @@ RULES = (
     Rule("is-a-ca", "RFC 5280 4.2.1.3, 4.2.1.9", _CAS, _is_a_ca),
     Rule("self-issued", "RFC 5280 3.2, 4.1.2.6", ("root",), _is_self_issued),
     Rule("new-root-extensions", "RFC 5280 4.2.1.2, 4.2.1.3, 4.2.1.9", ("root",), _new_root_is_complete),
+    Rule("cross-key-usage", "X509-SVID 4.3", ("cross",), _states_its_key_usage),
     Rule("same-ca", "RFC 5280 4.1.2.6, 4.2.1.2", _CAS, _is_the_same_ca),
     Rule("copy-path-length", "RFC 5280 4.2.1.9", _CAS, _keeps_path_length),
     Rule("copy-name-constraints", "RFC 5280 4.2.1.10", _CAS, _keeps(x509.NameConstraints)),

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from cryptography import x509
 
-from citadel.pki.assembly import Names, cautions, find_path
+from citadel.pki.assembly import Names, cautions, crosses_in, find_path
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem, is_self_signed, name_of
 from citadel.pki.crl import Crls, crls_pem, revoked
@@ -53,6 +53,8 @@ class Material:
     warnings: tuple[str, ...] = ()
     sources: Mapping[x509.Certificate, str] = field(default_factory=dict, compare=False)
     """The file that each certificate came from."""
+    crosses: Certificates = ()
+    """Cross-certificates for the root that came with the chain. They are not judged yet."""
 
     @property
     def digest(self) -> str:
@@ -97,7 +99,8 @@ def read_material(
             f"{CRL_FILE} revokes {name_of(certificate)}, which these files sign under: use another intermediate"
         )
     authority = Authority(path, anchors)
-    return Material(authority, key, crls, roots.damage, (*unread, *cautions(authority, chain, trust_domain)), sources)
+    warnings = (*unread, *cautions(authority, chain, trust_domain))
+    return Material(authority, key, crls, roots.damage, warnings, sources, crosses_in(chain, authority))
 
 
 def istio_layout(authority: Authority, bundle: Certificates, key: str, crls: Crls) -> dict[str, bytes]:

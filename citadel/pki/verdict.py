@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import chain, pairwise
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.durations import format_time
 from citadel.pki import ca_rules, der
@@ -27,6 +28,9 @@ from citadel.pki.certificates import (
 from citadel.pki.der import signature_fault
 from citadel.pki.names import allows, describe, host_name, names_in
 from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, InvalidPath, check_constraints, issued_by
+
+# Clients bound a handshake, OpenSSL at 100 KiB. The state bounds it more, as each of up to 24 epochs holds its chain.
+MAX_CHAIN_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +66,28 @@ def path_faults(path: Certificates, trust_domain: str, hosts: Sequence[str] = ()
     for below, ca in enumerate(path):
         yield from _forbidden_names(ca, path[:below], trust_domain, hosts)
         yield from root_faults(ca)
+
+
+def size_faults(certificates: Certificates) -> Iterator[Fault]:
+    """Yields a fault if a root, or the certificates that go with each leaf, are too large. It blames the largest."""
+    sizes = {ca: len(ca.public_bytes(Encoding.DER)) for ca in certificates}
+    if (total := sum(sizes.values())) > MAX_CHAIN_BYTES:
+        extent = f"takes {total} bytes{' with the rest of its chain' if len(sizes) > 1 else ''}"
+        yield Fault.of(
+            max(sizes, key=sizes.__getitem__),
+            f"{extent}, over the limit of {MAX_CHAIN_BYTES // 1024} KiB: have it reissued with fewer extensions",
+        )
+
+
+def usage_faults(sent: Certificates) -> Iterator[Fault]:
+    """Yields a fault for each certificate that goes with a leaf, and that proxies take but SPIFFE libraries do not."""
+    for ca in sent:
+        if not extension(ca, x509.KeyUsage):
+            yield Fault.of(
+                ca,
+                "has no key usage, so a workload with a SPIFFE library cannot load its own SVID: "
+                "have it reissued with keyCertSign and cRLSign",
+            )
 
 
 def link_faults(path: Certificates) -> Iterator[Fault]:

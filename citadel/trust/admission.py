@@ -19,8 +19,10 @@ from citadel.pki.verdict import (
     path_faults,
     rival_faults,
     root_faults,
+    size_faults,
     stale_copies,
     stranded_intermediates,
+    usage_faults,
 )
 from citadel.trust.state import Policy, SigningConfig, State
 
@@ -37,6 +39,14 @@ def check_material(material: Material, policy: Policy, trusted: Certificates) ->
     authority = material.authority
     of_roots = _bundle_faults([authority], authority.roots, policy, trusted)
     for fault in _fatal(_unexcused(_path_faults(authority, policy), of_roots, trusted), policy):
+        raise CitadelError(f"{material.sources[fault.certificate]}: {fault.text}")
+
+
+def check_size(material: Material, trusted: Certificates) -> None:
+    """The part of `check_material` that cannot wait until the certificates are stored."""
+    authority = material.authority
+    new_root = () if authority.root in trusted else (authority.root,)
+    for fault in (*size_faults(authority.intermediates), *size_faults(new_root)):
         raise CitadelError(f"{material.sources[fault.certificate]}: {fault.text}")
 
 
@@ -72,7 +82,13 @@ def check_crossed(path: Certificates, roots: Certificates, policy: Policy) -> No
 
 
 def certificate_problems(state: State, now: datetime) -> list[str]:
-    faults = (*_faults_in(state, now), *_ending_copies(state, now, state.wanted.authority.expiry))
+    wanted = state.wanted
+    cross = wanted.cross if state.rotating else None
+    faults = (
+        *_faults_in(state, now),
+        *_ending_copies(state, now, wanted.authority.expiry),
+        *usage_faults(SigningConfig(wanted.authority, cross).chain),
+    )
     return list(dict.fromkeys(fault.text for fault in faults))
 
 
@@ -118,6 +134,7 @@ def _ending_copies(state: State, now: datetime, until: datetime) -> Iterator[Fau
 def _path_faults(authority: Authority, policy: Policy) -> Iterator[Fault]:
     yield from path_faults(authority.path, policy.trust_domain, policy.server_names)
     yield from link_faults(authority.path)
+    yield from size_faults(authority.intermediates)
 
 
 def _bundle_faults(
@@ -125,6 +142,7 @@ def _bundle_faults(
 ) -> Iterator[Fault]:
     for root in bundle:
         yield from root_faults(root)
+        yield from size_faults((root,))
     for authority in authorities:
         yield from _rivals(authority, bundle, policy)
     yield from stranded_intermediates([authority.path for authority in authorities], bundle)

@@ -11,7 +11,9 @@ from citadel.durations import format_time
 from citadel.errors import CitadelError, Refusal
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import extension, name_of, same_authority
+from citadel.pki.crl import revoked
 from citadel.pki.der import signature_fault
+from citadel.pki.material import Material
 from citadel.pki.names import allowed_hosts
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_dates, issued_by, signer_path
 from citadel.trust.admission import check_crossed, check_crossing
@@ -84,6 +86,17 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
         raise CitadelError(f"the certificate at --cross-cert {cause}") from None
     except InvalidPath as error:
         raise CitadelError(f"--cross-cert would not verify: {error}; or rotate without it, by the slow path") from None
+
+
+def enclosed_cross(state: State, material: Material) -> x509.Certificate | None:
+    """Returns a cross-certificate that came with the chain and would do as --cross-cert. The longest-lived wins."""
+    crls, roots = (*state.crls, *(material.crls or ())), state.newest.config.own_roots
+    for cross in sorted(material.crosses, key=lambda each: each.not_valid_after_utc, reverse=True):
+        if not any(issued_by(cross, root) and cross in revoked(crls, (cross, root)) for root in roots):
+            with suppress(CitadelError):
+                check_supplied_cross(state, cross, material.authority)
+                return cross
+    return None
 
 
 def with_bridge(state: State, leaving: Authority, now: datetime, supplies: Supplies) -> State:

@@ -2,27 +2,55 @@
 
 A renewal is claimed, given a key, answered, and taken up. Each of those steps is stored before the next, so any
 replica can carry on from there. A failure changes nothing but the renewal itself.
+
+Each answer is a CA certificate that the corporate CA must account for. So after one is refused, the replica that has it
+judges it again and again, and the others wait long before they ask for another.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+
+from cryptography import x509
 
 from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
-from citadel.pki.answers import Named, read_answer, roots_in
+from citadel.pki.answers import Named
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile
 from citadel.trust import requests
+from citadel.trust.admission import check_size, trusted_roots
 from citadel.trust.clock import MAX_CLOCK_SKEW
+from citadel.trust.pins import check_pins, read_pinned
 from citadel.trust.state import Document, Policy, Renewal, State, Unstarted
 from citadel.trust.stolen import stolen_after
+from citadel.trust.targets import check_room_for_epoch
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=2), timedelta(minutes=5)
 _UNDECIDED_PAUSE = timedelta(seconds=30)
 _SLOW_CLOCKS = timedelta(minutes=2)
+_SHORTEST_RESPITE, _LONGEST_RESPITE = timedelta(hours=1), timedelta(days=7)
 _MAX_PROBLEM = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class KeptAnswer:
+    """An answer that a replica keeps in memory, in case it is refused for a cause that passes."""
+
+    certificates: Certificates
+    csr: x509.CertificateSigningRequest
+    failures: int
+    """The renewal's count when this replica last claimed it."""
+    until: datetime
+    """When this replica asks for another."""
+
+    def stands(self, document: State | Unstarted) -> bool:
+        """Whether it is still the upstream's last word, and no command has asked for another."""
+        renewal, request = document.renewal, document.request
+        if not (renewal and request and request.csr == self.csr) or renewal.undecided:
+            return False
+        return renewal.failures == self.failures or (renewal.failures == self.failures + 1 and bool(renewal.retry_at))
 
 
 def for_upstream(unstarted: Unstarted | None, policy: Policy) -> Unstarted:
@@ -48,20 +76,31 @@ def due(document: State | Unstarted, now: datetime) -> Renewal | None:
     return Renewal(document.policy.upstream, "scheduled") if now >= at else None
 
 
-def may_claim(document: State | Unstarted, upstream: str, term: timedelta, started: datetime, now: datetime) -> bool:
-    """A replica that `started` after the last failure does not wait out the pause, as its settings may mend it."""
+def may_claim(document: State | Unstarted, upstream: str, term: timedelta, now: datetime) -> bool:
+    """Whether a renewal from this upstream is due, and nobody is at work on it."""
     renewal = due(document, now)
     if renewal is None or renewal.upstream != upstream:
         return False
     if renewal == document.renewal and document.request and document.request.signed:
         return False
+    return not _is_ahead(renewal.claimed_until, term, now)
 
-    def is_ahead(moment: datetime | None, at_most: timedelta) -> bool:
-        # A later one was written under a wrong clock, and must not hold the renewal up.
-        return moment is not None and now < moment <= now + at_most + MAX_CLOCK_SKEW
 
-    is_fresh = renewal.failed_at is not None and renewal.failed_at < started <= now and not renewal.undecided
-    return not is_ahead(renewal.claimed_until, term) and (is_fresh or not is_ahead(renewal.retry_at, _LONGEST_PAUSE))
+def must_pause(
+    document: State | Unstarted, policy: Policy, started: datetime, kept: KeptAnswer | None, now: datetime
+) -> bool:
+    """A replica that `started` after the last failure does not wait out the pause, as its settings may mend it."""
+    renewal = document.renewal
+    if not (renewal and renewal.retry_at and renewal == due(document, now)):
+        return False
+    failed_at = renewal.failed_at
+    if not failed_at or renewal.undecided or failed_at > now + MAX_CLOCK_SKEW:
+        return _is_ahead(renewal.retry_at, _LONGEST_PAUSE, now)
+    if failed_at < started <= now:
+        return False
+    if kept and kept.stands(document):  # Judging it again costs no signature.
+        return now < failed_at + _pause(renewal.failures, policy)
+    return _is_ahead(renewal.retry_at, _LONGEST_RESPITE, now)
 
 
 def claimed(document: Document, until: datetime, now: datetime) -> Document:
@@ -77,18 +116,27 @@ def order_name(document: State | Unstarted) -> str:
     return f"citadel-{requests.pending(document).key_id[:16]}-{document.renewal.order}"
 
 
+def check_worth_asking(document: State | Unstarted, pinned: Certificates, policy: Policy, now: datetime) -> None:
+    """Raises if no answer could be used."""
+    if isinstance(document, State) and not _is_emergency(document):
+        check_room_for_epoch(document)
+    check_pins(document, pinned, policy, now)
+
+
+def keeping(document: State | Unstarted, answer: Certificates, now: datetime) -> KeptAnswer:
+    assert document.renewal
+    return KeptAnswer(answer, requests.pending(document).csr, document.renewal.failures, now + _respite(document, now))
+
+
 def answered(document: Document, answer: Certificates, pinned: Certificates, policy: Policy, now: datetime) -> Document:
     """Stores the upstream's answer if it can serve, and else the failure."""
     assert document.renewal
-    request, named = requests.pending(document), Named("its answer", answer)
-    roots = Named("--upstream-roots", pinned or roots_in(named).certificates)
     try:
-        if not roots.certificates:
-            raise BadFile("its answer has no root: supply that with --upstream-roots")
-        material = read_answer(named, roots, request.csr, request.key, policy.trust_domain, now)
+        material = read_pinned(document, Named("its answer", answer), pinned, policy.trust_domain, now)
+        check_size(material, trusted_roots(document) if isinstance(document, State) else ())
         _check_life(material.authority, policy, now)
     except CitadelError as error:
-        return failed(document, str(error), policy, now, final=True)
+        return refused(document, str(error), now)
     document = replace(document, renewal=replace(document.renewal, claimed_until=None, retry_at=None, undecided=""))
     return requests.with_signed(document, requests.with_known_roots(document, material))
 
@@ -102,12 +150,26 @@ def undecided(document: Document, text: str, policy: Policy, now: datetime) -> D
 
 def failed(document: Document, problem: str, policy: Policy, now: datetime, *, final: bool) -> Document:
     """Stores a failure and when to try again. The key stays, so that failures do not fill an HSM with keys."""
+    assert document.renewal
+    if document.request and document.request.signed:
+        return refused(document, problem, now)
+    return _with_failure(document, problem, now, _pause(document.renewal.failures + 1, policy), final)
+
+
+def refused(document: Document, problem: str, now: datetime) -> Document:
+    """Stores the failure of an attempt that cost a signature."""
+    way = "run `citadel root rotate`" if isinstance(document, State) else "restart a replica"
+    advice = f". To have the upstream sign another now, {way}"
+    return _with_failure(document, problem[: _MAX_PROBLEM - len(advice)] + advice, now, _respite(document, now), True)
+
+
+def _with_failure(document: Document, problem: str, now: datetime, pause: timedelta, final: bool) -> Document:
     before = document.renewal
     assert before
     renewal = replace(
         before,
         claimed_until=None,
-        retry_at=now + min(_FIRST_PAUSE * 2 ** min(before.failures, 10), _longest_pause(policy)),
+        retry_at=now + pause,
         order=before.order + final,
         undecided="",
         failures=before.failures + 1,
@@ -139,7 +201,7 @@ def with_answer_taken(state: State, now: datetime) -> State:
     if not is_ripe(state, now):
         return state
     # The command that asked for an emergency has already replaced the join key.
-    join_key = state.join_key if renewal and renewal.urgency == "emergency" else None
+    join_key = state.join_key if _is_emergency(state) else None
     try:
         return requests.rotate_to_signed(
             state, requests.signed_material(state), now, renewal=renewal, emergency_join_key=join_key
@@ -147,7 +209,7 @@ def with_answer_taken(state: State, now: datetime) -> State:
     except CitadelError as error:
         if renewal is None:
             raise
-        return failed(state, f"its answer is refused: {error}", state.policy, now, final=True)
+        return refused(state, f"its answer is refused: {error}", now)
 
 
 def ask(state: State, now: datetime) -> State:
@@ -215,6 +277,27 @@ def _check_life(authority: Authority, policy: Policy, now: datetime) -> None:
 
 def _start(authority: Authority) -> datetime:
     return max(certificate.not_valid_before_utc for certificate in authority.path)
+
+
+def _is_emergency(state: State) -> bool:
+    return state.renewal is not None and state.renewal.urgency == "emergency"
+
+
+def _is_ahead(moment: datetime | None, at_most: timedelta, now: datetime) -> bool:
+    # A later one was written under a wrong clock, and must not hold the renewal up.
+    return moment is not None and now < moment <= now + at_most + MAX_CLOCK_SKEW
+
+
+def _respite(document: State | Unstarted, now: datetime) -> timedelta:
+    """How long a refused answer stands. It shrinks with the signer's life, to find a mended upstream in time."""
+    if isinstance(document, Unstarted):
+        return _LONGEST_RESPITE
+    left = timedelta(0) if _is_emergency(document) else document.newest.config.authority.expiry - now
+    return min(max(left / 2, _SHORTEST_RESPITE), _LONGEST_RESPITE)
+
+
+def _pause(failures: int, policy: Policy) -> timedelta:
+    return min(_FIRST_PAUSE * (1 << min(failures, 11)) / 2, _longest_pause(policy))
 
 
 def _longest_pause(policy: Policy) -> timedelta:

@@ -8,12 +8,14 @@ from cryptography import x509
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.answers import Named, read_answer, roots_in
+from citadel.pki.assembly import crosses_in
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import folded, name_of
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates
 from citadel.trust import targets
 from citadel.trust.codec import check_room
+from citadel.trust.crossing import enclosed_cross
 from citadel.trust.needs import NewRequest
 from citadel.trust.state import Document, KeyRequest, Policy, Renewal, State, Target, Unstarted
 
@@ -41,7 +43,9 @@ def check_no_upstream(document: State | Unstarted, what: str) -> None:
 def with_request(document: Document, request: KeyRequest, now: datetime) -> Document:
     changed = replace(document, request=request)
     if isinstance(changed, State):
-        return check_room(changed.noting(now, f"A request is made for {subject_of(request)}"))
+        noted = changed.noting(now, f"A request is made for {subject_of(request)}")
+        # A renewal's request is small, and is the way out for a state that its signer's chain has filled.
+        return noted if noted.renewal else check_room(noted)
     return changed
 
 
@@ -80,14 +84,21 @@ def with_signed(document: Document, material: Material) -> Document:
     request = pending(document)
     if request.key_id != material.authority.key_id:
         raise CitadelError("another request has replaced the one that this certificate is for: see `citadel root csr`")
-    return replace(document, request=replace(request, signed=material.authority))
+    signed: Authority = material.authority
+    # A request has no place of its own for a cross-certificate, so it waits among the roots for `signed_material`.
+    if isinstance(document, State) and (cross := enclosed_cross(document, material)):
+        signed = Authority(signed.path, (*signed.roots, cross))
+    return replace(document, request=replace(request, signed=signed))
 
 
 def signed_material(document: State | Unstarted) -> Material:
     request = pending(document)
-    assert request.signed, "callers ask only once an answer is stored"
-    sources = dict.fromkeys((*request.signed.path, *request.signed.roots), "the signed chain")
-    return Material(request.signed, request.key, sources=sources)
+    signed = request.signed
+    assert signed, "callers ask only once an answer is stored"
+    crosses = tuple(each for each in crosses_in(signed.roots, signed) if each not in _own_roots(document))
+    authority = Authority(signed.path, tuple(root for root in signed.roots if root not in crosses))
+    sources = dict.fromkeys((*signed.path, *signed.roots), "the signed chain")
+    return Material(authority, request.key, sources=sources, crosses=crosses)
 
 
 def with_origin(target: Target, renewal: Renewal | None, now: datetime) -> Target:

@@ -16,7 +16,7 @@ from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
 from citadel.trust.admission import check_change, check_material, new_faults, trusted_roots
 from citadel.trust.codec import check_room
-from citadel.trust.crossing import check_supplied_cross
+from citadel.trust.crossing import check_supplied_cross, enclosed_cross
 from citadel.trust.extra_roots import without_barred
 from citadel.trust.needs import Copy, NewRoot, Signed
 from citadel.trust.revocation import (
@@ -87,6 +87,7 @@ def supplied_target(state: State, material: Material, cross: x509.Certificate | 
         check_supplied_cross(state, cross, authority)
     if authority == state.wanted.authority:
         return replace(state.wanted, cross=cross or state.wanted.cross)
+    cross = cross or enclosed_cross(state, material)
     return Target(authority, cross=cross, corporate=state.wanted.corporate and not authority.is_root)
 
 
@@ -100,10 +101,7 @@ def want(state: State, target: Target, key: str, crls: Crls | None, now: datetim
     state = with_crls_rejudged(state, now)
     if target == state.wanted:
         return with_crls(_with_key(state, target.authority.key_id, key), crls, now)
-    if len(state.epochs) >= MAX_EPOCHS:
-        raise CitadelError(
-            f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
-        )
+    check_room_for_epoch(state)
     in_force = crls_in_force(state)
     changed = with_crls(state, crls, now)
     if problem := unfit_to_sign(changed, target.authority, now):
@@ -116,6 +114,13 @@ def want(state: State, target: Target, key: str, crls: Crls | None, now: datetim
     check_change(state, changed, now, "the new CA cannot be trusted beside those in use")
     check_still_in_force(state, changed)
     return check_room(changed)
+
+
+def check_room_for_epoch(state: State) -> None:
+    if len(state.epochs) >= MAX_EPOCHS:
+        raise CitadelError(
+            f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
+        )
 
 
 def with_target(state: State, target: Target, key: str, now: datetime, cause: str) -> State:
@@ -223,7 +228,7 @@ def emergency(state: State, target: Target, key: str, crls: Crls | None, join_ke
     epoch = Epoch(state.newest.number + 1, config, opened=now, horizon=now)
     state = replace(
         state,
-        wanted=target,
+        wanted=replace(target, cross=None),
         previous=None,
         epochs=(epoch,),
         keys={target.authority.key_id: key},

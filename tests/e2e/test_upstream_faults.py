@@ -1,5 +1,6 @@
 """A running CA, an upstream that answers badly or late, and what `status` and `doctor` say of it."""
 
+import base64
 import json
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,7 +11,7 @@ from cryptography import x509
 from citadel.durations import utc_now
 from citadel.pki.paths import issued_by
 from citadel.trust.codec import decode
-from tests.testbed.authorities import make_ca, pem
+from tests.testbed.authorities import cross_certificate, make_ca, pem
 from tests.testbed.ca import Ca, leaf_of
 from tests.testbed.process import citadel, wait_for
 from tests.testbed.site import Site
@@ -27,7 +28,8 @@ class UnderVault:
         (folder / "token").write_text(self.token)
         self.flags = ["--upstream", f"vault:{self.mount}", "--vault-token-file", folder / "token"]
         self.ca = Ca(folder, *self.flags, "--upstream-timeout", "3s", "--log-level", "debug", env=vault.env)
-        vault.import_issuer(self.mount, make_ca("Corporate root"))
+        self.root = make_ca("Corporate root")
+        vault.import_issuer(self.mount, self.root)
 
     def stored(self):
         return (self.ca.state / "state.json").read_bytes()
@@ -52,9 +54,10 @@ class UnderVault:
 def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault, tmp_path):
     under = UnderVault(vault, tmp_path)
     faults = {
-        "within one leaf lifetime (24h)": under.issuing_as(make_ca("Ending", life=timedelta(hours=5))),
-        "no root: supply that with --upstream-roots": under.issuing_as(make_ca("Imported", make_ca("Offline"))),
-        "name constraints": under.issuing_as(make_ca("Constrained", more=[ELSEWHERE])),
+        "within one leaf lifetime (24h)": under.issuing_as(make_ca("Ending", under.root, life=timedelta(hours=5))),
+        "which is not among the roots": under.issuing_as(make_ca("Imported", make_ca("Offline"))),
+        "leads to the root 'CN=Stranger": under.issuing_as(make_ca("Stranger")),
+        "name constraints": under.issuing_as(make_ca("Constrained", under.root, more=[ELSEWHERE])),
         "unseal Vault": vault.sealed(),
         "no answer in 3s": vault.hung(),
     }
@@ -74,7 +77,7 @@ def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault
         assert ca.metric("citadel_upstream_renewal_timestamp_seconds") <= utc_now().timestamp()
         assert under.state().wanted == before
 
-        vault.import_issuer(under.mount, make_ca("Mended"))
+        vault.import_issuer(under.mount, make_ca("Mended", under.root))
         ca.run("root", "rotate", "--yes")
         wait_for(lambda: under.state().wanted != before, "a good answer")
     assert under.token not in ca.process.output()
@@ -90,6 +93,22 @@ def test_pinned_roots_supply_what_vault_lacks_and_refuse_any_other(vault, tmp_pa
         ca.run("root", "rotate", "--yes")
         assert "--upstream-roots" in wait_for(lambda: under.state().renewal.problem, "a refusal")
         assert (ca.bundle(), under.state().wanted.authority.root) == (pem(offline.certificate), offline.certificate)
+
+
+def test_a_wrong_pin_costs_vault_one_signature_and_its_cross_signed_root_is_a_quick_rotation(vault, tmp_path):
+    under, pins = UnderVault(vault, tmp_path), tmp_path / "roots.pem"
+    pins.write_bytes(pem(under.root.certificate))
+    under.ca.flags += ["--upstream-roots", pins]
+    with under.ca as ca:
+        vault.import_issuer(under.mount, new := make_ca("New root"))
+        cross = cross_certificate(new, under.root)
+        vault.request("POST", f"{under.mount}/issuers/import/cert", {"pem_bundle": pem(cross).decode()})
+        pins.write_bytes(pem(make_ca("Mistaken").certificate))
+        ca.run("root", "rotate", "--yes")
+        wait_for(lambda: under.state().renewal.failures >= 2, "the answer to be refused twice")
+        pins.write_bytes(pem(under.root.certificate, new.certificate))
+        wait_for(lambda: under.state().newest.config.authority.root == new.certificate, "the new root to sign")
+    assert under.state().newest.config.chain == (*vault.signed(under.mount)[1:], cross)
 
 
 def test_doctor_tells_a_sound_vault_from_a_hung_one_before_there_is_a_state_and_has_nothing_signed(vault, tmp_path):
@@ -124,3 +143,9 @@ def test_a_first_start_outlasts_a_denial_and_a_restart_while_it_waits_for_approv
         report = citadel("doctor", *ca.where, "--istio-namespace", site.namespace, check=False).stdout
         assert "the CA asks cert-manager:Issuer/corporate" in report
     assert list(cert_manager.requests()) == [waiting]
+    # Some issuers pass on the CSR alone, and cert-manager wants its usages to be exactly those of the spec.
+    csr = x509.load_pem_x509_csr(base64.b64decode(cert_manager.requests()[waiting]["spec"]["request"]))
+    assert [(each.critical, each.value) for each in csr.extensions] == [
+        (True, x509.BasicConstraints(ca=True, path_length=0)),
+        (True, x509.KeyUsage(False, False, False, False, False, True, True, False, False)),
+    ]

@@ -8,7 +8,7 @@ from cryptography import x509
 
 from citadel.pki.paths import issued_by
 from tests.testbed.agent import Agent
-from tests.testbed.authorities import make_ca
+from tests.testbed.authorities import make_ca, pem
 from tests.testbed.balancer import Balancer
 from tests.testbed.envoy import MutualTls, Traffic
 from tests.testbed.process import tool, wait_for
@@ -117,7 +117,8 @@ class Life(ExitStack):
 
     def start(self):
         site, enter = self.site, self.enter_context
-        flags, env = (*self.corporate.flags, "--log-level", "debug"), SETTINGS | self.corporate.env
+        flags = (*self.corporate.flags, "--upstream-roots", site.folder / "pins.pem", "--log-level", "debug")
+        env = SETTINGS | self.corporate.env
         self.replicas = [enter(site.replica(*flags, env=env, wait=False)) for _ in range(2)]
         for replica in self.replicas:
             replica.wait_ready()
@@ -154,6 +155,7 @@ class Life(ExitStack):
 
 def live_through_everything(site, corporate):
     first_root = corporate.new_root("First root")
+    (site.folder / "pins.pem").write_bytes(pem(first_root))
     corporate.grant(LONG)
     with Life(site, corporate) as life:
         life.start()
@@ -174,6 +176,7 @@ def live_through_everything(site, corporate):
         life.wait_for_signer(5)
 
         second_root = corporate.new_root("Second root")
+        (site.folder / "pins.pem").write_bytes(pem(first_root, second_root))
         life.renew_now()
         life.wait_for_signer(6)
         handshakes = life.traffic.successes

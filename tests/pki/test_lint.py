@@ -266,6 +266,11 @@ SPOILED = {
         spoiled(renewal(NARROW), usage("key_cert_sign", "crl_sign")),
         spoiled(cross(NARROW), without=[x509.KeyUsage]),
     ],
+    "cross-key-usage": [
+        spoiled(cross(ADOPTED["no key usage"]), without=[x509.KeyUsage]),
+        spoiled(cross(ADOPTED["no key usage"]), usage("key_cert_sign")),
+        spoiled(cross(ADOPTED["version 1"]), usage("key_cert_sign", "crl_sign"), critical=False),
+    ],
     "copy-purposes": [spoiled(cross(NARROW), without=[x509.ExtendedKeyUsage])],
 }
 

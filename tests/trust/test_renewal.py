@@ -147,8 +147,15 @@ def test_renewal_is_due_at_half_of_the_life_that_was_really_given(world, corpora
     assert renewal.next_renewal(world.state) == world.now + 5 * DAY
 
 
-def test_a_new_root_upstream_is_a_safe_rotation(world, corporation):
+@pytest.fixture
+def second_root(world, corporation):
+    """The upstream moves to another root, and the replicas are given that."""
     corporation.issuer = world.ca("second root")
+    world.add_upstream(roots=world.pin(corporation.issuer))
+    world.start(at=0), world.start(at=1)
+
+
+def test_a_new_root_upstream_is_a_safe_rotation(world, corporation, second_root):
     ask_now(world)
     assert status.phase(world.state, world.now) == "announcing"
     last = world.issue()
@@ -165,12 +172,13 @@ def forbidding_the_mesh():
 
 BAD_ANSWERS = {
     "within one leaf lifetime": lambda corp, order: corp.answer(order, life=23 * HOUR),
-    "has no root: supply that with --upstream-roots": lambda corp, order: corp.answer(order)[:1],
     "other.example": lambda corp, order: corp.answer(order, more=[forbidding_the_mesh()]),
     "may not sign other certificates": lambda corp, order: corp.answer(order, ca=False),
     "holds no certificate for the pending key": lambda corp, order: corp.world.ca("other", corp.issuer).path,
     "check both clocks": lambda corp, order: corp.answer(order, start=corp.world.now + HOUR),
-    "which is not among the roots": lambda corp, order: (corp.answer(order)[0], corp.world.ca("other").certificate),
+    "which is not among the roots": lambda corp, order: sign_request(
+        order.csr, corp.world.ca("other"), now=corp.world.now
+    )[:1],
 }
 
 
@@ -184,9 +192,16 @@ def test_a_bad_answer_is_named_and_the_present_signer_goes_on(world, corporation
     assert (world.state.wanted, world.state.keys) == (before.wanted, before.keys)
     assert world.issue().leaf.issuer == signer(world).subject
     corporation.fault = None
-    world.wait(MINUTE), world.settle()
+    ask_now(world)
     assert (signer(world), warnings(world)) == (corporation.signed[-1], "")
     assert corporation.orders[-1].name != corporation.orders[-2].name
+
+
+def test_a_first_answer_with_no_root_asks_for_one(world):
+    world.corporation.fault = lambda order: world.corporation.answer(order)[:1]
+    world.add_upstream()
+    world.start()
+    assert "has no root: supply that with --upstream-roots" in world.state.renewal.problem
 
 
 def test_pinned_roots_supply_a_missing_root_and_refuse_any_other(world, tmp_path):
@@ -281,11 +296,12 @@ def test_replicas_that_race_ask_once(world, corporation):
     assert len(corporation.orders) == 2
 
 
-def test_a_pause_that_was_stored_under_a_wrong_clock_holds_nothing_up(world, corporation):
+@pytest.mark.parametrize(("ahead", "times"), [(365 * DAY, ["claimed_until"]), (2 * DAY, ["failed_at"])])
+def test_a_pause_that_was_stored_under_a_wrong_clock_holds_nothing_up(world, corporation, ahead, times):
     corporation.fault = CitadelError("away")
     ask_now(world)
-    later = world.now + 365 * DAY
-    world.change(lambda state, _: replace(state, renewal=replace(state.renewal, retry_at=later, claimed_until=later)))
+    later = dict.fromkeys(["retry_at", *times], world.now + ahead)
+    world.change(lambda state, _: replace(state, renewal=replace(state.renewal, **later)))
     corporation.fault = None
     world.settle()
     assert world.state.renewal is None
@@ -308,8 +324,8 @@ def test_an_outage_that_outlasts_the_signer_ends_by_itself(world, corporation):
     assert world.issue().leaf.issuer == corporation.signed[-1].subject
 
 
-def test_an_abort_is_not_undone_at_once(world, corporation):
-    first, corporation.issuer = signer(world), world.ca("unwanted root")
+def test_an_abort_is_not_undone_at_once(world, corporation, second_root):
+    first = signer(world)
     live_through(world, 15 * DAY)
     world.change(targets.abort)
     live_through(world, 7 * DAY)

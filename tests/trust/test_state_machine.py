@@ -55,7 +55,7 @@ class Mesh(RuleBasedStateMachine):
         world.store_has_clock = store_has_clock
         self.options = {"max_staleness": staleness * MINUTE}
         if origin == "upstream":
-            world.add_upstream(lifetime=8 * DAY)
+            world.add_upstream(lifetime=8 * DAY, roots=world.pin(world.corporation.issuer))
         elif origin != "generated":
             root = self._outside_root()
             self.options["cacerts"] = Mount((root if origin == "root" else world.ca("first", root)).files())
@@ -135,9 +135,10 @@ class Mesh(RuleBasedStateMachine):
         world.corporation.fault = fault
         if new_root:
             world.corporation.issuer = self._outside_root()
+            world.pin(world.corporation.issuer)
         if not world.policy.upstream:
             self.options.pop("cacerts", None)
-            world.add_upstream(lifetime=8 * DAY)
+            world.add_upstream(lifetime=8 * DAY, roots=world.pin(world.corporation.issuer))
             self.replica_crashes(0), self.replica_crashes(1)
         elif asked and world.state.policy.upstream:
             world.change(renewal.ask)

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import tempfile
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.x509 import verification
@@ -22,7 +24,7 @@ from citadel.trust import rules, targets
 from citadel.trust.codec import decode, encode
 from citadel.trust.state import Policy
 from citadel.upstream.settings import Program, UpstreamSettings
-from tests.testbed.authorities import make_ca, sign_request
+from tests.testbed.authorities import make_ca, pem, sign_request
 from tests.testbed.builders import new_target
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -131,6 +133,7 @@ class World:
         self.replicas, self.links, self.renewers = [], [], {}
         self.upstream = UpstreamSettings("exec:corporation", Program("corporation"))
         self._loop = asyncio.new_event_loop()
+        self._folder = tempfile.TemporaryDirectory()
 
     @cached_property
     def corporation(self):
@@ -141,7 +144,13 @@ class World:
         self.upstream = replace(self.upstream, **settings)
         self.policy = replace(self.policy, upstream=self.upstream.name)
 
+    def pin(self, *cas):
+        """Writes a file for --upstream-roots, always the same one, and returns its path."""
+        (path := Path(self._folder.name, "roots.pem")).write_bytes(pem(*(ca.certificate for ca in cas)))
+        return path
+
     def close(self):
+        self._folder.cleanup()
         self._loop.run_until_complete(self._loop.shutdown_default_executor())
         self._loop.close()
 
