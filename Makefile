@@ -1,4 +1,5 @@
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+GO := $(shell command -v go)
 # Python's TLS defaults differ between versions, so the tests run on the image's wherever conda can supply it.
 IMAGE_PYTHON := $(shell sed -n 's/^ARG BUILD_BASE=python:\([0-9.]*\).*/\1/p' Dockerfile)
 CONDA_PYTHON := .python/bin/python$(IMAGE_PYTHON)
@@ -7,7 +8,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # A virtual environment that another interpreter made is made again.
 INTERPRETER := $(VENV)/made-by-$(notdir $(PYTHON))
-TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 postgresql=18.6 vault=2.0.1
+TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 postgresql=18.6 vault=2.0.1
 
 .PHONY: run test test-cluster lint setup bench soak fuzz proto docs pins
 
@@ -29,7 +30,7 @@ lint: $(VENV)/dev.done
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-setup: $(VENV)/dev.done .tools/done
+setup: $(VENV)/dev.done .tools/done .tools/bin/etcd
 
 bench: setup
 	$(BIN)/python -m bench $(if $(ISTIOD),--istiod $(ISTIOD))
@@ -74,6 +75,14 @@ ifdef CONDA
 	touch $@
 else
 	@echo "No micromamba or conda: tests that need Kubernetes, Helm, PostgreSQL or Vault will skip."
+endif
+
+.tools/bin/etcd: tests/etcd/go.mod tests/etcd/go.sum | .tools/done
+ifdef GO
+	CGO_ENABLED=0 $(GO) build -C tests/etcd -buildvcs=false -o $(CURDIR)/$@ go.etcd.io/etcd/server/v3
+	touch $@
+else
+	@echo "No Go to build etcd with: tests that need Kubernetes will skip."
 endif
 
 .cluster/done: tests/cluster/fetch.sh

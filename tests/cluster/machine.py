@@ -9,8 +9,15 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 DOWNLOADS = REPOSITORY / ".cluster"
-RELEASE = "7e35a3e"
-_PROGRAMS = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2", "git": "git", "wget": "wget"}
+RELEASE = "22a3823"
+_PROGRAMS = {
+    "unshare": "util-linux",
+    "nsenter": "util-linux",
+    "ip": "iproute2",
+    "git": "git",
+    "wget": "wget",
+    "go": "Go 1.26 or later",
+}
 _FREE_GIB = 8
 
 

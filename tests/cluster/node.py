@@ -122,8 +122,6 @@ def _start_control_plane(sandbox):
         f"--bind-address={ADDRESS}",
         f"--advertise-address={ADDRESS}",
         f"--service-cluster-ip-range={SERVICES}",
-        # This etcd cannot report a watch's progress, which the cache needs.
-        "--watch-cache=false",
         "--allow-privileged",
         "--kubelet-preferred-address-types=InternalIP",
         "--tls-cert-file=tls.crt",

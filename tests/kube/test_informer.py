@@ -14,10 +14,10 @@ SECOND = timedelta(seconds=1)
 
 
 @asynccontextmanager
-async def watched(cluster, namespace, proxy, **options):
+async def watched(cluster, namespace, proxy, period=SECOND, **options):
     async with connect(cluster.kubeconfig(proxy=proxy)) as api:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts"
-        informer = Informer(api, path, lambda item: item["metadata"]["name"], period=SECOND, **options)
+        informer = Informer(api, path, lambda item: item["metadata"]["name"], period=period, **options)
         task = asyncio.create_task(informer.run())
         try:
             await until(informer.synced.is_set, timeout=20)
@@ -44,20 +44,25 @@ async def test_it_lists_in_pages_and_then_follows_changes(cluster, namespace, pr
     assert changes[5:] == [(f"{namespace}/a", "a", None), (f"{namespace}/f", None, "f")]
 
 
-def bookmark(version):
-    return {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(version)}}}
+async def test_the_servers_bookmark_proves_a_quiet_collection_current_while_others_change(cluster, namespace, proxy):
+    # The server sends a bookmark two seconds before a watch ends, so a shorter watch gets none.
+    async with watched(cluster, namespace, proxy, period=4 * SECOND, fresh_for=3600 * SECOND) as informer:
+        cluster.create_namespace()
+        changed_at = time.monotonic()
+        await until(lambda: time.monotonic() - informer.age().total_seconds() > changed_at, timeout=30)
+    assert proxy.count("GET", "limit=100") == 1
 
 
 def stand_still(proxy, *, listed, probed, bookmarked):
-    """The test server has no watch cache, and so sends no bookmarks. This plays one that does."""
+    """Plays a server whose cache is stuck."""
     proxy.answer({"metadata": {"resourceVersion": str(listed)}, "items": []}, path="limit=100")
     proxy.answer({"metadata": {"resourceVersion": str(probed)}, "items": []}, path="limit=1$")
-    proxy.answer(bookmark(bookmarked), path="watch=true", after=0.6)
+    bookmark = {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(bookmarked)}}}
+    proxy.answer(bookmark, path="watch=true", after=0.6)
 
 
-@pytest.mark.parametrize("probed", [5, 9], ids=["nothing was written", "a bookmark reaches the probe"])
-async def test_a_quiet_collection_stays_fresh_without_listing_again(cluster, namespace, proxy, probed):
-    stand_still(proxy, listed=5, probed=probed, bookmarked=probed)
+async def test_a_cluster_in_which_nothing_is_written_stays_fresh_without_listing_again(cluster, namespace, proxy):
+    stand_still(proxy, listed=5, probed=5, bookmarked=5)
     async with watched(cluster, namespace, proxy) as informer:
         await until(lambda: proxy.count("GET", "watch=true") >= 7 and informer.age() < 2 * SECOND)
     assert proxy.count("GET", "limit=100") == 1

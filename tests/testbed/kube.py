@@ -130,8 +130,6 @@ class Cluster:
             f"--advertise-address={self.host}",
             f"--secure-port={self.port}",
             "--endpoint-reconciler-type=none",
-            # The watch cache needs progress requests, which the packaged etcd lacks.
-            "--watch-cache=false",
             f"--tls-cert-file={self.certificate_file}",
             f"--tls-private-key-file={self.key_file}",
             f"--token-auth-file={self.folder / 'tokens.csv'}",
@@ -165,7 +163,8 @@ class Cluster:
         self.start()
 
     def _spawn(self, name, *arguments):
-        self._processes[name] = Process([*self.prefix, tool(name), *arguments], self.folder / f"{name}.log")
+        program = tool(name, "install Go, and micromamba or conda, then run `make test` again")
+        self._processes[name] = Process([*self.prefix, program, *arguments], self.folder / f"{name}.log")
 
     def _kill(self, name):
         if process := self._processes.pop(name, None):
