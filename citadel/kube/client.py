@@ -32,6 +32,8 @@ PAGE_TIMEOUT = timedelta(seconds=30)
 # spend six bytes on each of them.
 MAX_REPLY_BYTES = 64 * 2**20
 _LONGEST_RETRY_AFTER_SECONDS = 30
+_DEFAULT_RETRY_AFTER_SECONDS = 0.25
+_ATTEMPTS_WHILE_SHED = 10
 # Older API servers serve these collections only as v1beta1.
 _ONCE_BETA = ("/apis/certificates.k8s.io/v1/clustertrustbundles",)
 _RELOAD_SECONDS = 60.0
@@ -76,9 +78,14 @@ class Reply:
 
 
 class Api:
-    """One API server, with credentials that are read again every minute and after a 401."""
+    """One API server, with credentials that are read again every minute and after a 401.
 
-    def __init__(self, load: Callable[[], Awaitable[Access]], access: Access) -> None:
+    If `patient`, it repeats a request that the server sheds. That suits a command, while a replica has loops of its
+    own for that, and must not send a write that it has decided on minutes ago.
+    """
+
+    def __init__(self, load: Callable[[], Awaitable[Access]], access: Access, *, patient: bool = False) -> None:
+        self._patient = patient
         self._load = load
         self._access = access
         self._loaded_at = time.monotonic()
@@ -98,18 +105,29 @@ class Api:
         timeout: timedelta = TIMEOUT,
     ) -> Reply:
         """Sends one request. The body of a PATCH is a JSON merge patch."""
-        with self._translating(method, path):
-            async with asyncio.timeout(timeout.total_seconds()):
-                async with await self._send(method, path, params, body, timeout) as response:
-                    return Reply(await decode_object(await read_body(response, MAX_REPLY_BYTES)), _date(response))
+
+        async def attempt() -> Reply:
+            with self._translating(method, path):
+                async with asyncio.timeout(timeout.total_seconds()):
+                    async with await self._send(method, path, params, body, timeout) as response:
+                        return Reply(await decode_object(await read_body(response, MAX_REPLY_BYTES)), _date(response))
+
+        return await (_while_shed(attempt) if self._patient else attempt())
 
     async def page(
         self, path: str, params: Mapping[str, str], keep: Callable[[Json], T], *, timeout: timedelta = PAGE_TIMEOUT
     ) -> Page[T]:
-        """Reads one page of a list, and holds only `keep(item)`. `timeout` is the time for the reply to begin."""
-        with self._translating("GET", path):
-            async with asyncio.timeout(timeout.total_seconds()):
-                response = await self._send("GET", path, params, None, PAGE_TIMEOUT)
+        """Reads one page of a list, and holds only `keep(item)`. `timeout` is the time for the reply to begin.
+
+        A page that is shed is always asked for again. Even an idle server sheds lists while it fills its watch cache.
+        """
+
+        async def attempt() -> aiohttp.ClientResponse:
+            with self._translating("GET", path):
+                async with asyncio.timeout(timeout.total_seconds()):
+                    return await self._send("GET", path, params, None, PAGE_TIMEOUT)
+
+        response = await _while_shed(attempt)
         with self._translating("GET", path, PageCutShort):
             async with response:
                 found = await decode_list(response.content.iter_any(), MAX_REPLY_BYTES, keep)
@@ -203,9 +221,9 @@ class Api:
             ) from None
 
 
-def connect(kubeconfig: Path | None) -> AbstractAsyncContextManager[Api]:
+def connect(kubeconfig: Path | None, *, patient: bool = False) -> AbstractAsyncContextManager[Api]:
     """Opens the cluster of a kubeconfig's current context or, given None, the pod's own cluster."""
-    return _open(partial(load_own, kubeconfig))
+    return _open(partial(load_own, kubeconfig), patient=patient)
 
 
 def connect_to(endpoint: Endpoint) -> AbstractAsyncContextManager[Api]:
@@ -214,15 +232,27 @@ def connect_to(endpoint: Endpoint) -> AbstractAsyncContextManager[Api]:
 
 
 @asynccontextmanager
-async def _open(load: Callable[[], Awaitable[Access]]) -> AsyncIterator[Api]:
+async def _open(load: Callable[[], Awaitable[Access]], *, patient: bool = False) -> AsyncIterator[Api]:
     try:
-        api = Api(load, await load())
+        api = Api(load, await load(), patient=patient)
     except CredentialsError as error:
         raise ApiError(0, str(error)) from None
     try:
         yield api
     finally:
         await api.close()
+
+
+async def _while_shed(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a request after each 429, when the server says to. A request that was shed has had no effect."""
+    for _ in range(_ATTEMPTS_WHILE_SHED - 1):
+        try:
+            return await attempt()
+        except ApiError as error:
+            if error.status != 429:
+                raise
+            await asyncio.sleep(error.retry_after or _DEFAULT_RETRY_AFTER_SECONDS)
+    return await attempt()
 
 
 async def _exchange(access: Access, method: str, target: str, body: object, limit: timedelta) -> aiohttp.ClientResponse:

@@ -23,7 +23,6 @@ _LARGEST_PAGE_SIZE = 1_000_000
 _PAGE_ATTEMPTS = 10
 _FIRST_RETRY_SECONDS = 0.25
 _GONE = 410
-_TOO_MANY_REQUESTS = 429
 _GATEWAY_TIMEOUT = 504
 
 log = structlog.get_logger()
@@ -41,7 +40,7 @@ async def pages(
 ) -> AsyncIterator[Page[T]]:
     """Lists a collection consistently, a page at a time, holding only `keep(item)`.
 
-    A page that the server sheds, or that is too heavy to arrive in time, is asked for again on its own.
+    A page that is too heavy to arrive in time is asked for again, smaller.
     """
     params, failures = dict(selectors), 0
     limit = size = size or _PAGE_SIZE
@@ -51,14 +50,10 @@ async def pages(
             page = await api.page(path, params | {"limit": str(limit)}, keep)
         except ApiError as error:
             failures += 1
-            if failures == _PAGE_ATTEMPTS:
+            too_heavy = isinstance(error, PageCutShort) or error.status == _GATEWAY_TIMEOUT
+            if not too_heavy or limit == 1 or failures == _PAGE_ATTEMPTS:
                 raise
-            if error.status == _TOO_MANY_REQUESTS:
-                await asyncio.sleep(error.retry_after or _FIRST_RETRY_SECONDS)
-            elif limit > 1 and (isinstance(error, PageCutShort) or error.status == _GATEWAY_TIMEOUT):
-                limit = max(1, limit // 10)
-            else:
-                raise
+            limit = max(1, limit // 10)
             continue
         if time.monotonic() - started < PAGE_TIMEOUT.total_seconds() / 4:
             limit = min(size, 2 * limit)

@@ -6,6 +6,7 @@ import pytest
 
 from citadel.kube.client import ApiError, connect, connect_to
 from citadel.kube.credentials import Endpoint
+from citadel.kube.informer import key_of
 
 
 async def failure(api, method="GET", path="/version", **options):
@@ -45,6 +46,18 @@ async def test_every_fault_is_an_api_error_and_the_next_request_succeeds(cluster
         proxy.start()
         assert (await failure(api, path="/readyz")).status == 0, "the reply is not JSON"
         assert (await api.request("GET", "/version")).body["major"] == "1"
+
+
+async def test_a_patient_client_repeats_a_request_that_is_shed_up_to_a_bound(cluster, namespace, proxy, monkeypatch):
+    monkeypatch.setattr("citadel.kube.client._LONGEST_RETRY_AFTER_SECONDS", 0.01)
+    path = f"/api/v1/namespaces/{namespace}/configmaps"
+    async with connect(cluster.kubeconfig(proxy=proxy), patient=True) as api:
+        proxy.fail(429, times=3, retry_after=1)
+        await api.request("POST", path, body={"metadata": {"name": "a"}})
+        proxy.fail(429, times=3, retry_after=1)
+        assert (await api.page(path, {}, key_of)).items == [f"{namespace}/a"]
+        endless = proxy.fail(429, retry_after=1)
+        assert ((await failure(api)).status, endless.hits) == (429, 10)
 
 
 async def test_a_reply_is_read_only_up_to_a_limit(cluster, monkeypatch):

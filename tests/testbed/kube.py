@@ -180,6 +180,17 @@ class Cluster:
         return http.client.HTTPSConnection(self.host, self.port, context=self._tls, timeout=timeout)
 
     def text(self, method, path, body=None, *, token=None):
+        # The server sheds lists while it fills its watch cache, as after a start or for a new CRD.
+        deadline = time.monotonic() + 30
+        while True:
+            try:
+                return self._send(method, path, body, token)
+            except RequestError as error:
+                if error.status != 429 or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.05)
+
+    def _send(self, method, path, body, token):
         if not hasattr(self._local, "connection"):
             self._local.connection = self.connection()
             self._connections.append(self._local.connection)
