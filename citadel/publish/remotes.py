@@ -45,6 +45,12 @@ class Lag:
     pending: int = 0
     conflicts: int = 0
     problem: str = ""
+    refusals: tuple[str, ...] = ()
+    """As in a `Survey`."""
+
+    @property
+    def awaited(self) -> bool:
+        return self.pending > len(self.refusals)
 
 
 @dataclass(frozen=True)
@@ -75,9 +81,9 @@ class RemoteCluster:
     def lag(self) -> Lag:
         """Returns the lag behind the replica's latest state. A cluster of another primary has none."""
         lag, now = self._lag, time.monotonic()
-        if not lag.pending and self._surveyed and not self._source.still_wanted(self._surveyed):
+        if not lag.awaited and self._surveyed and not self._source.still_wanted(self._surveyed):
             lag = Lag(1)
-        self._behind_since = min(self._behind_since, now) if lag.pending else math.inf
+        self._behind_since = min(self._behind_since, now) if lag.awaited else math.inf
         if not lag.problem and now - self._behind_since > _CATCH_UP_SECONDS:
             return Lag(lag.pending, lag.conflicts, "its objects are still being written")
         return lag
@@ -139,7 +145,8 @@ class RemoteCluster:
             return
         surveys = destination.survey(state)
         total = Survey.total(surveys)
-        self._lag, self._surveyed = Lag(total.pending, len(total.conflicts), summary(total.problems)), state
+        refusals = tuple(f"remote cluster {self._name}: {text[:_LONGEST_CAUSE]}" for text in total.refusals)
+        self._lag, self._surveyed = Lag(total.pending, len(total.conflicts), summary(total.problems), refusals), state
         try:
             # The change that is about to be undone may be a new owner's.
             if any(survey.due for survey in surveys) and not await self._is_owned():
@@ -186,7 +193,8 @@ class Remotes:
         if others := behind[1:]:
             unnamed = ", and others" if len(behind) > _MOST_CLUSTERS_NAMED else ""
             problem += f"; also not current: {', '.join(others[: _MOST_CLUSTERS_NAMED - 1])}{unnamed}"
-        return Lag(sum(lag.pending for lag in lags.values()), sum(lag.conflicts for lag in lags.values()), problem)
+        pending, conflicts = sum(lag.pending for lag in lags.values()), sum(lag.conflicts for lag in lags.values())
+        return Lag(pending, conflicts, problem, tuple(text for lag in lags.values() for text in lag.refusals))
 
     def _lag_of(self, name: str, api: Api | str) -> Lag:
         if name in self._running and (remote := self._running[name][0]).api is api:

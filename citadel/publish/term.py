@@ -103,10 +103,11 @@ class Term:
         local, remote = Survey.total(surveys), self._remotes.lag()
         self.pending, self.conflicts = local.pending + remote.pending, len(local.conflicts) + remote.conflicts
         problems += local.problems
-        if self.pending or problems:
+        refusals = [*local.refusals, *remote.refusals]
+        if self.pending > len(refusals) or problems:
             await self._report(state, problems, remote)
         elif all(informer.age() < FRESH for informer in informers):
-            await self._confirm(state)
+            await self._confirm(state, summary(local.refusals) or summary(remote.refusals))
         return any(len(survey.due) > BATCH for survey in surveys)
 
     async def _publish_istiod_tls(self, state: State) -> Survey:
@@ -142,12 +143,12 @@ class Term:
         except Unavailable:
             return False
 
-    async def _confirm(self, state: State) -> None:
+    async def _confirm(self, state: State, refusal: str) -> None:
         def confirmed(latest: State) -> State:
-            return mark_published(latest, state.newest.number, utc_now()) if _publish_alike(state, latest) else latest
+            alike = _publish_alike(state, latest)
+            return mark_published(latest, state.newest.number, utc_now(), refusal) if alike else latest
 
-        awaited = state.revocations and state.revocations.unpublished
-        if awaited or state.publication_problem or any(epoch.published for epoch in state.epochs):
+        if confirmed(state) != state:
             await self._reconciler.update(confirmed)
 
     async def _report(self, state: State, problems: list[str], remote: Lag) -> None:

@@ -21,6 +21,8 @@ _LAST_RETRY_SECONDS = 60.0
 # The first overwrite may be a rotation and the second a slip of the hand. A third so soon would be a fight.
 _MAX_OVERWRITES = 2
 _QUARREL_SECONDS = 600.0
+# How RBAC, a quota, an admission policy or a webhook says no.
+_REFUSED = (400, 403, 422)
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Survey:
     """The number of objects that are not current yet."""
     conflicts: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    """Why some of the pending ConfigMaps could not be created. No pod can mount old roots there, so nothing waits."""
 
     @property
     def problems(self) -> list[str]:
@@ -45,6 +49,7 @@ class Survey:
             pending=sum(survey.pending for survey in surveys),
             conflicts=[conflict for survey in surveys for conflict in survey.conflicts],
             failures=[failure for survey in surveys for failure in survey.failures],
+            refusals=[refusal for survey in surveys for refusal in survey.refusals],
         )
 
 
@@ -56,6 +61,7 @@ def summary(problems: Sequence[str]) -> str:
 @dataclass(frozen=True, slots=True)
 class _Failure:
     text: str
+    status: int
     seen: Observed | None
     delay: float
     retry_at: float
@@ -100,7 +106,8 @@ class Writer:
             # An object that has changed since may have been mended, and does not wait its turn.
             if failure and failure.seen == seen:
                 failures[namespace] = failure
-                found.failures.append(failure.text)
+                refused = desired.family.kind == "ConfigMap" and seen is None and failure.status in _REFUSED
+                (found.refusals if refused else found.failures).append(failure.text)
                 if now < failure.retry_at:
                     continue
             found.due.append(namespace)
@@ -158,7 +165,7 @@ class Writer:
         except ApiError as error:
             # These say only that the cache is a moment behind.
             if error.status != 409 and not (error.status == 404 and seen):
-                self._failed(namespace, seen, str(error))
+                self._failed(namespace, seen, error)
             return
         self._results["written"] += 1
         self._failures.pop(namespace, None)
@@ -173,8 +180,8 @@ class Writer:
             name = desired.family.key_in(namespace)
             log.warning("replaced what another writer published", kind=desired.family.kind, name=name)
 
-    def _failed(self, namespace: str, seen: Observed | None, text: str) -> None:
+    def _failed(self, namespace: str, seen: Observed | None, error: ApiError) -> None:
         before = self._failures.get(namespace)
         delay = min(2 * before.delay, _LAST_RETRY_SECONDS) if before else _FIRST_RETRY_SECONDS
-        self._failures[namespace] = _Failure(text, seen, delay, time.monotonic() + delay)
+        self._failures[namespace] = _Failure(str(error), error.status, seen, delay, time.monotonic() + delay)
         self._results["failed"] += 1

@@ -7,6 +7,8 @@ from citadel.errors import CitadelError
 from citadel.pki.keys import in_hsm
 from citadel.trust.state import Epoch, JwtPolicy, Policy, State
 
+_HARMLESS = "no rotation waits for this: "
+
 
 def oldest_held(state: State, now: datetime) -> Epoch | None:
     return next((epoch for epoch in state.live(now) if epoch.held), None)
@@ -43,8 +45,11 @@ def hold_for_export(state: State, now: datetime) -> State:
     return state.with_epoch(replace(state.newest, held=True)).noting(now, "The signing key was exported")
 
 
-def mark_published(state: State, epoch_number: int, now: datetime) -> State:
-    """Records that every published object shows this epoch. The margin of each earlier one runs from now."""
+def mark_published(state: State, epoch_number: int, now: datetime, refusal: str = "") -> State:
+    """Records that every published object shows this epoch. The margin of each earlier one runs from now.
+
+    `refusal` names objects that could not be created. They show nothing old, so they are only reported.
+    """
     epochs = tuple(
         replace(epoch, published=False, replaced=now) if epoch.published and epoch.number < epoch_number else epoch
         for epoch in state.epochs
@@ -52,7 +57,13 @@ def mark_published(state: State, epoch_number: int, now: datetime) -> State:
     if (record := state.revocations) and record.unpublished:
         settles = record.settles and max(record.settles, now + state.policy.margin)
         state = replace(state, revocations=replace(record, unpublished=False, settles=settles))
-    return replace(state, epochs=epochs, publication_problem="")
+    return replace(state, epochs=epochs, publication_problem="").with_publication_problem(
+        refusal and _HARMLESS + refusal
+    )
+
+
+def publishing_is_blocked(state: State) -> bool:
+    return bool(state.publication_problem) and not state.publication_problem.startswith(_HARMLESS)
 
 
 def mark_unpublished(state: State, now: datetime) -> State:

@@ -13,6 +13,7 @@ from citadel.pki.paths import issued_by
 from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
 from citadel.trust.codec import check_room
+from citadel.trust.holds import publishing_is_blocked
 from citadel.trust.revoked import awaits_own_crl
 from citadel.trust.state import State
 
@@ -102,7 +103,7 @@ def awaits_crl(state: State, now: datetime) -> bool:
         return True
     if wanted.signs_from is None or wanted.authority == state.newest.config.authority:
         return False
-    return now < wanted.signs_from or bool(state.publication_problem)
+    return now < wanted.signs_from or publishing_is_blocked(state)
 
 
 def crl_problems(state: State, now: datetime) -> list[str]:

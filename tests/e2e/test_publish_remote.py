@@ -176,6 +176,20 @@ def test_a_rotation_waits_for_a_remote_that_is_down_even_across_a_restart_and_go
         assert remote.roots(remote.system) == certificates(ca.bundle())
 
 
+def test_a_namespace_that_refuses_to_have_roots_is_reported_and_holds_no_rotation_up(primary, remote):
+    remote.join()
+    here, there = primary.add_closed_namespace(), remote.add_closed_namespace()
+    with remote.primary_ca() as ca:
+        wait_for(lambda: warned(ca, here, "quota"), "the namespace to be named")
+        old = rotate(ca, primary)
+        wait_for(lambda: old not in primary.roots(primary.system), "the old root to leave")
+
+        primary.cluster.request("DELETE", f"/api/v1/namespaces/{here}/resourcequotas/full")
+        wait_for(lambda: warned(ca, "remote cluster east", there) and not warned(ca, here), "the other to be named")
+        remote.cluster.request("DELETE", f"/api/v1/namespaces/{there}/resourcequotas/full")
+        wait_for(lambda: remote.roots(there) and not warned(ca, "publishing"), "both to be served")
+
+
 def test_a_cluster_of_another_primary_is_left_alone_and_holds_nothing_up_until_it_is_handed_over(primary, remote):
     remote.join(owners="north,western")
     with remote.primary_ca() as ca:

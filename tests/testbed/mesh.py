@@ -27,6 +27,15 @@ class Mesh:
     def add_namespace(self):
         return self.cluster.create_namespace(labels={"mesh": self.name})
 
+    def add_closed_namespace(self):
+        """Adds one in which the API server refuses to create any ConfigMap, as its quota has no room."""
+        namespace, limit = self.cluster.create_namespace(), {"count/configmaps": "0"}
+        quotas = f"/api/v1/namespaces/{namespace}/resourcequotas"
+        self.cluster.request("POST", quotas, {"metadata": {"name": "full"}, "spec": {"hard": limit}})
+        self.cluster.request("PATCH", f"{quotas}/full/status", {"status": {"hard": limit, "used": limit}})
+        self.cluster.request("PATCH", f"/api/v1/namespaces/{namespace}", {"metadata": {"labels": {"mesh": self.name}}})
+        return namespace
+
     def add_revision(self, revision):
         service = {
             "metadata": {"name": f"istiod-{revision}", "labels": {"app": "istiod"}},

@@ -178,8 +178,9 @@ def test_a_new_signer_waits_until_proxies_can_have_its_crl_and_the_old_crl_stays
     world.change(lambda state, _: replace(state, publication_problem="namespace shop: forbidden"))
     world.wait(10 * MINUTE)
     assert world.shape()[0] == first.certificate
-    world.change(lambda state, now: mark_published(state, 1, now))
+    world.change(lambda state, now: mark_published(state, 1, now, refusal="namespace kube-system: forbidden"))
     world.sync()
+    assert "kube-system" in warnings(world)
     assert world.shape()[0] == second.certificate
 
 
