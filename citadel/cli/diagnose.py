@@ -3,12 +3,13 @@
 import asyncio
 import re
 from dataclasses import asdict
+from datetime import timedelta
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from citadel.cli.options import ClusterOptions, Output, OutputOption, with_option_groups
+from citadel.cli.options import ClusterOptions, Output, OutputOption, duration_option, with_option_groups
 from citadel.cli.server_options import AuthOptions, HostnameOption, TrustBundleOption, parse_hostnames
 from citadel.cli.state_options import LedgerQueryOptions, RootConfigMapOption, StateOptions, location_option
 from citadel.cli.terminal import plain, print_checks, print_json, say
@@ -80,6 +81,10 @@ def doctor(
     hostname: HostnameOption = None,
     root_configmap: RootConfigMapOption = "istio-ca-root-cert",
     cluster_trust_bundle: TrustBundleOption = False,
+    max_ttl: Annotated[
+        timedelta | None,
+        duration_option("--max-ttl", envvar="MAX_WORKLOAD_CERT_TTL", help="The server's longest lifetime, if set."),
+    ] = None,
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Compare the CA with the live mesh. Give the server's settings. It changes nothing, and exits 1 on a failure."""
@@ -102,7 +107,7 @@ def doctor(
                     return [*found, Finding("trust state", "failed", str(error))]
                 raise
             return [
-                *Checkup(census, state, settings, hostnames, roots, utc_now()).findings(),
+                *Checkup(census, state, settings, hostnames, roots, utc_now(), max_ttl).findings(),
                 await asyncio.to_thread(check_ledger, partial(ledger.open_if_kept, where.location), state),
                 await check_replicas(api, settings.istio_namespace, state),
                 *found,

@@ -116,9 +116,12 @@ def _programs_in(item: Json, istio_namespace: str) -> list[Istiod | Proxy]:
             signs = _is_on(env, "ENABLE_CA_SERVER")
             revision, cluster_id = env.get("REVISION") or "default", env.get("CLUSTER_ID") or "Kubernetes"
             found.append(Istiod(revision, cluster_id, signs, _custom_hosts(container)))
-        elif container["name"] == "istio-proxy":
+        # agentgateway also runs outside meshes, and then names no CA.
+        elif container["name"] == "istio-proxy" or (container["name"] == "agentgateway" and "CA_ADDRESS" in env):
             proxy = Proxy(
-                cluster_id=env.get("ISTIO_META_CLUSTER_ID", ""),
+                cluster_id=env.get(
+                    "CLUSTER_ID" if container["name"] == "agentgateway" else "ISTIO_META_CLUSTER_ID", ""
+                ),
                 trust_domain=env.get("TRUST_DOMAIN", ""),
                 audience=_audience(item)[:_LONGEST_SETTING],
                 ca_address=env.get("CA_ADDR") or env.get("CA_ADDRESS", ""),

@@ -4,17 +4,18 @@ import ipaddress
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, TypeAlias
 
 from citadel.auth.clusters import is_local
 from citadel.auth.settings import AuthSettings
 from citadel.diagnose.census import Census, Proxy
-from citadel.durations import format_time
+from citadel.durations import format_duration, format_time
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.paths import Certificates, issued_by
 from citadel.publish.istiod import chain_in, hosts_of
 from citadel.publish.objects import Family, blocks_of
+from citadel.publish.settings import margin_problem
 from citadel.trust import status
 from citadel.trust.handout import Coverage
 from citadel.trust.revocation_status import stock_obstacles
@@ -22,6 +23,8 @@ from citadel.trust.state import State
 
 Verdict: TypeAlias = Literal["ok", "warning", "failed"]
 _Problems: TypeAlias = Iterator[tuple[Verdict, str, str]]
+# The chart once set this by default, and `helm upgrade --reuse-values` keeps it.
+_RISKY_LIFETIME = timedelta(days=90)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,7 @@ class Checkup:
     hostnames: Sequence[str]
     roots: Family
     now: datetime
+    max_lifetime: timedelta | None = None
 
     def findings(self) -> list[Finding]:
         """Returns the problems of each check or, if it has none, one line that says what it compared."""
@@ -60,6 +64,7 @@ class Checkup:
             ("istiod", self._istiod(), "Citadel publishes" if self.state.policy.publishing else "istiod publishes"),
             ("revisions", self._revisions(), revisions),
             ("published roots", self._roots(), f"objects checked: {len(census.roots)}"),
+            ("lifetimes", self._lifetimes(), f"{format_duration(self.state.policy.lifetime)} by default"),
             ("revocation", self._revocation(), self._revocation_reach()),
             (
                 "trust state",
@@ -198,6 +203,14 @@ class Checkup:
             in_use = sorted(set(foreign) & set(needed))
             detail = f"{family.kind} {_some(in_use or foreign)}: lacks the CA's root, or has one that it does not trust"
             yield "failed" if in_use else "warning", detail, fix
+
+    def _lifetimes(self) -> _Problems:
+        if self.max_lifetime and self.max_lifetime >= _RISKY_LIFETIME:
+            longest = format_duration(self.max_lifetime)
+            detail = f"a stolen token buys a certificate for {longest}, which also holds up every root rotation"
+            yield "warning", detail, 'lower or unset MAX_WORKLOAD_CERT_TTL: in the chart, --set ca.maxTTL=""'
+        if self.roots.kind == "ClusterTrustBundle" and (problem := margin_problem(self.state.policy.margin)):
+            yield "warning", problem, "raise CITADEL_ROTATION_MARGIN"
 
     def _revocation(self) -> _Problems:
         """Warns of what could not be mended quickly in an incident, or stops what was asked for."""

@@ -23,7 +23,7 @@ from citadel.kube.lease import Lease
 from citadel.publish.destination import Scope
 from citadel.publish.istiod import ISTIOD_TLS, chain_in
 from citadel.publish.objects import root_config_maps, trust_bundle
-from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP, PUBLISHER_LEASE, PublishSettings
+from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP, PUBLISHER_LEASE, PublishSettings, margin_problem
 from citadel.publish.term import IstiodSecret, Term
 from citadel.store.locations import RootNames
 from citadel.tasks import background
@@ -110,9 +110,15 @@ class Publisher(Collector):
         while True:
             if self._lease.held and self._able():
                 log.info("this replica publishes")
+                self._check_margin()
                 await self._lead()
                 log.info("this replica no longer publishes")
             await asyncio.sleep(_STEP_SECONDS)
+
+    def _check_margin(self) -> None:
+        snapshot = self._reconciler.snapshot
+        if self._scope.settings.trust_bundle and snapshot and (problem := margin_problem(snapshot.state.policy.margin)):
+            log.warning("--rotation-margin is too short", problem=problem)
 
     async def _lead(self) -> None:
         self._term = term = Term(self._api, self._clusters, self._scope, self._reconciler, self._secret, self._results)

@@ -1,6 +1,8 @@
 """`citadel doctor`'s checks, on what a real API server holds. Each case spoils one thing in a healthy mesh."""
 
+import asyncio
 import base64
+import json
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -21,6 +23,7 @@ from citadel.ledger.location import connector
 from citadel.pki.certificates import certificates_pem
 from citadel.publish.istiod import istiod_files, istiod_hosts
 from citadel.publish.objects import root_config_maps
+from citadel.store.folder import FolderStore
 from citadel.trust.state import Policy
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.builders import new_state
@@ -38,7 +41,7 @@ class Patient(Mesh):
         self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}
         self.audience, self.ztunnel_account, self.mesh_config = "istio-ca", "ztunnel", "trustDomain: cluster.local"
         self.services, self.hosts, self.ztunnel_image = ["istiod-canary"], (), "registry.test:5000/ztunnel:1.30.3"
-        self.ztunnel_env, self.sidecar_mounts = {}, []
+        self.ztunnel_env, self.sidecar_mounts, self.gateway_env = {}, [], {}
         bundle = certificates_pem(self.trust.newest.config.bundle)
         self.published = {self.system: bundle, self.shop: bundle}
 
@@ -51,6 +54,7 @@ class Patient(Mesh):
             (self.system, istio_pod("istiod", "discovery", self.istiod_env)),
             (self.system, istio_pod("ztunnel", "istio-proxy", self.ztunnel_env, account=self.ztunnel_account)),
             (self.shop, istio_pod("cart", "istio-proxy", self.sidecar_env, audience=self.audience)),
+            (self.shop, istio_pod("gateway", "agentgateway", self.gateway_env)),
         ]
         pods[1][1]["spec"]["containers"][0]["image"] = self.ztunnel_image
         mounts = [{"name": "istio-token", "mountPath": path} for path in self.sidecar_mounts]
@@ -87,6 +91,10 @@ def setting(name, value):
 
 def sidecar(**env):
     return lambda mesh: mesh.sidecar_env.update({key: value.format(mesh.system) for key, value in env.items()})
+
+
+def agentgateway(**env):
+    return lambda mesh: mesh.gateway_env.update({key: value.format(mesh.system) for key, value in env.items()})
 
 
 def mid_migration(mesh):
@@ -156,6 +164,12 @@ CASES = {
     "ztunnel's account": (setting("ztunnel_account", "z"), {("node accounts", "failed"), ("node accounts", "warning")}),
     "address not in the certificate": (sidecar(CA_ADDR="ca.example:443"), {("CA address", "failed")}),
     "istiod's address, CA off": (sidecar(CA_ADDR="istiod.{}.svc:15012"), {("CA address", "failed")}),
+    "agentgateway asks istiod": (agentgateway(CA_ADDRESS="istiod.{}.svc:15012"), {("CA address", "failed")}),
+    "agentgateway's cluster": (
+        agentgateway(CA_ADDRESS="citadel.test:1", CLUSTER_ID="east"),
+        {("cluster ID", "failed")},
+    ),
+    "agentgateway outside the mesh": (agentgateway(CLUSTER_ID="east"), set()),
     "istiod's address, CA on": (mid_migration, {("CA address", "warning"), ("istiod", "warning")}),
     "nobody publishes": (not_publishing, {("istiod", "failed"), ("revisions", "warning")}),
     "revision not named": (setting("services", []), {("revisions", "failed")}),
@@ -239,3 +253,24 @@ def test_doctor_says_whether_a_revocation_could_find_certificates_by_name(tmp_pa
 def test_doctor_without_a_cluster_says_how_to_name_one(tmp_path):
     result = citadel("doctor", "--state", tmp_path, check=False)
     assert (result.returncode, "pass --kubeconfig FILE or --in-cluster" in result.stderr) == (1, True)
+
+
+def test_doctor_warns_of_90_day_certificates_and_of_a_margin_that_the_kubelets_cache_outlasts(cluster, tmp_path):
+    def warnings(margin, **env):
+        state = tmp_path / str(margin)
+        asyncio.run(FolderStore(state).write(new_state(Policy(margin=timedelta(minutes=margin)), utc_now()), None))
+        where = (
+            "--state",
+            state,
+            "--kubeconfig",
+            cluster.kubeconfig(),
+            "--istio-namespace",
+            cluster.create_namespace(),
+        )
+        result = citadel("doctor", *where, "--cluster-trust-bundle", "--output", "json", env=env, check=False)
+        checks = json.loads(result.stdout)["checks"]
+        return [each["fix"] for each in checks if each["check"] == "lifetimes" and each["verdict"] == "warning"]
+
+    longest, margin = warnings(5, MAX_WORKLOAD_CERT_TTL="2160h")
+    assert ("ca.maxTTL" in longest, "CITADEL_ROTATION_MARGIN" in margin) == (True, True)
+    assert warnings(6) == []
