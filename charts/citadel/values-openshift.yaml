@@ -1,4 +1,2 @@
 # OpenShift assigns each namespace its own user and group IDs, and refuses a pod that names others.
-podSecurityContext:
-  runAsUser: null
-  runAsGroup: null
+openshift: true

@@ -27,9 +27,10 @@ ca:
   crlsConfigMap: ""
   # More Secrets that commands in the pod may read, as in `citadel root rotate --to secret://...`.
   readableSecrets: []
-  # From 2s up to maxTTL.
+  # From 2s up to maxTTL, or 90 days if that is empty.
   defaultTTL: 24h
-  maxTTL: 2160h
+  # The longest lifetime that a caller may ask for. If empty, longer requests are cut to 24h or defaultTTL, whichever is longer.
+  maxTTL: ""
   # For clusters that share a root: each step of a rotation waits for `citadel root release`.
   holdRotations: false
   # Names by which clients reach the CA, beyond those of its Service.
@@ -54,9 +55,10 @@ upstream:
     # Log in by Kubernetes auth, in this role.
     role: ""
     authMount: kubernetes
-    # Empty gives Vault a token that the API server accepts too, which Vault needs if it has no reviewer token of its own.
-    # That token can read the signing key for ten minutes. If Vault does have one, set the role's audience here.
+    # The audience of the token that Vault is given, which the API server does not accept as a credential. "vault" if empty.
     audience: ""
+    # Only for a Vault that has no reviewer token of its own: gives it a token with which it can read the signing key.
+    apiServerToken: false
     # In place of a role: a Secret whose key `token` holds a Vault token. Something else must keep that valid.
     tokenSecret: ""
   certManager:
@@ -146,6 +148,9 @@ extraContainers: []
 serviceAccount:
   # Such as those that bind the account to a cloud identity.
   annotations: {}
+# A ValidatingAdmissionPolicy that lets the account create only Citadel's own objects. Without it, whoever has the pod's token
+# can get that of any account in Citadel's or istiod's namespace, and create ConfigMaps anywhere.
+admissionPolicy: true
 
 service:
   type: ClusterIP
@@ -177,6 +182,8 @@ resources:
     cpu: 250m
     memory: 256Mi
 
+# Leaves runAsUser and runAsGroup out of podSecurityContext, as OpenShift assigns them.
+openshift: false
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -29,11 +29,14 @@ def test_no_call_fails_in_an_upgrade_and_a_rollback_during_a_rotation(cluster, r
     released, stream = cluster.image(), signing_calls(cluster)
     roots = stream.advance()["roots"]
 
-    reader.run(installing.upgrade_command(reader))
+    # The harder case: the new chart gets the release's defaults, and none of its own.
+    reader.run(f"{installing.upgrade_command(reader)} --reuse-values")
     cluster.settle()
     assert cluster.image() != released
     assert stream.advance()["roots"] == roots
     installing.check_and_back_up(reader)
+    assert "ca.maxTTL" in cluster.citadel("doctor", "--output=json")
+    assert f"citadel-in-{SYSTEM}" in cluster.names("validatingadmissionpolicybindings")
 
     cluster.citadel("root", "rotate", "--yes")
     reader.run(f"helm rollback citadel -n {SYSTEM} --wait")

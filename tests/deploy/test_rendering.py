@@ -116,6 +116,24 @@ def test_the_chart_renders_without_the_values_that_an_upgrade_with_reuse_values_
     assert "annotations" not in only(objects, "ServiceAccount")["metadata"]
 
 
+def test_values_that_are_reused_from_an_earlier_release_get_the_safe_defaults():
+    values = {"admissionPolicy": None, "upstream": {"vault": VAULT | {"audience": "", "apiServerToken": None}}}
+    objects = render(values=values)
+    volumes = only(objects, "Deployment")["spec"]["template"]["spec"]["volumes"]
+    ((source,),) = (volume["projected"]["sources"] for volume in volumes if "projected" in volume)
+    assert source["serviceAccountToken"].get("audience") == "vault"
+    assert only(objects, "ValidatingAdmissionPolicyBinding")["spec"]["validationActions"] == ["Deny"]
+
+
+def test_the_admission_policy_can_be_left_out():
+    assert [each for each in render(values={"admissionPolicy": False}) if "Admission" in each["kind"]] == []
+
+
+def test_the_longest_lifetime_is_left_to_the_server_unless_it_is_given():
+    assert "MAX_WORKLOAD_CERT_TTL" not in variables({})
+    assert variables({"ca": {"maxTTL": "48h"}})["MAX_WORKLOAD_CERT_TTL"] == "48h"
+
+
 def test_the_network_policy_opens_exactly_the_ports_that_the_server_listens_on(objects, pod):
     (container,) = pod["spec"]["containers"]
     addresses = [each["value"] for each in container["env"] if each["name"].endswith(("_LISTEN", "_MONITORING"))]
@@ -175,6 +193,7 @@ def test_the_values_for_istios_charts_name_this_charts_service():
         ({"extraEnv": [{"name": "CITADEL_PUBLISH", "value": "false"}]}, "has a value of its own"),
         ({"ca": {"maxTTL": "12h"}}, "ca.maxTTL (12h) is below ca.defaultTTL (24h)"),
         ({"ca": {"defaultTTL": "1h30m0.5s", "maxTTL": "90m"}}, "is below ca.defaultTTL"),
+        ({"ca": {"defaultTTL": "91d"}}, "is over 90 days: set ca.maxTTL"),
         ({"ca": {"defaultTTL": "1999ms"}}, "2s or more"),
         ({"ca": {"maxTTL": "876001h"}}, "over 100 years"),
         ({"ca": {"defaultTTL": "17521h", "maxTTL": "20000h"}}, "a fifth of a root's lifetime"),
@@ -205,6 +224,7 @@ def test_the_values_for_istios_charts_name_this_charts_service():
         ({"upstream": {"vault": VAULT | {"tokenSecret": "token"}}}, "one way to log in"),
         ({"upstream": {"vault": VAULT | {"role": ""}}}, "one way to log in"),
         ({"upstream": {"vault": VAULT | {"address": "http://vault.example"}}}, "address"),
+        ({"upstream": {"vault": VAULT | {"audience": "vault", "apiServerToken": True}}}, "empty the first"),
         ({"upstream": {"vault": VAULT, "ttl": "47h"}}, "below twice ca.defaultTTL"),
         ({"upstream": {"vault": VAULT, "timeout": "5ms"}}, "1s or more"),
         ({"upstream": {"vault": VAULT}, "ca": {"cacertsSecret": "files"}}, "both supply the signer"),

@@ -3,15 +3,16 @@
 import base64
 import json
 from itertools import product
+from pathlib import Path
 
 import pytest
 from cryptography import x509
 
 from tests.testbed.authorities import make_ca, openssl_accepts, pem
 from tests.testbed.ca import leaf_of, sign
-from tests.testbed.cert_manager import Issuer, install_crds
+from tests.testbed.cert_manager import API, Issuer, install_crds
 from tests.testbed.chart import CHART, ChartPod, helm, render
-from tests.testbed.kube import Cluster, unique
+from tests.testbed.kube import Cluster, RequestError, unique
 from tests.testbed.mesh import add_pod, certificates, istio_pod
 from tests.testbed.process import wait_for
 from tests.testbed.repeating import Repeating
@@ -34,6 +35,10 @@ def audited(tmp_path_factory):
         yield cluster
 
 
+def named(name, **metadata):
+    return {"metadata": {"name": name, **metadata}}
+
+
 class Release:
     def __init__(self, cluster, folder):
         self.cluster, self.folder = cluster, folder
@@ -46,10 +51,22 @@ class Release:
         flags = [f"--values={CHART / name}" for name in files]
         helm("install", "citadel", CHART, *self.where, *flags, values=values)
         self.objects = render(*flags, namespace=self.namespace, values=values)
+        # The policy takes a moment to come into force, and the CA's work must be done under it.
+        lease = f"/apis/coordination.k8s.io/v1/namespaces/{self.istio_namespace}/leases"
+        self.thief = self.cluster.token(self.namespace, "citadel", audiences=())
+        wait_for(lambda: self.stops("POST", lease, named("stray")), "the admission policy", timeout=20)
         env = {"ENABLE_CA_SERVER": str(istiod_signs)}
         add_pod(self.cluster, self.istio_namespace, istio_pod("istiod", "discovery", env))
         add_pod(self.cluster, self.shop, istio_pod("cart", "app", {}, account="cart"))
         return ChartPod(self.cluster, self.namespace, self.folder)
+
+    def stops(self, method, path, body=None):
+        """Says whether the admission policy refuses a dry run by someone who has stolen the pod's token."""
+        try:
+            self.cluster.text(method, f"{path}?dryRun=All", body, token=self.thief)
+        except RequestError as error:
+            return "ValidatingAdmissionPolicy" in str(error)
+        return False
 
     def add_secret(self, name, files):
         data = {key: base64.b64encode(value).decode() for key, value in files.items()}
@@ -75,7 +92,8 @@ class Release:
         """(allowed, namespace, group, resource, name, verb) for each that the release's account made."""
         lines = (self.cluster.folder / "audit.log").read_text().split("\n")[:-1]
         for event in map(json.loads, lines):
-            if event["user"]["username"] == f"system:serviceaccount:{self.namespace}:citadel" and "objectRef" in event:
+            own = event["user"]["username"] == f"system:serviceaccount:{self.namespace}:citadel"
+            if own and "objectRef" in event and "dryRun" not in event["requestURI"]:
                 target = [event["objectRef"].get(part, "") for part in ("namespace", "apiGroup", "resource", "name")]
                 yield event["responseStatus"]["code"] != 403, *target, event["verb"]
 
@@ -144,6 +162,51 @@ def test_an_ambient_install_does_all_its_work_and_uses_every_permission(release)
     assert cluster.get(f"/api/v1/namespaces/{release.namespace}/secrets/citadel-state")
 
 
+def test_a_thief_with_the_pods_token_can_write_only_citadels_own_objects(release):
+    cluster, own = release.cluster, release.namespace
+    install_crds(cluster)
+    release.istio_namespace = istio = cluster.create_namespace()
+    release.install(publish={"clusterTrustBundle": True}, upstream={"certManager": {"name": "corporate"}})
+    own_secrets, istio_secrets = (f"/api/v1/namespaces/{namespace}/secrets" for namespace in (own, istio))
+    requests = f"{API}/namespaces/{own}/certificaterequests"
+
+    def istiods_token(name):
+        annotations = {"kubernetes.io/service-account.name": "istiod"}
+        return named(name, annotations=annotations) | {"type": "kubernetes.io/service-account-token"}
+
+    def request(**issuer):
+        spec = {
+            "request": "AAAA",
+            "issuerRef": {"group": "cert-manager.io", "kind": "ClusterIssuer", "name": "corporate"},
+        }
+        spec["issuerRef"] |= issuer
+        return named("any") | {"apiVersion": "cert-manager.io/v1", "kind": "CertificateRequest", "spec": spec}
+
+    cluster.request("POST", requests, request())
+    release.add_secret("citadel-state", {})
+    remote_cluster = {"istio/multiCluster": "true"}
+    bundle = named("stray") | {"spec": {"trustBundle": pem(make_ca("Thief").certificate).decode()}}
+    attempts = {
+        **{
+            name: ("POST", own_secrets, istiods_token(name)) for name in ("cacerts", "citadel-state", "istio-ca-secret")
+        },
+        "istiod-tls": ("POST", istio_secrets, istiods_token("istiod-tls")),
+        "another Secret": ("POST", own_secrets, named("stray")),
+        "a generated name": ("POST", own_secrets, {"metadata": {"generateName": "citadel-state"}}),
+        "its name in istiod's namespace": ("POST", istio_secrets, named("citadel-state")),
+        "a new remote cluster": ("POST", own_secrets, named("cacerts", labels=remote_cluster)),
+        "the state as one": ("PATCH", f"{own_secrets}/citadel-state", {"metadata": {"labels": remote_cluster}}),
+        "a ConfigMap": ("POST", "/api/v1/namespaces/kube-system/configmaps", named("aws-auth")),
+        "roots that it does not publish": ("POST", f"/api/v1/namespaces/{own}/configmaps", named(release.roots_name)),
+        "istiod's Lease": ("POST", f"/apis/coordination.k8s.io/v1/namespaces/{istio}/leases", named("istio-leader")),
+        "a trust bundle": ("POST", BUNDLE.rpartition("/")[0], bundle),
+        "another issuer": ("POST", requests, request(name="public")),
+        "another kind of issuer": ("POST", requests, request(kind="Issuer")),
+        "another's request": ("DELETE", f"{requests}/any"),
+    }
+    assert [name for name, attempt in attempts.items() if not release.stops(*attempt)] == []
+
+
 def test_a_migration_install_adopts_istiods_root_and_uses_every_permission(release):
     theirs = make_ca("istiod")
     release.add_secret("istio-ca-secret", theirs.files())
@@ -155,6 +218,7 @@ def test_a_migration_install_adopts_istiods_root_and_uses_every_permission(relea
         ca.run("doctor")
         ca.run("explain", f"{release.shop}/cart")
         ca.run("root", "release", "--yes")
+        ca.run("root", "export", "--to", f"secret://{release.namespace}/cacerts", "--yes")
     assert release.unused_permissions() == set()
     assert "runAsUser" not in ca.template["spec"]["securityContext"]
 
@@ -191,7 +255,7 @@ def upstream_finding(ca):
     return found["verdict"], found["detail"]
 
 
-@pytest.mark.parametrize("login", ["an audience of Vault's own", "a token"])
+@pytest.mark.parametrize("login", ["a role", "a role, and Vault reviews as the caller", "a token"])
 def test_an_install_under_vault_logs_in_with_the_volumes_and_permissions_that_it_is_given(release, vault, login):
     cluster, mount = release.cluster, vault.mount_pki()
     root, path = vault.new_root(mount, "corporate"), f"{mount}/root/sign-intermediate"
@@ -202,10 +266,15 @@ def test_an_install_under_vault_logs_in_with_the_volumes_and_permissions_that_it
         release.add_secret("vault", {"token": vault.token(path).encode()})
         settings["tokenSecret"] = "vault"
     else:
-        auth_mount = vault.trust_cluster(cluster, token_reviewer_jwt=cluster.admin_token)
-        vault.add_role(auth_mount, release.namespace, "citadel", path, audience="vault")
-        settings |= {"role": "citadel", "authMount": auth_mount, "audience": "vault"}
+        reviewer = {"token_reviewer_jwt": cluster.admin_token} if login == "a role" else {}
+        auth_mount = vault.trust_cluster(cluster, **reviewer)
+        vault.add_role(auth_mount, release.namespace, "citadel", path)
+        settings |= {"role": "citadel", "authMount": auth_mount, **({} if reviewer else {"apiServerToken": True})}
     with release.install(upstream={"vault": settings, "rootsConfigMap": "corporate"}) as ca:
+        if login == "a role":
+            token = Path(ca.env["CITADEL_VAULT_JWT_FILE"]).read_text()
+            with pytest.raises(RequestError, match=r"^401"):
+                cluster.text("GET", f"/api/v1/namespaces/{release.namespace}/secrets/citadel-state", token=token)
         release.see_mended(release.config_map(release.roots_name), "root-cert.pem")
         assert upstream_finding(ca) == ("ok", f"logged in at {vault.address}, and may sign under 'CN=corporate'")
         assert (ca.bundle(), len(vault.signed(mount))) == (pem(root), 1)

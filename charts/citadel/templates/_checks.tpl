@@ -17,11 +17,13 @@
 {{- end }}
 
 {{- $default := include "citadel.seconds" $ca.defaultTTL | float64 }}
-{{- $max := include "citadel.seconds" $ca.maxTTL | float64 }}
+{{- $max := include "citadel.seconds" ($ca.maxTTL | default "90d") | float64 }}
 {{- if lt $default 2.0 }}
 {{- fail (printf "ca.defaultTTL is %s: set it to 2s or more" $ca.defaultTTL) }}
 {{- end }}
-{{- if lt $max $default }}
+{{- if and (lt $max $default) (not $ca.maxTTL) }}
+{{- fail (printf "ca.defaultTTL (%s) is over 90 days: set ca.maxTTL too" $ca.defaultTTL) }}
+{{- else if lt $max $default }}
 {{- fail (printf "ca.maxTTL (%s) is below ca.defaultTTL (%s): raise the one or lower the other" $ca.maxTTL $ca.defaultTTL) }}
 {{- end }}
 {{- if gt $max (include "citadel.seconds" "876000h" | float64) }}

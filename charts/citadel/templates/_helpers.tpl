@@ -3,11 +3,16 @@ app.kubernetes.io/name: citadel
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* A version may hold a plus sign, and may be longer than a label's value. */}}
+{{- define "citadel.labelValue" -}}
+{{ replace "+" "_" . | trunc 63 | trimAll "-_." | quote }}
+{{- end }}
+
 {{- define "citadel.labels" -}}
 {{ include "citadel.selector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/version: {{ include "citadel.labelValue" .Chart.AppVersion }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
-helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+helm.sh/chart: {{ include "citadel.labelValue" (print .Chart.Name "-" .Chart.Version) }}
 {{- end }}
 
 {{/* Ends with the labels, so that more can follow. */}}
@@ -35,6 +40,22 @@ ports:
 
 {{- define "citadel.istioNamespace" -}}
 {{ .Values.mesh.istioNamespace | default .Release.Namespace }}
+{{- end }}
+
+{{/* The name of the release's objects that are in no namespace. */}}
+{{- define "citadel.clusterName" -}}
+{{ .Release.Name }}-in-{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "citadel.trustBundle" -}}
+istio.io:istiod-ca:root-cert
+{{- end }}
+
+{{/* The names of the ConfigMaps that Citadel writes in each namespace, as a JSON list. */}}
+{{- define "citadel.publishedConfigMaps" -}}
+{{- $publish := .Values.publish }}
+{{- $names := compact (list (ternary "" .Values.mesh.rootConfigMap $publish.clusterTrustBundle) $publish.crlConfigMap) }}
+{{- ternary $names list $publish.enabled | toJson }}
 {{- end }}
 
 {{- define "citadel.image" -}}
@@ -70,7 +91,7 @@ CITADEL_CACERTS: secret://{{ $.Release.Namespace }}/{{ . }}
 CITADEL_CRLS: /etc/citadel-crls/ca-crl.pem
 {{- end }}
 DEFAULT_WORKLOAD_CERT_TTL: {{ .ca.defaultTTL }}
-MAX_WORKLOAD_CERT_TTL: {{ .ca.maxTTL }}
+MAX_WORKLOAD_CERT_TTL: {{ .ca.maxTTL | default "" | quote }}
 CITADEL_HOLD_ROTATIONS: {{ .ca.holdRotations }}
 CITADEL_TOKEN_CHECK: {{ .auth.tokenCheck }}
 CA_TRUSTED_NODE_ACCOUNTS: {{ join "," .auth.trustedNodeAccounts | quote }}

@@ -19,6 +19,9 @@
 {{- if and $vault.address (eq (empty $vault.role) (empty $vault.tokenSecret)) }}
 {{- fail "Vault needs one way to log in: set either upstream.vault.role or upstream.vault.tokenSecret" }}
 {{- end }}
+{{- if and $vault.audience $vault.apiServerToken }}
+{{- fail "upstream.vault.audience and upstream.vault.apiServerToken both choose the token's audience: empty the first, or turn off the second" }}
+{{- end }}
 {{- if and $issuer.name (eq $issuer.group "cert-manager.io") (not (has $issuer.kind (list "Issuer" "ClusterIssuer"))) }}
 {{- fail (printf "%s is not one of cert-manager's own kinds: set upstream.certManager.group too" $issuer.kind) }}
 {{- end }}
@@ -98,8 +101,8 @@ CITADEL_UPSTREAM_ROOTS: {{ $folder }}/roots.pem
 - serviceAccountToken:
     path: jwt
     expirationSeconds: 600
-    {{- with $upstream.vault.audience }}
-    audience: {{ . | quote }}
+    {{- if not $upstream.vault.apiServerToken }}
+    audience: {{ $upstream.vault.audience | default "vault" | quote }}
     {{- end }}
 {{- end }}
 {{- end }}

@@ -33,7 +33,11 @@ spec:
       # A Service whose name begins with "citadel" would otherwise add CITADEL_* variables.
       enableServiceLinks: false
       securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+        {{- $context := .Values.podSecurityContext }}
+        {{- if .Values.openshift }}
+        {{- $context = omit $context "runAsUser" "runAsGroup" }}
+        {{- end }}
+        {{- toYaml $context | nindent 8 }}
       tolerations:
         - key: cni.istio.io/not-ready
           operator: Exists

@@ -1,16 +1,13 @@
-{{- /* Each rule is here only under the settings that use it. RBAC cannot narrow `create` by name. */}}
+{{- /* Each rule is here only under the settings that use it. RBAC cannot narrow `create` by name, so admission.yaml does. */}}
 {{- $auth := .Values.auth }}
 {{- $publish := .Values.publish }}
 {{- $local := eq $auth.tokenCheck "local" }}
 {{- $istioNamespace := include "citadel.istioNamespace" . }}
-{{- $bundle := "istio.io:istiod-ca:root-cert" }}
-{{- $written := list }}
-{{- if $publish.enabled }}
-{{- $written = compact (list (ternary "" .Values.mesh.rootConfigMap $publish.clusterTrustBundle) $publish.crlConfigMap) }}
-{{- end }}
+{{- $bundle := include "citadel.trustBundle" . }}
+{{- $written := include "citadel.publishedConfigMaps" . | fromJsonArray }}
 {{- $issuer := (include "citadel.upstream" . | fromYaml).certManager }}
 {{- $ownKind := ternary $issuer.kind "" (and (not (empty $issuer.name)) (eq $issuer.group "cert-manager.io")) }}
-{{- $clusterRole := printf "%s-in-%s" .Release.Name .Release.Namespace }}
+{{- $clusterRole := include "citadel.clusterName" . }}
 {{- $stateRole := printf "%s-state" .Release.Name }}
 {{- $meshRole := printf "%s-mesh" .Release.Name }}
 apiVersion: v1
