@@ -77,7 +77,7 @@ else
 	@echo "No micromamba or conda: tests that need Kubernetes, Helm, PostgreSQL or Vault will skip."
 endif
 
-.tools/bin/etcd: tests/etcd/go.mod tests/etcd/go.sum | .tools/done
+.tools/bin/etcd: tests/etcd/go.mod tests/etcd/go.sum .tools/done
 ifdef GO
 	CGO_ENABLED=0 $(GO) build -C tests/etcd -buildvcs=false -o $(CURDIR)/$@ go.etcd.io/etcd/server/v3
 	touch $@
