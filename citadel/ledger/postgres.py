@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from citadel.errors import CitadelError
@@ -51,14 +52,26 @@ def connection_settings(location: PostgresUrl) -> dict[str, Any]:
     return {**defaults, **given, "client_encoding": "utf8"}
 
 
+def _connect(settings: dict[str, Any], writing: bool) -> psycopg.Connection[Any]:
+    """Takes the server that accepts writes. A reader prefers it too, as a standby may lack the latest entries."""
+    # No prepared statements, which a connection pooler may not carry from one transaction to the next.
+    connect = partial(psycopg.connect, autocommit=True, prepare_threshold=None)
+    writable: dict[str, Any] = {"target_session_attrs": "read-write", **settings}
+    if writing:
+        return connect(**writable)
+    if "," in settings.get("host", ""):
+        with suppress(psycopg.OperationalError):
+            return connect(**writable)
+    return connect(**settings)
+
+
 class Postgres:
     """A `Database` in PostgreSQL. Every statement has a deadline."""
 
     def __init__(self, name: str, settings: dict[str, Any], writing: bool) -> None:
         self._name = name
         with self._translated():
-            # No prepared statements, which a connection pooler may not carry from one transaction to the next.
-            self._connection = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+            self._connection = _connect(settings, writing)
         self._seconds = _WRITE_SECONDS if writing else _QUERY_SECONDS
 
     def __str__(self) -> str:

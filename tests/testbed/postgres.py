@@ -71,6 +71,31 @@ class Postgres:
             self._server.wait(60)
 
     @contextmanager
+    def standby(self):
+        """Another server, which starts from a copy of this one's files and follows it."""
+        other = Postgres()
+        other._folder, other._bin = Path(tempfile.mkdtemp(prefix="citadel-postgres-", dir="/tmp")), self._bin
+        try:
+            self.stop()
+            shutil.copytree(self._folder / "data", other._folder / "data")
+            self.start()
+            other._follow(self)
+            yield other
+        finally:
+            other.__exit__()
+
+    def promote(self):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute("SELECT pg_promote()")
+
+    def _follow(self, primary):
+        (self._folder / "data/standby.signal").touch()
+        (self._folder / "data/postgresql.auto.conf").write_text(f"primary_conninfo = '{primary.url()}'")
+        for path in (self._folder, *self._folder.rglob("*")) if self._as else ():
+            os.chown(path, self._as["user"], self._as["group"])
+        self.start()
+
+    @contextmanager
     def frozen(self):
         """Its processes stand still, while the kernel goes on accepting connections and bytes for them."""
         with psycopg.connect(self.url()) as connection:
@@ -113,7 +138,7 @@ class Postgres:
             record for package in ("postgresql", "libpq") for record in prefix.glob(f"conda-meta/{package}-*.json")
         ]
         files = [name for record in records for name in json.loads(record.read_text())["files"]]
-        own = [name for name in files if re.match(r"share/(?!doc|man)|lib/.*(plpgsql|dict_snowball)", name)]
+        own = [name for name in files if re.match(r"share/(?!doc|man)|lib/.*(plpgsql|dict_snowball|walreceiver)", name)]
         for path in {*programs, *libraries, *(prefix / name for name in own)}:
             if path.is_relative_to(prefix) and path.is_file():
                 copy = self._folder / path.relative_to(prefix)
