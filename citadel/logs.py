@@ -138,6 +138,7 @@ class LogBuffer(io.RawIOBase):
 
 _DRAIN_SECONDS = 5
 _buffer: LogBuffer | None = None
+_file: Path | None = None
 
 
 def log_to_stderr() -> None:
@@ -156,14 +157,11 @@ def configure_logs(level: str = "info", file: Path | None = None) -> None:
 
     Given a file, the log goes there, and standard error gets only its errors.
     """
-    global _buffer
+    global _buffer, _file
     processors = _processors(sys.stderr.isatty() and not file)
     _buffer = stderr = _buffered(sys.stderr.fileno())
     if file:
-        try:
-            _buffer = _buffered(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
-        except OSError as error:
-            raise CitadelError(f"cannot write the log to {file}: {error.strerror}") from None
+        _buffer, _file = _buffered(_open(file)), file
         processors.insert(-1, _echo_problem)
     # Libraries' logging, warnings and tracebacks all end here. They get a stream of their own, so that an unfinished
     # line of theirs cannot run into one of ours.
@@ -174,6 +172,26 @@ def configure_logs(level: str = "info", file: Path | None = None) -> None:
         logger_factory=structlog.WriteLoggerFactory(_lines_to(_buffer)),
         cache_logger_on_first_use=True,
     )
+
+
+def reopen_log() -> None:
+    """Follows a log file that was moved aside. If no new one can be opened, the old one stays in use."""
+    try:
+        if _buffer and _file:
+            descriptor = _open(_file)
+            os.dup2(descriptor, _buffer.fileno(), inheritable=False)
+            os.close(descriptor)
+    except CitadelError as error:
+        structlog.get_logger().error("hangup", cause=str(error))
+    else:
+        audit_logger().info("hangup", effect="going on; changed files are read again")
+
+
+def _open(file: Path) -> int:
+    try:
+        return os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise CitadelError(f"cannot write the log to {file}: {error.strerror}") from None
 
 
 def _buffered(descriptor: int) -> LogBuffer:

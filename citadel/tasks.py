@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import structlog
 
+from citadel.logs import reopen_log
+
 log = structlog.get_logger()
 _Result = TypeVar("_Result")
 STOP_SECONDS = 30
@@ -54,7 +56,13 @@ async def off_loop(file: object, work: Callable[[], _Result]) -> _Result:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Runs `main` until SIGTERM or SIGINT cancels it, once, so that it can clean up. SIGALRM ends a hung clean-up."""
+    """Runs `main` until SIGTERM or SIGINT cancels it, once, so that it can clean up. SIGALRM ends a hung clean-up.
+
+    SIGHUP opens the log again. Every other file is read again anyway, each second or at each use.
+    """
+
+    def hang_up() -> None:
+        threading.Thread(target=reopen_log, name="file", daemon=True).start()
 
     def set_deadline(*_: object) -> None:
         if not signal.getitimer(signal.ITIMER_REAL)[0]:
@@ -66,7 +74,13 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
             # This handler runs even while the loop is stuck. The loop still hears of the signal through its own pipe.
             signal.signal(number, set_deadline)
-        with suppress(asyncio.CancelledError):
-            await task
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hang_up)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+        try:
+            with suppress(asyncio.CancelledError):
+                await task
+        finally:  # Closing the loop would bring the default back, while the log is still being written out.
+            asyncio.get_running_loop().remove_signal_handler(signal.SIGHUP)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     asyncio.run(supervise())
