@@ -1,24 +1,28 @@
 """A gRPC listener: the signing calls, the trust stream, health and reflection, over TLS."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import resource
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from citadel.addresses import Address
 from citadel.errors import CitadelError
 from citadel.server import streams
+from citadel.server.lobby import Lobby
+from citadel.server.public import PublicMethods
 from citadel.server.service import MAX_CALL_SECONDS, MAX_WAIT_SECONDS, SigningService
 from citadel.server.tls import OwnCertificate
+from citadel.server.wire import MAX_REQUEST_BYTES
 
-MAX_REQUEST_BYTES = 64 * 1024
 CALLS_PER_CONNECTION = 100
 _MOST_UNREAD_CALLS = 20_000
 _FAREWELL_SECONDS = 1.0
+_MOST_CONNECTIONS, _MOST_STRANGERS = 50_000, 20_000
+# For the state, the ledger, the API server and the other listeners.
+_SPARE_FILES = 384
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     # Room for a token at its own limit, so that a larger one is refused by name and audited.
@@ -52,36 +56,52 @@ _OPTIONS = {
 }
 
 
+def _most_connections() -> int:
+    """Each connection is a file, and the usual soft limit of 1,024 is there only for programs that use select()."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # Some systems refuse their own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MOST_CONNECTIONS if files < 0 else min(_MOST_CONNECTIONS, max(files - _SPARE_FILES, files // 2))
+
+
+def new_lobby() -> Lobby:
+    """gRPC turns newcomers away at its limit on connections, so strangers are cut before that."""
+    return Lobby(min(_MOST_STRANGERS, _most_connections() * 19 // 20))
+
+
 @asynccontextmanager
 async def listening(
     address: Address,
     mtls_address: Address | None,
     service: SigningService,
     trust: streams.TrustStreams,
-    checks: health.aio.HealthServicer,
+    lobby: Lobby,
+    unready: Callable[[], str | None],
     own: OwnCertificate,
     idle_timeout: timedelta,
 ) -> AsyncIterator[Address]:
     """Yields the bound `address`. On leaving, both ports close together, and calls in progress may finish."""
     # pilot-agent leaves its connection open for half an hour after its one call, and each takes about 80 KiB here.
     options = [*_OPTIONS.items(), ("grpc.max_connection_idle_ms", idle_timeout // timedelta(milliseconds=1))]
+    options.append(("grpc.max_allowed_incoming_connections", _most_connections()))
+    public = PublicMethods(lobby, unready)
     servers: list[grpc.aio.Server] = []
 
     async def start(address: Address, *, client_certificates: bool) -> Address:
-        server = grpc.aio.server(options=options)
+        server = grpc.aio.server(handlers=[public], options=options)
         services = service.handlers(client_certificates=client_certificates)
         services[streams.SERVICE] = trust.handlers(client_certificates=client_certificates)
-        for name, methods in services.items():
+        for name, methods in (services | public.handlers(services)).items():
             # A registered method has a queue of its own, so health checks do not wait behind its calls.
             server.add_registered_method_handlers(name, methods)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         try:
             port = server.add_secure_port(str(address), own.credentials(client_certificates=client_certificates))
         except RuntimeError:
             raise CitadelError(
                 f"cannot listen on {address}: the port is in use, or the address is not this machine's; choose another"
             ) from None
+        lobby.ports.add(port)
         await server.start()
         servers.append(server)
         return Address(address.host, port)

@@ -1,9 +1,8 @@
 """The settings of `citadel serve`, and the one function that wires the CA together."""
 
 import asyncio
-import resource
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
-from grpc_health.v1 import health, health_pb2
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
@@ -32,12 +30,12 @@ from citadel.publish.settings import PublishSettings
 from citadel.server.authentication import open_authenticator
 from citadel.server.feed import Feed
 from citadel.server.history import copy_history
-from citadel.server.listener import listening
+from citadel.server.listener import listening, new_lobby
 from citadel.server.lookups import Lookups
 from citadel.server.metrics import JwtMetrics, RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.scheduler import Scheduler, next_step
-from citadel.server.service import MAX_CALL_SECONDS, SERVICE, SigningService
+from citadel.server.service import MAX_CALL_SECONDS, SigningService
 from citadel.server.streams import TrustStreams
 from citadel.server.tls import OwnCertificate
 from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
@@ -145,13 +143,14 @@ async def running_ca(
     settings: ServerSettings, api: "Api | None", *, wait_for_state: bool = True
 ) -> AsyncIterator[RunningCa]:
     """Yields once it is listening. Until there is a state to sign from, only the monitoring port answers, with why."""
-    _allow_all_open_files()
+    lobby = new_lobby()
     registry, unready = CollectorRegistry(), _Readiness()
     reconciler, own = _reconciler(settings, api), OwnCertificate(settings.hostnames)
     unready.checks += [reconciler.unready, lambda: own.unready(utc_now()), log_problem]
     ProcessCollector(registry=registry)
     registry.register(TrustMetrics(reconciler, own, unready))
-    metrics, jwt_metrics, checks = RequestMetrics(registry), JwtMetrics(registry), health.aio.HealthServicer()
+    registry.register(lobby)
+    metrics, jwt_metrics = RequestMetrics(registry), JwtMetrics(registry)
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -172,7 +171,7 @@ async def running_ca(
         await reconciler.sync()
         if not wait_for_state:
             reconciler.current(utc_now())
-        await enter(background(reconciler.run(), _keep_up(reconciler, own, checks, unready)))
+        await enter(background(reconciler.run(), _keep_up(reconciler, own)))
         await own.first()
         ledger = locate(settings.ledger.choice, settings.state)
         lookups = Lookups(reconciler, ledger, settings.auth.max_staleness)
@@ -188,12 +187,12 @@ async def running_ca(
         issuance = Issuance(reconciler, authenticator, *lifetimes, next_step, naming=settings.naming)
         scheduler = Scheduler(settings.max_calls, partial(_signs_in_hsm, reconciler))
         feed = Feed(settings.auth.max_staleness)
-        service = SigningService(issuance, scheduler, metrics, jwt_metrics, record, feed)
-        streams = TrustStreams(reconciler, authenticator, feed, settings.max_streams)
+        service = SigningService(issuance, scheduler, metrics, jwt_metrics, record, feed, lobby)
+        streams = TrustStreams(reconciler, authenticator, feed, lobby, settings.max_streams)
         registry.register(streams)
-        await enter(background(streams.push(), streams.review()))
+        await enter(background(streams.push(), streams.review(), lobby.run()))
         ports = settings.listen, settings.mtls_listen
-        address = await enter(listening(*ports, service, streams, checks, own, settings.idle_timeout))
+        address = await enter(listening(*ports, service, streams, lobby, unready, own, settings.idle_timeout))
         unready.not_listening = None
         if api:
             from citadel.diagnose.heartbeat import keep_heartbeat
@@ -205,7 +204,6 @@ async def running_ca(
         finally:
             unready.not_listening = "the CA is shutting down"
             streams.close()
-            await checks.enter_graceful_shutdown()
             # Once gRPC is told to stop, it cancels the calls that it has not yet handed over.
             await scheduler.drain(MAX_CALL_SECONDS)
 
@@ -228,13 +226,6 @@ def _signs_in_hsm(reconciler: Reconciler) -> bool:
     return reconciler.snapshot is not None and in_hsm(reconciler.snapshot.state.signing_key)
 
 
-def _allow_all_open_files() -> None:
-    """Each connection is a file, and the usual soft limit of 1,024 is there only for programs that use select()."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # Some systems refuse their own hard limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:
     origin = Origin(
         published=partial(published_roots, settings.state, api, settings.root_names),
@@ -248,17 +239,9 @@ def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:
     return Reconciler(open_store(settings.state, api), origin, settings.policy, settings.auth.max_staleness)
 
 
-async def _keep_up(
-    reconciler: Reconciler, own: OwnCertificate, checks: health.aio.HealthServicer, unready: _Readiness
-) -> None:
-    """Keeps the TLS certificate and the gRPC health status in step with the snapshot."""
-    reported = None
+async def _keep_up(reconciler: Reconciler, own: OwnCertificate) -> None:
+    """Keeps the TLS certificate in step with the snapshot."""
     while True:
         if reconciler.snapshot:
             await own.refresh(reconciler.snapshot.state, utc_now())
-        status = health_pb2.HealthCheckResponse.NOT_SERVING if unready() else health_pb2.HealthCheckResponse.SERVING
-        if status != reported:
-            for name in ("", SERVICE):
-                await checks.set(name, status)
-            reported = status
         await asyncio.sleep(_UPKEEP_SECONDS)

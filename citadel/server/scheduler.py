@@ -11,7 +11,7 @@ import asyncio
 import math
 import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from citadel.errors import Overloaded, Unavailable
@@ -40,7 +40,7 @@ class Scheduler:
         self._last_arrival = -math.inf
         self._calls: Counter[str] = Counter()
         self._admitted = self._running = self._arrivals = self._endings = 0
-        self._waiting: OrderedDict[str, OrderedDict[str, deque[asyncio.Future[None]]]] = OrderedDict()
+        self._waiting: OrderedDict[str, OrderedDict[Hashable, deque[asyncio.Future[None]]]] = OrderedDict()
         self._dispatcher: asyncio.Task[None] | None = None
 
     @contextmanager
@@ -63,7 +63,7 @@ class Scheduler:
                 del self._calls[address]
 
     @asynccontextmanager
-    async def turn(self, address: str, connection: str) -> AsyncIterator[None]:
+    async def turn(self, address: str, connection: Hashable) -> AsyncIterator[None]:
         """Waits for this call's batch. A call that comes alone waits for one tick."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(address, OrderedDict()).setdefault(connection, deque()).append(turn)

@@ -17,9 +17,10 @@ from citadel.ca.issuance import Issuance, Issued, Request
 from citadel.errors import InvalidRequest, Unavailable
 from citadel.logs import log_written
 from citadel.server.feed import Feed
+from citadel.server.lobby import Lobby
 from citadel.server.metrics import JwtMetrics, RequestMetrics
 from citadel.server.scheduler import Scheduler
-from citadel.server.wire import Context, as_refusal, credentials_of, peer_address, set_status
+from citadel.server.wire import Context, as_refusal, credentials_of, peer_of, set_status
 
 SERVICE = "istio.v1.auth.IstioCertificateService"
 JWT_SERVICE = "citadel.jwt.v1.JwtService"
@@ -45,9 +46,10 @@ class SigningService:
         jwt_metrics: JwtMetrics,
         record: Callable[[Issued], None],
         feed: Feed,
+        lobby: Lobby,
     ) -> None:
         self._issuance, self._scheduler, self._record, self._feed = issuance, scheduler, record, feed
-        self._metrics, self._jwt_metrics = metrics, jwt_metrics
+        self._metrics, self._jwt_metrics, self._lobby = metrics, jwt_metrics, lobby
 
     def handlers(self, *, client_certificates: bool) -> dict[str, _Handlers]:
         """Returns the methods by service."""
@@ -60,7 +62,7 @@ class SigningService:
 
             # On the wire this is a unary call. As a stream, its handler starts at the headers, so a call that never
             # sends its request is counted and ended too. It takes bytes, so that one which does not parse is audited.
-            return grpc.stream_unary_rpc_method_handler(handle)
+            return grpc.stream_unary_rpc_method_handler(self._lobby.watched(handle))
 
         return {
             SERVICE: {"CreateCertificate": handler(self._create_certificate)},
@@ -105,8 +107,8 @@ class SigningService:
         sign: Callable[[Request], Awaitable[_Signed]],
     ) -> _Signed | None:
         """Returns None if the call is refused, having set its status."""
-        started, request_id, connection = time.perf_counter(), os.urandom(8).hex(), context.peer()
-        peer = peer_address(connection)
+        started, request_id, connection = time.perf_counter(), os.urandom(8).hex(), peer_of(context)
+        peer = connection[0]
         request: Request | None = None
         metrics.started()
         try:
@@ -114,6 +116,7 @@ class SigningService:
                 check_audit_log()
                 async with asyncio.timeout_at(_deadline(context, MAX_CALL_SECONDS)) as limit:
                     message = await context.read()
+                    self._lobby.waits(connection, len(message or b""))
                     limit.reschedule(_deadline(context, MAX_WAIT_SECONDS))
                     async with self._scheduler.turn(peer, connection):
                         limit.reschedule(_deadline(context, MAX_CALL_SECONDS))
@@ -130,6 +133,7 @@ class SigningService:
                 raise
             set_status(context, refusal, request_id)
             return None
+        self._lobby.granted(connection)
         metrics.issued(time.perf_counter() - started)
         return signed
 

@@ -26,7 +26,8 @@ from citadel.durations import utc_now
 from citadel.errors import Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import audit_logger
 from citadel.server.feed import Feed
-from citadel.server.wire import Context, as_refusal, credentials_of, peer_address, set_status
+from citadel.server.lobby import Lobby
+from citadel.server.wire import Context, as_refusal, credentials_of, peer_of, set_status
 from citadel.trust.state import State
 
 SERVICE = "citadel.trust.v1.TrustService"
@@ -66,7 +67,10 @@ class _Stream:
 class TrustStreams(Collector):
     """Serves the streams. `push` and `review` must run beside it."""
 
-    def __init__(self, reconciler: Reconciler, authenticator: AuthenticatorChain, feed: Feed, most: int) -> None:
+    def __init__(
+        self, reconciler: Reconciler, authenticator: AuthenticatorChain, feed: Feed, lobby: Lobby, most: int
+    ) -> None:
+        self._lobby = lobby
         self._reconciler, self._authenticator, self._feed, self._most = reconciler, authenticator, feed, most
         self._open: set[_Stream] = set()
         self._calls: Counter[Hashable] = Counter()
@@ -79,7 +83,7 @@ class TrustStreams(Collector):
 
     def handlers(self, *, client_certificates: bool) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
         async def watch_trust(_: object, context: Context) -> None:
-            request_id, peer = os.urandom(8).hex(), peer_address(context.peer())
+            request_id, peer = os.urandom(8).hex(), peer_of(context)[0]
             try:
                 with self._counted("all", self._most, "are open or starting", "add replicas, or raise --max-streams"):
                     await self._serve(context, credentials_of(context, peer, client_certificates))
@@ -92,7 +96,7 @@ class TrustStreams(Collector):
                 set_status(context, refusal, request_id)
 
         # As with signing, this kind of handler starts at the headers. The request has no fields, and is not read.
-        return {"WatchTrust": grpc.stream_stream_rpc_method_handler(watch_trust)}
+        return {"WatchTrust": grpc.stream_stream_rpc_method_handler(self._lobby.watched(watch_trust))}
 
     async def push(self) -> None:
         """Wakes the streams when there is news. A stale replica ends them, so that agents find a fresh one."""
@@ -143,11 +147,13 @@ class TrustStreams(Collector):
 
     async def _serve(self, context: Context, credentials: Credentials) -> None:
         self._check_not_closing()
+        self._lobby.waits(connection := peer_of(context))
         # Callers are not yet known here, so no one address may fill the room with streams that are starting.
         with self._counted(credentials.peer, math.ceil(self._most / 4), "are starting from this address", "try again"):
             async with asyncio.timeout(_ADMISSION_SECONDS), self._judging:
                 self._check_not_closing()
                 grant, generation = await self._judge(credentials)
+        self._lobby.granted(connection)
         self._check_not_closing()
         caller = grant.caller, grant.cluster, grant.pod or credentials.peer
         with self._counted(caller, STREAMS_PER_CALLER, "are open for this caller", "run fewer agents as it"):

@@ -9,7 +9,9 @@ from cryptography import x509
 
 from citadel.auth.caller import Credentials
 from citadel.errors import CannotSign, InvalidRequest, Overloaded, Refusal, Unauthenticated, Unavailable
+from citadel.server.sockets import Peer
 
+MAX_REQUEST_BYTES = 64 * 1024
 # Each status, and what the caller is told. Only its own mistakes and our limits are explained to it.
 _STATUS: dict[type[Refusal], tuple[grpc.StatusCode, str]] = {
     Unauthenticated: (grpc.StatusCode.UNAUTHENTICATED, "request authenticate failure"),
@@ -23,9 +25,10 @@ log = structlog.get_logger()
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def peer_address(peer: str) -> str:
-    """Returns the IP address in "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80"."""
-    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+def peer_of(context: Context) -> Peer:
+    """Returns the IP address and the port in "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80"."""
+    address, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
+    return address.strip("[]").partition("%")[0], int(port or 0)
 
 
 def credentials_of(context: Context, peer: str, client_certificates: bool, impersonate: str = "") -> Credentials:
