@@ -19,9 +19,22 @@ from citadel.errors import CitadelError
 from citadel.files import read_file
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
-from citadel.pki.pem import read_certificates, read_crls, read_key
+from citadel.pki.pem import read_certificates, read_crls, read_key, salvage_certificates
 from citadel.tasks import off_loop
 from citadel.watched_files import WatchedFiles
+
+SYSTEM_ROOTS = "file-root:system"
+# Where systems keep their bundle, in the order in which pilot-agent looks.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/tls/cacert.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+    "/usr/local/etc/ssl/cert.pem",
+    "/etc/ssl/certs/ca-certificates",
+)
 
 
 class UnknownSecret(CitadelError):
@@ -30,6 +43,8 @@ class UnknownSecret(CitadelError):
 
 def watch_secret(name: str, folders: Sequence[Path]) -> WatchedFiles[Secret]:
     """Watches the files of a `file-cert:CHAIN~KEY` or `file-root:FILE` name, which must be inside `folders`."""
+    if name == SYSTEM_ROOTS:
+        return WatchedFiles([Path(SYSTEM_ROOTS)], _system_roots, lambda _: _read_system_bundle())
     kind, _, files = name.partition(":")
     paths = [Path(text) for text in files.split("~")] if kind == "file-cert" else [Path(files)]
     if (kind, len(paths)) not in (("file-cert", 2), ("file-root", 1)) or not files.isprintable():
@@ -52,6 +67,22 @@ def _read_regular(path: Path) -> bytes:
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some paths); opening a pipe would block
         raise CitadelError(f"{str(path)[:200]!r} is not a file: check the secret's name and the mount")
     return read_file(path)
+
+
+def _read_system_bundle() -> bytes:
+    if not (path := os.environ.get("SSL_CERT_FILE") or next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)):
+        raise CitadelError(f"there is no bundle for {SYSTEM_ROOTS}: install ca-certificates, or set SSL_CERT_FILE")
+    return _read_regular(Path(path))
+
+
+def _system_roots(data: bytes) -> Secret:
+    """One odd root among a vendor's hundred must not cost the proxy all the others."""
+    found = salvage_certificates("the system's bundle", data)
+    if not found.certificates:
+        raise CitadelError("the system's bundle holds no certificate: install ca-certificates, or set SSL_CERT_FILE")
+    if found.damage:
+        log.warning("system_roots_skipped", count=len(found.damage), cause=found.damage[0])
+    return roots_secret(SYSTEM_ROOTS, found.certificates)
 
 
 def _certificate(name: str, chain_path: Path, key_path: Path, chain_data: bytes, key_data: bytes) -> Secret:

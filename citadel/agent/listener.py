@@ -16,11 +16,16 @@ from citadel.errors import CitadelError
 
 log = structlog.get_logger()
 _MAX_PATH_BYTES = 103  # the least that the common systems allow
-_OPTIONS = [
-    ("grpc.max_receive_message_length", 1 << 20),  # Envoy's first request lists every extension that it has
-    ("grpc.max_concurrent_streams", 1024),
-    ("grpc.http2.max_ping_strikes", 0),
-]
+MAX_CALLS = 2048
+_OPTIONS = {
+    "grpc.max_receive_message_length": 1 << 20,  # Envoy's first request lists every extension that it has
+    "grpc.max_concurrent_streams": 1024,
+    "grpc.http2.max_ping_strikes": 0,
+    # Well under the usual limit on open files, so that renewals and probes always have some.
+    "grpc.max_allowed_incoming_connections": 256,
+    "grpc.server_handshake_timeout_ms": 30_000,
+    "grpc.max_connection_idle_ms": 5 * 60_000,
+}
 
 
 class Listener:
@@ -67,7 +72,9 @@ class Listener:
     async def _serve_at(self, draft: Path) -> None:
         if max(len(bytes(draft)), len(bytes(self._path))) > _MAX_PATH_BYTES:
             raise CitadelError(f"{self._path} is too long for a Unix socket: choose a shorter --socket")
-        server = grpc.aio.server(handlers=self._handlers, options=_OPTIONS)
+        server = grpc.aio.server(
+            handlers=self._handlers, options=[*_OPTIONS.items()], maximum_concurrent_rpcs=MAX_CALLS
+        )
         try:
             server.add_insecure_port(f"unix:{quote(bytes(draft))}")
         except RuntimeError:

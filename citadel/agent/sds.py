@@ -6,10 +6,10 @@ loop, and changes that come close together merge without one being lost.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import grpc
 import structlog
@@ -22,6 +22,7 @@ from citadel._proto.discovery_pb2 import (
     DiscoveryResponse,
     Resource,
 )
+from citadel.agent.calls import Context, Handler, handler
 from citadel.agent.catalog import PATIENCE, Catalog, UnknownSecret
 from citadel.agent.secrets import TYPE_URL, Secret, version_of
 from citadel.agent.watch import Changes
@@ -120,7 +121,6 @@ class Delta(Subscription[DeltaDiscoveryRequest]):
 
 
 log = structlog.get_logger()
-Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 # Envoy answers in milliseconds. A client that never does holds up a change of roots by this much, and nothing else.
 _ANSWER_PATIENCE = timedelta(seconds=1)
 
@@ -136,11 +136,10 @@ class SecretDiscovery:
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         whole, delta = self._streaming(StateOfTheWorld), self._streaming(Delta)
-        fetch: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(self._fetch)
         return [
             grpc.method_handlers_generic_handler(
                 "envoy.service.secret.v3.SecretDiscoveryService",
-                {"StreamSecrets": whole, "DeltaSecrets": delta, "FetchSecrets": fetch},
+                {"StreamSecrets": whole, "DeltaSecrets": delta, "FetchSecrets": handler(self._fetch)},
             ),
             grpc.method_handlers_generic_handler(
                 "envoy.service.discovery.v3.AggregatedDiscoveryService",
@@ -157,25 +156,23 @@ class SecretDiscovery:
             lambda: not any(each.awaits_answer or self._lacking(each) for each in self.subscriptions), _ANSWER_PATIENCE
         )
 
-    def _streaming(self, dialect: Callable[[], Subscription[Any]]) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        async def stream(requests: AsyncIterator[bytes], context: Context) -> None:
+    def _streaming(self, dialect: Callable[[], Subscription[Any]]) -> Handler:
+        async def stream(first: bytes, context: Context) -> None:
             subscription = dialect()
             self.subscriptions.add(subscription)
             try:
-                await self._converse(subscription, requests, context)
+                await self._converse(subscription, first, context)
             except BadRequest as error:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             finally:
                 self.subscriptions.remove(subscription)
                 self._progress.announce()
 
-        return grpc.stream_stream_rpc_method_handler(stream)
+        return handler(stream)
 
-    async def _converse(
-        self, subscription: Subscription[Any], requests: AsyncIterator[bytes], context: Context
-    ) -> None:
+    async def _converse(self, subscription: Subscription[Any], first: bytes, context: Context) -> None:
         with self._catalog.changes.listen() as changed:
-            reading = asyncio.create_task(self._read(subscription, requests, changed))
+            reading = asyncio.create_task(self._read(subscription, first, context, changed))
             reading.add_done_callback(lambda _: changed.set())
             try:
                 while True:
@@ -190,22 +187,25 @@ class SecretDiscovery:
                 reading.cancel()
 
     async def _read(
-        self, subscription: Subscription[Any], requests: AsyncIterator[bytes], changed: asyncio.Event
+        self, subscription: Subscription[Any], data: object, context: Context, changed: asyncio.Event
     ) -> None:
-        async for data in requests:
-            request = _parse(subscription.request_type, data)
-            # Over ADS a client may also ask for listeners and clusters. Failing its stream would cost it its secrets.
-            if request.type_url not in ("", TYPE_URL):
-                log.warning("sds_not_served", cause=f"only secrets are served, not {request.type_url[:200]!r}")
-                continue
-            if request.HasField("error_detail"):
-                self.rejections += 1
-                log.warning("sds_rejected", secrets=list(subscription.held), cause=request.error_detail.message[:500])
-            before = set(subscription.held)
-            subscription.receive(request)
-            self._report_unknown(subscription.held.keys() - before)
+        while isinstance(data, bytes):
+            self._receive(subscription, _parse(subscription.request_type, data))
             changed.set()
-            self._progress.announce()
+            data = await context.read()
+
+    def _receive(self, subscription: Subscription[Any], request: Any) -> None:
+        # Over ADS a client may also ask for listeners and clusters. Failing its stream would cost it its secrets.
+        if request.type_url not in ("", TYPE_URL):
+            log.warning("sds_not_served", cause=f"only secrets are served, not {request.type_url[:200]!r}")
+            return
+        if request.HasField("error_detail"):
+            self.rejections += 1
+            log.warning("sds_rejected", secrets=list(subscription.held), cause=request.error_detail.message[:500])
+        before = set(subscription.held)
+        subscription.receive(request)
+        self._report_unknown(subscription.held.keys() - before)
+        self._progress.announce()
 
     def _report_unknown(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,8 +1,8 @@
 """The SPIFFE Workload API."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import json
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from typing import TypeAlias
 
 import grpc
 from cryptography import x509
@@ -20,19 +20,19 @@ from citadel._proto.workload_pb2 import (
     X509BundlesResponse,
     X509SVIDResponse,
 )
+from citadel.agent.calls import Context, Handler, handler
 from citadel.agent.catalog import PATIENCE, Catalog
 from citadel.agent.client import NoJwtSvid
 from citadel.agent.identity import Identity
 from citadel.agent.jwt_svids import JwtSvids
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, InvalidRequest
-from citadel.pki.bundles import Bundle, bundle_bytes
+from citadel.pki.bundles import jwk_of
 from citadel.pki.jwt_svid import InvalidJwt, check_audiences, validate
+from citadel.pki.keys import PublicKey
 
 _HEADER = "workload.spiffe.io"
 _NOT_READY = "the agent has no valid certificate: its log says why"
-_Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-_Handler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
 
 
 def workload_handler(catalog: Catalog, tokens: JwtSvids) -> grpc.GenericRpcHandler:
@@ -46,14 +46,14 @@ def workload_handler(catalog: Catalog, tokens: JwtSvids) -> grpc.GenericRpcHandl
     return grpc.method_handlers_generic_handler("SpiffeWorkloadAPI", methods)
 
 
-async def _check_header(context: _Context) -> None:
+async def _check_header(context: Context) -> None:
     # The standard asks for this header so that a program tricked into forwarding a request cannot fetch a key.
     if [value for key, value in context.invocation_metadata() or () if key == _HEADER] != ["true"]:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"send the header '{_HEADER}: true'")
 
 
-def _streaming(catalog: Catalog, build: Callable[[Catalog], bytes | None]) -> _Handler:
-    async def stream(request: bytes, context: _Context) -> None:
+def _streaming(catalog: Catalog, build: Callable[[Catalog], bytes | None]) -> Handler:
+    async def stream(request: bytes, context: Context) -> None:
         await _check_header(context)
         await catalog.changes.until(lambda: build(catalog), PATIENCE)
         if not build(catalog):
@@ -67,11 +67,11 @@ def _streaming(catalog: Catalog, build: Callable[[Catalog], bytes | None]) -> _H
                     sent = message
                 await changed.wait()
 
-    return grpc.unary_stream_rpc_method_handler(stream)
+    return handler(stream)
 
 
-def _unary(catalog: Catalog, answer: Callable[[Identity, bytes], Awaitable[bytes]]) -> _Handler:
-    async def call(request: bytes, context: _Context) -> bytes:
+def _unary(catalog: Catalog, answer: Callable[[Identity, bytes], Awaitable[bytes]]) -> Handler:
+    async def call(request: bytes, context: Context) -> bytes:
         await _check_header(context)
         await catalog.changes.until(catalog.valid_identity, PATIENCE)
         try:
@@ -84,11 +84,9 @@ def _unary(catalog: Catalog, answer: Callable[[Identity, bytes], Awaitable[bytes
             code, text = grpc.StatusCode.PERMISSION_DENIED, str(error)
         except CitadelError as error:
             code, text = grpc.StatusCode.UNAVAILABLE, str(error)
-        context.set_code(code)
-        context.set_details(text)
-        return b""
+        return await context.abort(code, text)
 
-    return grpc.unary_unary_rpc_method_handler(call)
+    return handler(call)
 
 
 def _svid(catalog: Catalog) -> bytes | None:
@@ -121,8 +119,13 @@ def _partners_roots(identity: Identity) -> dict[str, bytes]:
 def _jwt_bundles(catalog: Catalog) -> bytes | None:
     if not (identity := catalog.identity):
         return None
-    bundles = {f"spiffe://{name}": bundle_bytes(Bundle(jwt_keys=keys)) for name, keys in identity.jwt_keys.items()}
+    bundles = {f"spiffe://{name}": _key_set(keys) for name, keys in identity.jwt_keys.items()}
     return JWTBundlesResponse(bundles=bundles).SerializeToString(deterministic=True)
+
+
+def _key_set(keys: Mapping[str, PublicKey]) -> bytes:
+    """A plain JWK set. JWT libraries skip a key that has a SPIFFE bundle's `use`."""
+    return json.dumps({"keys": [{"kid": name, **jwk_of(key)} for name, key in keys.items()]}).encode()
 
 
 async def _jwt_svid(tokens: JwtSvids, identity: Identity, message: bytes) -> bytes:

@@ -106,3 +106,14 @@ async def test_a_crl_is_pushed_when_it_appears_kept_when_damaged_and_cleared_whe
     assert (await connect().fetch("ROOTCA"))["ROOTCA"].validation_context.crl.inline_bytes == crl
     write_file(path, b"")
     assert await pushed() is None
+
+
+async def test_the_systems_roots_are_served_with_no_flag_less_any_damaged_one(start, connect, tmp_path, monkeypatch):
+    first, second, bundle = Root().certificate, Root().certificate, tmp_path / "system.pem"
+    bundle.write_text(pem(first))
+    monkeypatch.setenv("SSL_CERT_FILE", str(bundle))
+    await start()
+    stream = await connect().subscribe("file-root:system")
+    assert roots_in((await stream.receive())["file-root:system"]) == {first}
+    write_file(bundle, f"-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n{pem(second)}".encode())
+    assert roots_in((await stream.receive())["file-root:system"]) == {second}

@@ -3,10 +3,14 @@ import socket
 import stat
 from pathlib import Path
 
+import grpc
 import pytest
 
+from citadel.agent import listener
 from citadel.errors import CitadelError
 from tests.agent.clients import until
+from tests.testbed.agent import SDS
+from tests.testbed.http2 import still_open
 
 
 @pytest.mark.parametrize(("changes", "mode"), [({}, 0o600), ({"socket_mode": 0o666}, 0o666)])
@@ -75,3 +79,43 @@ async def test_a_relative_path_with_unusual_characters_works(start, settings, mo
     monkeypatch.chdir(settings.socket.parents[1])
     await start(socket=Path("a b%20?#é/s"))
     assert Path("a b%20?#é/s").is_socket()
+
+
+async def test_the_socket_bounds_its_connections_and_serves_those_that_it_has(start, connect, settings, stack):
+    await start()
+    proxy = connect()
+    await proxy.fetch("default")
+    crowd = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(300)]
+    for each in crowd:
+        each.connect(str(settings.socket))
+    await until(lambda: still_open(crowd) < 256, timeout=5)
+    assert await proxy.fetch("default")
+
+
+async def test_a_connection_that_says_nothing_is_closed(start, settings, monkeypatch):
+    assert listener._OPTIONS["grpc.server_handshake_timeout_ms"] <= 30_000
+    monkeypatch.setitem(listener._OPTIONS, "grpc.server_handshake_timeout_ms", 200)
+    await start()
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.connect(str(settings.socket))
+        await until(lambda: not still_open([silent]))
+
+
+async def test_a_call_that_never_sends_its_request_is_ended(start, connect, monkeypatch):
+    monkeypatch.setattr("citadel.agent.calls.REQUEST_SECONDS", 0.1)
+    await start()
+    methods = [f"{SDS}/{name}" for name in ("FetchSecrets", "StreamSecrets", "DeltaSecrets")]
+    methods += [f"/SpiffeWorkloadAPI/{name}" for name in ("FetchX509SVID", "FetchJWTSVID")]
+    for method in methods:
+        call = connect().channel.stream_stream(method)(timeout=10)
+        assert (await call.code(), await call.details()) == (grpc.StatusCode.DEADLINE_EXCEEDED, "no request came")
+
+
+async def test_the_socket_bounds_its_calls(start, connect, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CALLS", 2)
+    await start()
+    streams = [await connect().subscribe("default") for _ in range(2)]
+    for stream in streams:
+        await stream.receive()
+    with pytest.raises(grpc.aio.AioRpcError, match="RESOURCE_EXHAUSTED"):
+        await connect().fetch("default")

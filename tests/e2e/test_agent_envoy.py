@@ -128,3 +128,15 @@ def test_the_example_works_beside_citadel_dev(tmp_path, running):
     first = envoy.wait_until(greeting, "a greeting")
     assert first.startswith("Hello, spiffe://cluster.local/ns/default/sa/dev (serial ")
     envoy.wait_until(lambda: greeting() not in (first, None), "a new serial")
+
+
+def test_envoy_takes_the_systems_roots_and_verifies_peers_by_them(tmp_path, running):
+    ca = running(Ca(tmp_path))
+    token, mesh_roots = ca.token("shop/web"), {"SSL_CERT_FILE": str(ca.state / "root-cert.pem")}
+    # The first agent serves this machine's own bundle, which does not hold the mesh's root.
+    for account, env in ("shop/plain", {"SSL_CERT_FILE": ""}), ("shop/told", mesh_roots):
+        agent = running(Agent.of(ca, account, token=token, env=env)).ready()
+        assert agent.secret("file-root:system").validation_context.trusted_ca.inline_bytes
+        mesh = running(MutualTls(tmp_path, agent.socket, agent.socket, names=("default", "file-root:system"))).ready()
+        assert (bool(mesh.connects()), mesh.counter("update_rejected")) == (env is mesh_roots, 0)
+        assert all(line.startswith("{") for line in agent.output().splitlines())

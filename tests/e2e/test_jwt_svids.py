@@ -8,10 +8,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import grpc
 import jwt
 import pytest
 from jwt.algorithms import RSAAlgorithm
 
+from citadel._proto.workload_pb2 import JWTBundlesResponse
 from citadel.durations import utc_now
 from citadel.trust.codec import decode
 from tests.testbed.agent import Agent
@@ -201,3 +203,15 @@ def test_a_jwt_key_in_an_hsm_signs_and_never_leaves_it(tmp_path, program, algori
         with hsm.unplugged():
             assert go.fetch("billing") == "Unavailable"
         wait_for(lambda: go.verdicts("billing", go.fetch("billing")) == [(WEB, WEB)], "the HSM to sign again")
+
+
+def test_a_plain_jwt_library_verifies_a_token_by_the_workload_apis_key_set(ca):
+    with Agent.of(ca, "shop/plain") as agent, grpc.insecure_channel(f"unix:{agent.ready().socket}") as channel:
+        fetch = channel.unary_stream("/SpiffeWorkloadAPI/FetchJWTBundles", None, JWTBundlesResponse.FromString)
+        bundles = next(fetch(b"", metadata=[("workload.spiffe.io", "true")], timeout=30)).bundles
+        own = request(ca.address, ca.state / "root-cert.pem", agent.token_file)
+    partners = jwt.encode({"aud": "vault"}, rsa_key(), "RS256", {"kid": "bank"})
+    for domain, token in ("cluster.local", own), ("bank.example", partners):
+        keys, client = json.loads(bundles[f"spiffe://{domain}"]), jwt.PyJWKClient("https://unused.invalid")
+        client.get_jwk_set = lambda refresh=False, keys=keys: jwt.PyJWKSet.from_dict(keys)
+        assert jwt.decode(token, client.get_signing_key_from_jwt(token), audience="vault")
