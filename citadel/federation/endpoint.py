@@ -5,9 +5,9 @@ import json
 import logging
 import socket
 import ssl
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import structlog
@@ -15,13 +15,15 @@ from aiohttp import web
 
 from citadel.addresses import Address
 from citadel.ca.reconciler import Reconciler
+from citadel.crowd import crowded_out
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Refusal
 from citadel.federation.documents import documents
 from citadel.tasks import background
 from citadel.trust.state import State
 
-MAX_CONNECTIONS, MAX_FROM_ONE_ADDRESS = 256, 64
+MAX_CONNECTIONS = 128
+_SIZES: dict[str, Any] = {"max_headers": 48, "max_line_size": 4096, "max_field_size": 4096, "read_bufsize": 4096}
 CONNECTION_SECONDS = 10
 log = structlog.get_logger()
 # Strangers must not be able to fill the log, which is also the audit log, with their malformed requests.
@@ -61,7 +63,9 @@ class _Connection(web.Server):
     """The HTTP side of one connection, which says when that has closed."""
 
     def __init__(self, pages: _Pages) -> None:
-        super().__init__(pages.serve, access_log=None, logger=_SILENT, lingering_time=0)
+        super().__init__(
+            pages.serve, access_log=None, logger=_SILENT, lingering_time=0, auto_decompress=False, **_SIZES
+        )
         self.closed = asyncio.Event()
 
     def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
@@ -90,16 +94,11 @@ async def serving_bundle(
 
 async def _accept(listener: socket.socket, pages: _Pages, tls: Callable[[], ssl.SSLContext | None]) -> None:
     """Counts each connection before its TLS handshake, which is the costly part."""
-    open_from: Counter[str] = Counter()
+    serving: dict[asyncio.Task[None], str] = {}
 
-    async def serve(connection: socket.socket, peer: str, context: ssl.SSLContext) -> None:
-        try:
-            with suppress(OSError):
-                await _converse(connection, context, _Connection(pages))
-        finally:
-            open_from[peer] -= 1
-            if not open_from[peer]:
-                del open_from[peer]
+    def end(connection: socket.socket, task: asyncio.Task[None]) -> None:
+        serving.pop(task, None)
+        connection.close()  # A task that is cancelled before it starts has no transport to do that.
 
     async with asyncio.TaskGroup() as group:
         while True:
@@ -108,10 +107,12 @@ async def _accept(listener: socket.socket, pages: _Pages, tls: Callable[[], ssl.
             except OSError:  # The process has run out of files, or the caller has gone already.
                 await asyncio.sleep(0.1)
                 continue
-            has_room = open_from.total() < MAX_CONNECTIONS and open_from[peer] < MAX_FROM_ONE_ADDRESS
-            if has_room and (context := tls()):
-                open_from[peer] += 1
-                group.create_task(serve(connection, peer, context))
+            if context := tls():
+                serving[task := group.create_task(_converse(connection, context, _Connection(pages)))] = peer
+                task.add_done_callback(partial(end, connection))
+                for dropped in crowded_out(((each, peer, 1) for each, peer in serving.items()), MAX_CONNECTIONS):
+                    del serving[dropped]
+                    dropped.cancel()
             else:
                 connection.close()
             # With connections waiting, accepting one would never give way to the signing calls.
@@ -119,9 +120,10 @@ async def _accept(listener: socket.socket, pages: _Pages, tls: Callable[[], ssl.
 
 
 async def _converse(connection: socket.socket, context: ssl.SSLContext, http: _Connection) -> None:
-    async with asyncio.timeout(CONNECTION_SECONDS):
-        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(http, connection, ssl=context)
-        try:
-            await http.closed.wait()
-        finally:
-            transport.abort()
+    with suppress(OSError):
+        async with asyncio.timeout(CONNECTION_SECONDS):
+            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(http, connection, ssl=context)
+            try:
+                await http.closed.wait()
+            finally:
+                transport.abort()
