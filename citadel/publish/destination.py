@@ -38,7 +38,7 @@ class Destination:
         self._scope = scope
         settings = scope.settings
         families = [scope.roots, *([crl_config_maps(settings.crl_config_map)] if settings.crl_config_map else [])]
-        self._writers = {family: Writer(api, results, remote=remote) for family in families}
+        self._writers = {family: Writer(api, results, scope.istio_namespace, remote=remote) for family in families}
         self._objects = {
             family: Informer(api, family.collection(), family.read, selectors=family.selectors, on_change=on_change)
             for family in families

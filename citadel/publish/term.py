@@ -64,7 +64,7 @@ class Term:
         self._local = Destination(api, scope, results, self._on_change)
         source = Source(scope, clusters.local_names, results, self._current, self._still_wanted)
         self._remotes = Remotes(clusters, source)
-        self._secret_writer = Writer(api, results)
+        self._secret_writer = Writer(api, results, scope.istio_namespace)
         self._services: Informer[str] = Informer(
             api,
             f"/api/v1/namespaces/{scope.istio_namespace}/services",

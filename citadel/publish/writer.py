@@ -82,8 +82,8 @@ class Writer:
     object that is right already, as several primaries may own that cluster.
     """
 
-    def __init__(self, api: Api, results: Counter[str], *, remote: bool = False) -> None:
-        self._api, self._results, self._remote = api, results, remote
+    def __init__(self, api: Api, results: Counter[str], istio_namespace: str, *, remote: bool = False) -> None:
+        self._api, self._results, self._istio_namespace, self._remote = api, results, istio_namespace, remote
         self._digest = ""
         self._failures: dict[str, _Failure] = {}
         self._overwrites: dict[str, _Overwrites] = {}
@@ -106,7 +106,9 @@ class Writer:
             # An object that has changed since may have been mended, and does not wait its turn.
             if failure and failure.seen == seen:
                 failures[namespace] = failure
-                refused = desired.family.kind == "ConfigMap" and seen is None and failure.status in _REFUSED
+                # A refusal in istiod's own namespace means that publishing does not work in this cluster at all.
+                optional = desired.family.kind == "ConfigMap" and namespace != self._istio_namespace
+                refused = optional and seen is None and failure.status in _REFUSED
                 (found.refusals if refused else found.failures).append(failure.text)
                 if now < failure.retry_at:
                     continue
