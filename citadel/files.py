@@ -3,6 +3,8 @@
 import codecs
 import os
 import re
+import stat
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +60,18 @@ def make_folder(path: Path) -> None:
         raise CitadelError(f"cannot create the folder {path}: {error.strerror}; choose another path") from error
 
 
-def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
+def make_output_private() -> None:
+    """Call this before printing a secret. A shell makes the file in `> FILE` readable by all."""
+    try:
+        mode = os.fstat(sys.stdout.fileno()).st_mode
+        if stat.S_ISREG(mode) and mode & 0o077:
+            os.fchmod(sys.stdout.fileno(), mode & 0o700)
+    except OSError as error:
+        cause = f"others can open the file on standard output, and it cannot be made private ({error.strerror})"
+        raise CitadelError(f"{cause}: send the output to a file of your own") from None
+
+
+def write_file(path: Path, data: bytes, mode: int = 0o600, *, for_folder_owner: bool = False) -> None:
     """Replaces a file atomically. The new content is on disk when this returns."""
     try:
         # Not a Path: pathlib interns every name that it sees, so random ones would make a long-lived process grow.
@@ -68,7 +81,8 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
                 file.write(data)
                 file.flush()
                 os.fchmod(descriptor, mode)
-                give_to_folder_owner(descriptor, path.parent)
+                if for_folder_owner:
+                    give_to_folder_owner(descriptor, path.parent)
                 os.fsync(descriptor)
             os.replace(draft, path)  # noqa: PTH105
         finally:

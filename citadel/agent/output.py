@@ -14,13 +14,15 @@ import random
 import shutil
 import signal
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import structlog
 
+from citadel.agent.access import make_open_folder, open_folder, set_access
 from citadel.agent.identity import Identity
 from citadel.agent.schedule import backoff
 from citadel.agent.update import MAX_UPDATE_BYTES, TrustUpdate
@@ -38,18 +40,25 @@ KEY, CHAIN, ROOTS = "key.pem", "cert-chain.pem", "root-cert.pem"
 CHAIN_CRLS, LEAF_CRLS = "ca-crl.pem", "leaf-crl.pem"
 # It has no link. With it, an agent that restarts while the CA is away goes on refusing what is revoked.
 _UPDATE = "trust-update.pb"
+JOIN_KEY_PREFIX = "..join-key-"
 _CURRENT = "..data"
 _SET_PREFIX = "..set-"
 _DRAFT_SET = f"{_SET_PREFIX}draft"
 
 
 def write_identity(folder: Path, identity: Identity, key_mode: int = 0o600) -> None:
+    with writing_to(folder):
+        _swap_in(folder, identity, key_mode)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        make_open_folder(folder)
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)  # `citadel request` may write to a running agent's folder
-            _swap_in(folder, identity, key_mode)
+            yield
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -112,22 +121,25 @@ def _swap_in(folder: Path, identity: Identity, key_mode: int) -> None:
             shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
     draft = folder / _DRAFT_SET
     draft.mkdir(0o700)
-    draft.chmod(0o755)
-    give_to_folder_owner(draft, folder)
-    write_file(draft / KEY, key_pem(identity.key), key_mode)
-    write_file(draft / CHAIN, certificates_pem(identity.chain), 0o644)
-    write_file(draft / ROOTS, certificates_pem(identity.roots), 0o644)
     crl_files = _crl_files(folder, identity)
-    for name, crls in crl_files.items():
-        write_file(draft / name, crls, 0o644)
+    public = {CHAIN: certificates_pem(identity.chain), ROOTS: certificates_pem(identity.roots), **crl_files}
     if identity.update:
-        write_file(draft / _UPDATE, identity.update.message, 0o644)
+        public[_UPDATE] = identity.update.message
+    write_file(draft / KEY, key_pem(identity.key))
+    set_access(draft / KEY, key_mode, folder)
+    for name, data in public.items():
+        write_file(draft / name, data, 0o644)
+    for name in (KEY, *public, "."):
+        give_to_folder_owner(draft / name, folder)
+    open_folder(draft)  # Only now: a change of mode can clear the setgid bit, by which the files got their group.
     fresh = _shelve(draft)
     if (current := folder / _CURRENT).is_dir() and not current.is_symlink():
         _shelve(current)  # the folder is a copy that followed links
     _point(current, fresh)
     for name in (*crl_files, ROOTS, KEY, CHAIN):
         _point(folder / name, f"{_CURRENT}/{name}")
+    for join_key in folder.glob(f"{JOIN_KEY_PREFIX}*"):
+        join_key.unlink()
 
 
 def _shelve(files: Path) -> str:

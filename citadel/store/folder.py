@@ -15,7 +15,7 @@ from citadel.pki.certificates import certificates_pem
 from citadel.pki.material import FILE_NAMES
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.tasks import off_loop
-from citadel.trust.codec import MAX_BYTES, decode, encode
+from citadel.trust.codec import MAX_BYTES, decode, encode_for_storage
 from citadel.trust.state import Document, State
 
 STATE_FILE = "state.json"
@@ -39,7 +39,7 @@ class FolderStore:
 
     async def write(self, state: Document, version: str | None) -> Stored[Document]:
         roots = certificates_pem(state.newest.config.bundle) if isinstance(state, State) else None
-        return Stored(state, await asyncio.to_thread(self._write, encode(state), roots, version))
+        return Stored(state, await asyncio.to_thread(self._write, encode_for_storage(state), roots, version))
 
     async def published_roots(self) -> dict[str, bytes]:
         """Returns the root file that clients are given, which shows that there is a mesh even if the state is gone."""
@@ -58,9 +58,9 @@ class FolderStore:
                 raise Conflict(f"{self._file} was changed by another writer")
             for draft in self.folder.glob(f".{STATE_FILE}.*"):
                 draft.unlink(missing_ok=True)  # left by a crash, with keys in it
-            write_file(self._file, data)
+            write_file(self._file, data, for_folder_owner=True)
             if roots and (not exists(roots_file) or read_file(roots_file) != roots):
-                write_file(roots_file, roots, mode=0o644)
+                write_file(roots_file, roots, mode=0o644, for_folder_owner=True)
         return _version(data)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Finds out who runs a command, and stores that in the same write as the change."""
 
-import getpass
 import os
+import pwd
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +54,11 @@ async def find_author(location: Location, api: "Api | None", in_pod: bool, reaso
 
 
 def _login() -> str:
+    """Anyone can set a variable. So sudo's is believed only from root, who could forge the entry anyway."""
+    uid = os.getuid()
+    if uid == 0 and (caller := os.environ.get("SUDO_USER")):
+        return caller
     try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # Containers often run as a user without a name.
-        return f"uid {os.getuid()}"
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:  # Containers often run as a user without a name.
+        return f"uid {uid}"

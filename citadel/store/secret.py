@@ -8,7 +8,7 @@ from citadel.kube.client import TIMEOUT, Api, ApiError, Json, Reply
 from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.store.folder import ROOTS_FILE, STATE_FILE
-from citadel.trust.codec import DamagedState, decode, encode
+from citadel.trust.codec import DamagedState, decode, encode_for_storage
 from citadel.trust.state import Document
 
 _ISTIO_ROOT_TYPE = "istio.io/ca-root"
@@ -44,7 +44,7 @@ class SecretStore(_Secret):
         return Reading.of(decode(document, str(self)), reply.body["metadata"]["resourceVersion"], reply.date)
 
     async def write(self, state: Document, version: str | None) -> Stored[Document]:
-        files = {STATE_FILE: encode(state)}
+        files = {STATE_FILE: encode_for_storage(state)}
         try:
             if version is None:
                 reply = await self._create(files)

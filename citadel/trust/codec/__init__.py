@@ -107,6 +107,16 @@ def encode(state: State | Unstarted) -> bytes:
     return json.dumps(document, indent=1, default=datetime.isoformat).encode() + b"\n"
 
 
+def encode_for_storage(state: State | Unstarted) -> bytes:
+    """Reads the bytes back first, since a stored state that cannot be read stops every replica and every command."""
+    data = encode(state)
+    try:
+        decode(data[:MAX_BYTES], "the result", "report this")
+    except DamagedState as error:
+        raise CitadelError(f"nothing was stored, as it could not have been read back: {error}") from None
+    return data
+
+
 def _encode_state(state: State) -> dict[str, object]:
     policy = state.policy
     return {
