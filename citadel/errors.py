@@ -5,6 +5,11 @@ class CitadelError(Exception):
     """Something an operator can mend. The message names the cause and the fix, and holds no secret."""
 
 
+def unexpected(error: Exception) -> str:
+    """Describes an error that nobody foresaw. Its own text may hold anything, a key included, so it is left out."""
+    return f"unexpected {type(error).__name__}"
+
+
 class Refusal(CitadelError):
     """Why one request gets no certificate. `reason` is a stable code for metrics and audit lines."""
 

@@ -25,7 +25,7 @@ from citadel.auth.workloads import (
     read_pod,
 )
 from citadel.durations import format_duration
-from citadel.errors import CitadelError, Unauthenticated, Unavailable
+from citadel.errors import CitadelError, Unauthenticated, Unavailable, unexpected
 from citadel.kube.client import Api, ApiError, Json, connect_to
 from citadel.kube.credentials import read_kubeconfig
 from citadel.kube.decoding import MALFORMED
@@ -349,7 +349,7 @@ class ClusterRegistry:
                 take_over(cluster, None)
                 log.info("remote cluster added", cluster=name, server=api.host)
         except Exception as error:  # Nothing that one remote cluster sends may stop the CA.
-            problem = str(error) if isinstance(error, CitadelError) else f"its caches failed with {error!r:.300}"
+            problem = str(error) if isinstance(error, CitadelError) else f"its caches failed: {unexpected(error)}"
             log.error("remote cluster refused", cluster=name, error=problem)
             take_over(None, problem)
 

@@ -24,7 +24,7 @@ from citadel.ca.signer import (
     sign_crl,
 )
 from citadel.durations import format_duration, utc_now
-from citadel.errors import CitadelError, Refusal, Unavailable
+from citadel.errors import CitadelError, Refusal, Unavailable, unexpected
 from citadel.store.base import Conflict, Reading, Store, Stored, update
 from citadel.store.inputs import Inputs
 from citadel.store.origin import Origin
@@ -172,9 +172,10 @@ class Reconciler:
             return str(refusal)
         return str(snapshot.issuer) if isinstance(snapshot.issuer, Refusal) else None
 
-    async def update(self, change: Callable[[State], State]) -> None:
-        await update(self._store, change)
+    async def update(self, change: Callable[[State], State]) -> State:
+        state = await update(self._store, change)
         self._wake.set()
+        return state
 
     async def run(self) -> None:
         while True:
@@ -193,6 +194,9 @@ class Reconciler:
                 with suppress(Conflict):
                     await self._pass(room)
                     break
+            else:
+                self._room_needed = max(self._room_needed, room)
+                raise CitadelError(f"{self._store} keeps changing under other writers; this replica tries again")
             self.problem = _reported(self.problem, "", "the trust state is in step again")
         except CitadelError as error:
             self.problem = _reported(self.problem, str(error), "cannot keep the trust state in step")
@@ -324,7 +328,7 @@ class Reconciler:
             except (CitadelError, TimeoutError) as error:
                 problem = str(error) or "a signing key did not answer in time"
             except Exception as error:
-                problem = f"unexpected {error!r}"
+                problem = unexpected(error)
         # Replicas that fail in different words must not take turns at writing them.
         if not problem or not state.planning_problem or _wording(problem) != _wording(self._planning_problem):
             state = replace(state, planning_problem=problem)

@@ -7,6 +7,7 @@ import pytest
 
 from citadel.errors import CitadelError, Unavailable
 from citadel.server.tls import OwnCertificate
+from citadel.store.base import Conflict
 from citadel.trust.holds import with_policy
 from citadel.trust.recovery import restored_state
 from citadel.trust.status import warnings
@@ -267,3 +268,27 @@ def test_a_failing_key_stops_the_plan_but_not_the_horizon(world, monkeypatch):
     monkeypatch.setattr("citadel.ca.signer._open", broken)
     world.wait(HOUR)
     assert (len(world.state.epochs), world.issue().end) == (1, world.now + DAY)
+
+
+def test_of_an_unforeseen_error_only_the_type_is_stored_or_logged(world, monkeypatch, capfd):
+    def leak(state, now):
+        raise ValueError(state.signing_key)
+
+    world.start()
+    monkeypatch.setattr("citadel.ca.reconciler.with_answer_taken", leak)
+    world.sync()
+    assert world.state.planning_problem == "unexpected ValueError"
+    assert "PRIVATE KEY" not in "".join(capfd.readouterr())
+
+
+def test_writes_that_keep_conflicting_are_reported_and_tried_again(world, monkeypatch):
+    async def overtaken(state, version):
+        raise Conflict("conflict")
+
+    replica = world.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(world.links[0], "write", overtaken)
+        world.wait(HOUR)
+    assert "keeps changing under other writers" in replica.problem
+    world.sync()
+    assert (replica.problem, world.state.newest.horizon > world.now + DAY) == ("", True)
