@@ -2,15 +2,14 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
 
 import structlog
 
 from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, unexpected
 from citadel.pki.bundles import Bundle
-from citadel.trust.partners import is_due, with_poll
+from citadel.trust.partners import find_partner, is_due, with_poll
 from citadel.trust.state import Partner
 
 log = structlog.get_logger()
@@ -32,26 +31,25 @@ async def follow_partners(reconciler: Reconciler) -> None:
 
 
 async def _poll(reconciler: Reconciler, partner: Partner) -> None:
-    from citadel.federation.fetch import fetch_bundle  # A mesh with no partner does without the HTTP client.
-
-    result = await _attempt(fetch_bundle, partner)
-    if isinstance(result, CitadelError) and str(result) != partner.problem:
-        log.warning(
-            "a partner's poll failed; its last bundle stays", partner=partner.domain, problem=str(result)[:1000]
-        )
+    result = await _attempt(partner)
     try:
-        await reconciler.update(lambda state: with_poll(state, partner, result, utc_now()))
+        state = await reconciler.update(lambda state: with_poll(state, partner, result, utc_now()))
     except CitadelError as error:
         log.error("cannot store a partner's bundle", partner=partner.domain, problem=str(error))
         await asyncio.sleep(_PAUSE_AFTER_NO_WRITE_SECONDS)
+        return
+    if (polled := find_partner(state, partner.domain)) and polled.problem not in ("", partner.problem):
+        log.warning("a partner's poll failed; its last bundle stays", partner=partner.domain, problem=polled.problem)
 
 
-async def _attempt(fetch: Callable[[Partner], Awaitable[Bundle]], partner: Partner) -> Bundle | CitadelError:
+async def _attempt(partner: Partner) -> Bundle | CitadelError:
     """Nothing that a partner sends may end the CA."""
+    from citadel.federation.fetch import fetch_bundle  # A mesh with no partner does without the HTTP client.
+
     try:
-        return await fetch(partner)
+        return await fetch_bundle(partner)
     except CitadelError as error:
         return error
     except Exception as error:
         log.error("unexpected failure", partner=partner.domain, exc_info=error)
-        return CitadelError(f"unexpected {type(error).__name__}: report the logged traceback")
+        return CitadelError(f"{unexpected(error)}: report the logged traceback")

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from cryptography import x509
@@ -24,11 +25,23 @@ _KEY_TYPES: dict[str, Any] = {"RSA": RSAAlgorithm, "EC": ECAlgorithm}
 _ROOT_KEY_TYPES = (*_KEY_TYPES, "OKP")
 _PUBLIC_PARAMETERS = ("kty", "n", "e", "crv", "x", "y")
 _LONGEST_HINT = timedelta(days=365)
-MAX_KEYS = 64
+MAX_LISTED_KEYS = 512
 
 
 class BadBundle(CitadelError):
     """A document is not a SPIFFE bundle."""
+
+
+@dataclass(frozen=True)
+class SkippedKey:
+    """A key of a use or a type that is not known. Case counts in both."""
+
+    number: int
+    use: str
+    kty: str
+
+    def __str__(self) -> str:
+        return f"key {self.number} (use {self.use!r}, kty {self.kty!r})"
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class Bundle:
     """By key ID."""
     sequence: int | None = None
     refresh_hint: timedelta | None = None
+    skipped: tuple[SkippedKey, ...] = field(default=(), compare=False)
+    """Of the document that it was read from. They are not stored."""
 
 
 def bundle_json(bundle: Bundle) -> dict[str, Any]:
@@ -69,19 +84,34 @@ def _jwk_in(root: x509.Certificate) -> dict[str, Any] | None:
     return jwk_of(key) if isinstance(key, rsa.RSAPublicKey) else None
 
 
-def parse_bundle(name: str, text: str | bytes) -> Bundle:
+def parse_bundle(name: str, text: str | bytes, domain: str | None = None) -> Bundle:
+    """With `domain`, the text may also be a bundle map, of which only that domain's entry is read."""
     try:
-        return bundle_of(name, json.loads(text))
+        document = json.loads(text, object_pairs_hook=partial(_unambiguous, name))
     except (ValueError, RecursionError):
         raise BadBundle(f"{name} is not JSON, so it is no SPIFFE bundle") from None
+    if domain and isinstance(document, dict) and isinstance(domains := document.get("trust_domains"), dict):
+        if domain not in domains:
+            raise BadBundle(f"{name} is a bundle map with no entry for {domain}: it has {list(domains)!r:.200}")
+        return bundle_of(f"the entry for {domain} in {name}", domains[domain])
+    return bundle_of(name, document)
+
+
+def _unambiguous(name: str, members: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for member, value in members:
+        if found.setdefault(member, value) != value:
+            raise BadBundle(f"{name} has {member!r:.100} twice, with different values: keep one")
+    return found
 
 
 def bundle_of(name: str, document: Any) -> Bundle:
     """Skips a key of an unknown use or type, as the standard asks. Any other fault refuses the whole bundle."""
     if not isinstance(document, dict) or not isinstance(keys := document.get("keys"), list):
         raise BadBundle(f'{name} has no list of "keys", so it is no SPIFFE bundle')
-    if len(keys) > MAX_KEYS:
-        raise BadBundle(f"{name} has over {MAX_KEYS} keys, which is the limit")
+    if len(keys) > MAX_LISTED_KEYS:
+        raise BadBundle(f"{name} lists over {MAX_LISTED_KEYS} keys, which is the limit")
+    skipped: list[SkippedKey] = []
     roots: list[x509.Certificate] = []
     jwt_keys: dict[str, PublicKey] = {}
     for number, jwk in enumerate(keys, 1):
@@ -92,12 +122,14 @@ def bundle_of(name: str, document: Any) -> Bundle:
                 key, key_id = _public_key(jwk), jwk["kid"]
                 if not (isinstance(key_id, str) and key_id) or jwt_keys.setdefault(key_id, key) != key:
                     raise BadBundle('its "kid" is empty, or names another key too')
+            else:
+                skipped.append(SkippedKey(number, f"{jwk.get('use')!s:.20}", f"{jwk.get('kty')!s:.20}"))
         except (CitadelError, PyJWTError, AttributeError, IndexError, KeyError, *UNREADABLE) as error:
             cause = str(error) if isinstance(error, CitadelError) else "it is incomplete or malformed"
             raise BadBundle(f"key {number} of {name} cannot be used: {cause}") from None
     sequence, hint = _numbers(name, document, ("spiffe_sequence", "spiffe_refresh_hint"))
     refresh_hint = timedelta(seconds=min(hint, _LONGEST_HINT.total_seconds())) if hint else None
-    return Bundle(tuple(dict.fromkeys(roots)), jwt_keys, sequence, refresh_hint)
+    return Bundle(tuple(dict.fromkeys(roots)), jwt_keys, sequence, refresh_hint, tuple(skipped))
 
 
 def _numbers(name: str, document: dict[str, Any], fields: Iterable[str]) -> Iterable[int | None]:

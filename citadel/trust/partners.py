@@ -9,12 +9,13 @@ from citadel.pki.bundles import BadBundle, Bundle, bundle_bytes
 from citadel.pki.certificates import earliest_expiry, name_of
 from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
-from citadel.pki.spiffe import trust_domain_of
+from citadel.pki.spiffe import SpiffeId, trust_domain_of
 from citadel.pki.verdict import root_faults
 from citadel.trust.codec import check_room
 from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, Policy, State
 
 MAX_PARTNERS = 16
+MAX_KEYS = 64
 _MAX_BUNDLE_BYTES = 32 * 1024
 # Envoy lists every root's name when it asks for a client's certificate, and TLS allows 64 KiB for all partners and us.
 _MAX_NAME_BYTES = 3 * 1024
@@ -30,27 +31,44 @@ def profile_of(partner: Partner) -> str:
     return "https_spiffe" if partner.endpoint_id else "https_web" if partner.url else "static"
 
 
+def check_own_identity(state: State, identity: str) -> None:
+    """Denials and revocations ignore the trust domain, so a stranger's ID would hit its namesake in this mesh."""
+    named = SpiffeId.parse(identity)
+    domain, ours = named.trust_domain, replace(named, trust_domain=state.policy.trust_domain)
+    if domain in state.policy.domains:
+        return
+    if find_partner(state, domain):
+        raise CitadelError(
+            f"{domain} is a partner, whose certificates Citadel cannot revoke or refuse: deny the principal in your "
+            f"proxies, or run `citadel federate remove {domain}`. This mesh's own identity is {ours}"
+        )
+    raise CitadelError(f"{domain} is not this mesh's trust domain or an alias of it: check --state, or name {ours}")
+
+
 def trusted_bundles(state: State) -> dict[str, Bundle]:
     """Returns the partners' bundles by domain. One whose domain has since become a name of ours counts for nothing."""
-    ours = _own_domains(state.policy)
+    ours = state.policy.domains
     return {each.domain: each.bundle for each in state.partners if each.bundle and each.domain not in ours}
 
 
 def with_partner(state: State, partner: Partner, now: datetime) -> State:
     """Adds a partner, or changes how it is followed. It keeps the last good bundle unless another is given."""
     domain, before = partner.domain, find_partner(state, partner.domain)
-    if domain in _own_domains(state.policy):
+    if domain in state.policy.domains:
         raise CitadelError(f"{domain} is this mesh's own trust domain: trust more roots for it with --extra-roots")
     if not before and len(state.partners) >= MAX_PARTNERS:
         raise CitadelError(f"at most {MAX_PARTNERS} partners can be added: remove one first")
     if partner.bundle:
-        check_bundle(partner.bundle)
-    elif before:
-        partner = replace(partner, bundle=before.bundle)
+        partner = replace(partner, bundle=usable_bundle(partner.bundle, now))
+    elif before and before.bundle:  # The sequence starts again, as for a partner that has rebuilt its endpoint.
+        partner = replace(partner, bundle=replace(before.bundle, sequence=None))
     if partner.endpoint_id and trust_domain_of(partner.endpoint_id) != domain:
         raise CitadelError(f"--endpoint-id is not a SPIFFE ID in {domain}: write it like spiffe://{domain}/PATH")
     if partner.endpoint_id and not (partner.bundle and partner.bundle.roots):
-        raise CitadelError("the endpoint cannot be verified without the partner's roots: give them with --bundle")
+        raise CitadelError(
+            "the endpoint cannot be verified without the partner's roots: give them with --bundle; or, if it shows a "
+            "web certificate, leave --endpoint-id out"
+        )
     others = tuple(other for other in state.partners if other.domain != domain)
     text = f"The partner {domain} is {'changed' if before else 'added'}"
     return check_room(replace(state, partners=(*others, partner)).noting(now, text))
@@ -63,8 +81,29 @@ def without_partner(state: State, domain: str, now: datetime) -> State:
     return replace(state, partners=others).noting(now, f"The partner {domain} is removed")
 
 
-def check_bundle(bundle: Bundle) -> None:
+def usable_bundle(bundle: Bundle, now: datetime) -> Bundle:
+    """Returns what is stored of a partner's bundle. SPIRE lists its roots for a day or more after they expire."""
+    lost_roots = not bundle.roots and any(key.use.lower() == "x509-svid" for key in bundle.skipped)
+    if lost_roots or (bundle.skipped and not (bundle.roots or bundle.jwt_keys)):
+        raise BadBundle(
+            f"the bundle is left with no {'root' if lost_roots else 'key'}, as {about_skipped(bundle)}: ask for the "
+            'SPIFFE bundle, where "use" is x509-svid or jwt-svid, and "kty" is EC or RSA'
+        )
+    # If all have expired, one stays, so that the status can say what is wrong.
+    roots = tuple(root for root in bundle.roots if now < root.not_valid_after_utc) or bundle.roots[-1:]
+    _check_bundle(bundle := replace(bundle, roots=roots))
+    return bundle
+
+
+def about_skipped(bundle: Bundle) -> str:
+    more = f" and {len(bundle.skipped) - 3} more" if len(bundle.skipped) > 3 else ""
+    return f"keys of an unknown use or type are skipped: {', '.join(map(str, bundle.skipped[:3]))}{more}"
+
+
+def _check_bundle(bundle: Bundle) -> None:
     """Agents send all domains' roots in one message, so a root that a verifier refuses would cost it ours too."""
+    if len(bundle.roots) + len(bundle.jwt_keys) > MAX_KEYS:
+        raise BadBundle(f"the bundle has over {MAX_KEYS} keys, which is the limit")
     if len(bundle_bytes(bundle)) > _MAX_BUNDLE_BYTES:
         raise BadBundle(f"the bundle is over the limit of {_MAX_BUNDLE_BYTES // 1024} KiB")
     for root in bundle.roots:
@@ -101,20 +140,34 @@ def with_poll(state: State, before: Partner, result: Bundle | CitadelError, now:
     try:
         if isinstance(result, CitadelError):
             raise result
-        check_bundle(result)
+        result = usable_bundle(_in_sequence(before, result), now)
         changed = _replacing(state, replace(before, bundle=result, polled=now, refreshed=now, problem=""))
         if not before.bundle or (before.bundle.roots, before.bundle.jwt_keys) != (result.roots, result.jwt_keys):
             counts = f"roots: {len(result.roots)}, JWT keys: {len(result.jwt_keys)}"
+            counts += f"; {about_skipped(result)}" if result.skipped else ""
             changed = changed.noting(now, f"The partner {before.domain} has a new bundle ({counts})")
         return check_room(changed)
     except CitadelError as error:
         return _replacing(state, replace(before, polled=now, problem=str(error)[:_MAX_PROBLEM]))
 
 
+def _in_sequence(partner: Partner, bundle: Bundle) -> Bundle:
+    """Refuses an earlier bundle, as from a stale cache: it would bring back keys that the partner has dropped."""
+    reached = partner.bundle.sequence if partner.bundle else None
+    if bundle.sequence is None:
+        return replace(bundle, sequence=reached)
+    if reached is not None and bundle.sequence < reached:
+        raise BadBundle(
+            f"its sequence number went back from {reached} to {bundle.sequence}, so that bundle is ignored: if the "
+            f"partner has really started again, repeat `citadel federate add {partner.domain}`"
+        )
+    return bundle
+
+
 def partner_problems(state: State, now: datetime) -> list[str]:
     problems = []
     for partner in state.partners:
-        if partner.domain in _own_domains(state.policy):
+        if partner.domain in state.policy.domains:
             problems.append(f"the partner {partner.domain} is also a name of this mesh, and is ignored: remove it")
         if partner.problem:
             since = f"since {format_time(partner.refreshed)}" if partner.refreshed else "yet"
@@ -134,7 +187,3 @@ def partner_problems(state: State, now: datetime) -> list[str]:
 
 def _replacing(state: State, changed: Partner) -> State:
     return replace(state, partners=tuple(changed if each.domain == changed.domain else each for each in state.partners))
-
-
-def _own_domains(policy: Policy) -> tuple[str, ...]:
-    return (policy.trust_domain, *policy.aliases)

@@ -65,6 +65,10 @@ class Policy:
     """Those of --dns-name and --common-name, so that no VM is given a name that a workload could get."""
 
     @property
+    def domains(self) -> tuple[str, ...]:
+        return (self.trust_domain, *self.aliases)
+
+    @property
     def partner_wait(self) -> timedelta:
         """How long others may take to fetch a change of the bundle."""
         return _POLLS_AWAITED * (self.refresh_hint or timedelta(0))
@@ -409,7 +413,7 @@ class State:
     actions: tuple[Action, ...] = ()
     """The latest ones, oldest first."""
     ended_tokens: Mapping[str, str] = field(default_factory=dict)
-    """For each join token that has ended early, by its ID: the request that spent it, or nothing if it is withdrawn."""
+    """For each join token that has ended early, by its ID: how it was spent, or nothing if it is withdrawn."""
     restored: int = 0
     """The generation at which the state last came back from a backup, which knows nothing of later spends."""
 

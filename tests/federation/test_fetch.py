@@ -153,3 +153,24 @@ def test_a_reply_that_drips_is_given_up_at_the_deadline(serve, monkeypatch):
     drip = iter(lambda: threading.Event().wait(0.05) or b" ", None)
     with pytest.raises(CitadelError, match=r"no answer in 0\.5 s"):
         poll(by_spiffe(serve({"/": (200, {}, drip)}).url))
+
+
+@pytest.mark.parametrize(
+    ("profile", "certificate", "advice"),
+    [
+        (by_spiffe, {"issuer": STRANGER, "names": ["127.0.0.1"]}, "shows a web certificate.*without --endpoint-id"),
+        (by_spiffe, {"names": ["127.0.0.1"]}, "shows a web certificate.*--web-roots"),
+        (by_spiffe, {"issuer": STRANGER}, r"\): check --endpoint-id"),
+        (by_web, {"issuer": STRANGER, "names": [ENDPOINT]}, f"shows an SVID .* {ENDPOINT}.*--endpoint-id"),
+    ],
+)
+def test_an_endpoint_of_the_other_profile_is_named_as_such(serve, profile, certificate, advice):
+    server = serve(**certificate)
+    with pytest.raises(CitadelError, match=advice):
+        poll(profile(server.url))
+    assert server.asked == []
+
+
+def test_an_endpoint_may_serve_a_bundle_map(serve):
+    body = b'{"trust_domains": {"other.example": {"keys": []}, "bank.example": %s}}' % BODY
+    assert poll(by_web(serve({"/": (200, {}, [body])}).url)) == BUNDLE

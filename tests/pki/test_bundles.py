@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from citadel.pki.bundles import MAX_KEYS, BadBundle, Bundle, bundle_bytes, bundle_json, parse_bundle
+from citadel.pki.bundles import MAX_LISTED_KEYS, BadBundle, Bundle, bundle_bytes, bundle_json, parse_bundle
 from citadel.pki.keys import generate_key
 from tests.testbed.authorities import make_ca
 
@@ -53,7 +53,7 @@ def test_a_bundle_with_no_key_is_valid_and_trusts_nothing():
         ([JWT_JWK | {"n": JWT_JWK["n"][:86]}], {}, "key 1"),
         ([OTHER_JWK | {"x": OTHER_JWK["y"]}], {}, "key 1"),
         (["text"], {}, "malformed"),
-        ([{}] * (MAX_KEYS + 1), {}, "the limit"),
+        ([{}] * (MAX_LISTED_KEYS + 1), {}, "the limit"),
         ([], {"spiffe_sequence": -1}, "not a whole number"),
         ([], {"spiffe_refresh_hint": "300"}, "not a whole number"),
     ],

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from citadel.errors import CitadelError
-from citadel.pki.bundles import Bundle
+from citadel.pki.bundles import Bundle, bundle_bytes, parse_bundle
 from citadel.trust.codec import format_of
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.partners import MAX_PARTNERS, is_due, trusted_bundles, with_partner, with_poll, without_partner
@@ -151,3 +151,33 @@ def test_the_sequence_number_rises_with_the_contents_and_otherwise_stands_still(
     for before, after in pairwise(seen):
         assert after.sequence > before.sequence if after.roots != before.roots else after.sequence == before.sequence
     assert len({bundle.sequence for bundle in seen}) == 4
+
+
+def test_an_earlier_bundle_is_ignored_and_reported_until_the_partner_is_added_again(world, partner):
+    dropped, kept = partner.bundle.roots, (world.ca("next").certificate,)
+
+    def polled(roots, sequence):
+        world.change(lambda state, now: with_poll(state, state.partners[0], Bundle(roots, sequence=sequence), now))
+        return trusted_bundles(world.state)[DOMAIN].roots
+
+    assert [polled(kept, 9), polled(dropped, 8)] == [kept, kept]
+    assert any("went back from 9 to 8" in warning for warning in warnings(world.state, world.now))
+    assert [polled(kept, None), polled(dropped, 0), polled(kept, 9)] == [kept] * 3
+    assert world.state.partners[0].problem == ""
+    world.change(lambda state, now: with_partner(state, replace(partner, bundle=None), now))
+    assert polled(dropped, 1) == dropped
+
+
+def test_expired_roots_are_dropped_before_a_bundle_is_counted_and_stored(world, partner):
+    expired = tuple(make_ca(str(number), now=world.now - 2 * DAY, life=DAY).certificate for number in range(70))
+    served = parse_bundle("its reply", bundle_bytes(Bundle((*expired, *partner.bundle.roots))))
+    [polled] = with_poll(world.state, partner, served, world.now).partners
+    assert (polled.problem, polled.bundle.roots) == ("", partner.bundle.roots)
+    lapsed = with_poll(world.state, partner, Bundle(expired), world.now)
+    assert any("every root of the partner" in warning for warning in warnings(lapsed, world.now))
+
+
+def test_a_reply_whose_only_root_is_skipped_leaves_the_last_bundle_and_names_the_key(world, partner):
+    served = parse_bundle("its reply", bundle_bytes(partner.bundle).replace(b'"EC"', b'"ec"'))
+    [polled] = with_poll(world.state, partner, served, world.now).partners
+    assert (polled.bundle, "key 1 (use 'x509-svid', kty 'ec')" in polled.problem) == (partner.bundle, True)
