@@ -22,7 +22,7 @@ from citadel.errors import CitadelError
 from citadel.files import read_file
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import make_csr
-from citadel.pki.keys import generate_key, key_pem
+from citadel.pki.keys import PrivateKey, generate_key, key_pem
 from citadel.pki.spiffe import SpiffeId
 from citadel.text import decode_text
 
@@ -62,12 +62,12 @@ async def request_identity(
     impersonate: SpiffeId | None = None,
     *,
     with_update: bool = False,
+    key: PrivateKey | None = None,
 ) -> Identity:
     """Gets a new identity. `roots` authenticate the CA, and `credential` authenticates us."""
-    if settings.key_type.startswith("RSA"):
+    if key is None and settings.key_type.startswith("RSA"):
         key = await asyncio.to_thread(generate_key, settings.key_type)
-    else:
-        key = generate_key(settings.key_type)
+    key = key or generate_key(settings.key_type)
     request = IstioCertificateRequest(csr=make_csr(key), validity_duration=int(settings.ttl.total_seconds()))
     if impersonate:
         request.metadata["ImpersonatedIdentity"] = str(impersonate)

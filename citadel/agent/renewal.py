@@ -14,6 +14,7 @@ from cryptography import x509
 from citadel.addresses import Address
 from citadel.agent.client import read_token, request_identity, request_jwt
 from citadel.agent.identity import Identity, check_successor
+from citadel.agent.join_key import JoinKeys
 from citadel.agent.output import CHAIN, read_identity
 from citadel.agent.schedule import TICK, Plan, after_failure, after_success, hurried
 from citadel.agent.settings import AgentSettings
@@ -21,6 +22,7 @@ from citadel.agent.trust import LatestUpdate, reason_to_renew
 from citadel.agent.update import TrustUpdate
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.pki.keys import PrivateKey
 from citadel.pki.pem import read_certificates
 from citadel.tasks import off_loop
 from citadel.watched_files import WatchedFiles
@@ -38,6 +40,7 @@ class Issuer:
         self._root_file_is_news = True
         self._token_written: int | None = None
         self._token_is_news = False
+        self._join_keys = JoinKeys(settings.key_type, settings.output_certs)
 
     async def poll_roots(self) -> Roots | None:
         """Returns the roots in --ca-root if they have changed."""
@@ -119,10 +122,17 @@ class Issuer:
         return held
 
     async def _ask_by_token(self, current: Identity | None) -> Identity:
-        return await self._ask(self._settings.ca_addr, await self._token(), current)
+        token = await self._token()
+        key = await off_loop(self._settings.token_file, partial(self._join_keys.for_token, token))
+        identity = await self._ask(self._settings.ca_addr, token, current, key)
+        self._join_keys.forget()
+        return identity
 
-    async def _ask(self, address: Address, credential: str | Identity, last: Identity | None) -> Identity:
-        identity = await request_identity(self._settings, address, self._trusted(last), credential, with_update=True)
+    async def _ask(
+        self, address: Address, credential: str | Identity, last: Identity | None, key: PrivateKey | None = None
+    ) -> Identity:
+        roots = self._trusted(last)
+        identity = await request_identity(self._settings, address, roots, credential, with_update=True, key=key)
         self._root_file_is_news = False
         return identity
 

@@ -1,6 +1,7 @@
 """The credentials that a caller presents, and the grant that it gets for them."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 
 from cryptography import x509
@@ -21,6 +22,8 @@ class Credentials:
     """The identity that a node proxy asks for, if it asks for another's."""
     spender: str = ""
     """The ID of a request for a certificate. Nothing else may spend a one-time token."""
+    csr: str = field(default="", repr=False)
+    """That request's. A token that was spent on its key may be shown again."""
 
     def values(self, header: str) -> list[str]:
         return [value for name, value in self.headers if name == header and isinstance(value, str)]
@@ -60,4 +63,6 @@ class Grant:
     join_token: str = ""
     """The ID of the join token that was shown."""
     must_spend: bool = False
-    """That token works once, and nothing may be signed until the state says that this request has spent it."""
+    """That token works once, and nothing may be signed until the state says that it is spent on this request's key."""
+    held: timedelta = timedelta(0)
+    """The lifetime of the certificate that was shown."""

@@ -12,7 +12,7 @@ from cryptography import x509
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.settings import AuthSettings
 from citadel.errors import CitadelError, Unauthenticated
-from citadel.pki.certificates import UNREADABLE, extension, name_of
+from citadel.pki.certificates import LEAF_BACKDATING, UNREADABLE, extension, name_of
 from citadel.pki.crl import is_listed
 from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
@@ -35,7 +35,7 @@ class ClientCertificateAuthenticator:
         if credentials.certificate is None:
             return None
         identity = check_client_certificate(credentials.certificate, state, self.settings, now)
-        return Grant(identity, identity, "client-certificate", dns_names=_vm_names(credentials.certificate, state))
+        return _renewal(identity, "client-certificate", credentials.certificate, state)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,16 @@ class ForwardedCertificateAuthenticator:
         if not (values := credentials.values("x-forwarded-client-cert")):
             return None
         identity = check_forwarded(values, credentials.peer, state, self.settings, now)
-        encoded = _encoded_leaf(parse_forwarded(",".join(values))) if state.vm_names else None
-        names = _vm_names(_forwarded_leaf(encoded, now), state) if encoded else ()
-        return Grant(identity, identity, "forwarded-certificate", dns_names=names)
+        encoded = _encoded_leaf(parse_forwarded(",".join(values)))
+        return _renewal(identity, "forwarded-certificate", _forwarded_leaf(encoded, now) if encoded else None, state)
+
+
+def _renewal(identity: SpiffeId, method: str, leaf: x509.Certificate | None, state: State) -> Grant:
+    if leaf is None:
+        return Grant(identity, identity, method)
+    # With its backdating counted, a lifetime would grow at each renewal.
+    held = leaf.not_valid_after_utc - leaf.not_valid_before_utc - LEAF_BACKDATING
+    return Grant(identity, identity, method, dns_names=_vm_names(leaf, state), held=held)
 
 
 def _vm_names(leaf: x509.Certificate, state: State) -> tuple[str, ...]:

@@ -15,8 +15,10 @@ from citadel.auth.settings import AuthSettings
 from citadel.auth.tokens import check_size
 from citadel.durations import format_time
 from citadel.errors import Unauthenticated
+from citadel.pki.csr import verify_csr
+from citadel.pki.keys import key_id
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
-from citadel.trust.join_tokens import WITHDRAWN, token_id
+from citadel.trust.join_tokens import WITHDRAWN, Spend, token_id
 from citadel.trust.state import State
 
 ISSUER = "citadel"
@@ -51,7 +53,7 @@ class JoinTokenAuthenticator:
             fix = "to admit workloads outside Kubernetes, turn on --join-tokens"
             raise Unauthenticated("join_tokens_disabled", "this CA has a cluster, and takes no join tokens", fix)
         token = verify_join_token(state.join_key, text, self.settings.trust_domain, now)
-        return _unless_ended(token, state, credentials.spender)
+        return _unless_ended(token, state, credentials, now)
 
     def _is_for_another_authenticator(self, credentials: Credentials) -> bool:
         rule = self.settings.jwt_rule
@@ -100,18 +102,20 @@ def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) 
     return JoinToken(name, grant, claims["generation"] if once else None)
 
 
-def _unless_ended(token: JoinToken, state: State, spender: str) -> Grant:
+def _unless_ended(token: JoinToken, state: State, credentials: Credentials, now: datetime) -> Grant:
     name, ended_by = f"the join token {token.id} of {token.grant.identity}", state.ended_tokens.get(token.id)
     if ended_by == WITHDRAWN:
         raise Unauthenticated("join_token_withdrawn", f"{name} was withdrawn", _NEW_TOKEN)
     if token.once_from is None:
         return token.grant
-    if not spender:
+    if not credentials.spender:
         fix = "renew by certificate: give the agent --mtls-addr"
         raise Unauthenticated("join_token_once", f"{name} is good for one certificate and nothing else", fix)
-    if ended_by not in (None, spender):
-        fix = f"if that was not its owner, revoke what it got; {_NEW_TOKEN}"
-        raise Unauthenticated("join_token_spent", f"{name} was already used, by request {ended_by}", fix)
+    if ended_by and (spend := Spend.parse(token.id, ended_by)).request != credentials.spender:
+        is_retry = spend.may_be_repeated(state, now) and key_id(verify_csr(credentials.csr).public_key) == spend.key_id
+        if not is_retry:
+            fix = f"if that was not its owner, revoke what it got; {_NEW_TOKEN}"
+            raise Unauthenticated("join_token_spent", f"{name} was already used, by request {spend.request}", fix)
     if token.once_from < state.restored:
         detail = f"{name} may have been used, as the trust state has since been restored from a backup"
         raise Unauthenticated("join_token_spent", detail, _NEW_TOKEN)

@@ -15,15 +15,16 @@ from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
 from citadel.auth.naming import Naming, has_vm_names
 from citadel.ca.audit import MAX_TEXT, about_grant
+from citadel.ca.lifetimes import Lifetimes
 from citadel.ca.reconciler import Reconciler
 from citadel.ca.signer import sign_jwt
-from citadel.durations import format_duration, utc_now
-from citadel.errors import CitadelError, InvalidRequest, Unavailable
+from citadel.ca.spending import Spender
+from citadel.durations import utc_now
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.jwt_lint import JwtIntent
 from citadel.pki.jwt_svid import check_audiences
-from citadel.pki.keys import in_hsm
-from citadel.trust.join_tokens import spent
+from citadel.pki.keys import in_hsm, key_id
+from citadel.trust.join_tokens import Spend
 from citadel.trust.jwt_keys import jwt_terms
 from citadel.trust.rules import leaf_end
 from citadel.trust.state import Epoch, State
@@ -65,20 +66,20 @@ class Issuance:
         reconciler: Reconciler,
         authenticator: AuthenticatorChain,
         default_lifetime: timedelta,
-        max_lifetime: timedelta,
+        max_lifetime: timedelta | None,
         pause: Callable[[], Awaitable[None]],
         clock: Callable[[], datetime] = utc_now,
         naming: Naming | None = None,
     ) -> None:
         self._naming = naming or Naming()
         self._reconciler, self._authenticator, self._pause, self._clock = reconciler, authenticator, pause, clock
-        self._default_lifetime, self._max_lifetime = default_lifetime, max_lifetime
+        self._lifetimes, self._spender = Lifetimes(default_lifetime, max_lifetime), Spender(reconciler)
         # The HSM has a thread of its own, so that one that hangs holds up nothing else.
         self._hsm_thread, self._hsm_turn = ThreadPoolExecutor(1, "hsm"), asyncio.Lock()
 
     async def issue(self, request: Request) -> Issued:
         """The state that judges a request signs it. If another arrives on the way, the request starts again."""
-        request.credentials = replace(request.credentials, spender=request.id)
+        request.credentials = replace(request.credentials, spender=request.id, csr=request.csr)
         may_wait = may_lag = True
         while True:
             state, grant = await self._judge(request)
@@ -87,13 +88,13 @@ class Issuance:
                 may_lag = False
                 await self._reconciler.catch_up()
                 continue
-            csr, lifetime = verify_csr(request.csr), self._lifetime(request.seconds)
+            csr, lifetime = verify_csr(request.csr), self._lifetimes.granted(request.seconds, grant.held)
             await self._pause()
             if may_wait and await self._reconciler.make_room(lifetime):
                 # Tokens expire and pods go during that wait too. A wait that changed nothing is not repeated.
                 may_wait = self._reconciler.current(self._clock()).state != state
             elif grant.must_spend:
-                await self._spend(grant.join_token, request.id, lifetime)
+                await self._spend(grant, request, csr, lifetime)
             elif issued := await self._sign(state, request, grant, csr, lifetime):
                 return issued
             else:
@@ -130,24 +131,14 @@ class Issuance:
         await self._pause()
         return state, grant
 
-    async def _spend(self, token: str, request_id: str, lifetime: timedelta) -> None:
+    async def _spend(self, grant: Grant, request: Request, csr: VerifiedCsr, lifetime: timedelta) -> None:
         """Stores the spend. The request is then judged again, by a state that says who was first."""
         now = self._clock()
         snapshot = self._reconciler.current(now)
         # A replica that cannot sign must not use the token up.
         snapshot.usable_issuer()
         leaf_end(snapshot.state, lifetime, now)
-        try:
-            await self._reconciler.update(lambda state: spent(state, token, request_id))
-        except CitadelError as error:
-            raise Unavailable("join_token_unspent", f"the use of a one-time token cannot be stored: {error}") from None
-        await self._reconciler.next_pass()
-
-    def _lifetime(self, seconds: int) -> timedelta:
-        if seconds > self._max_lifetime.total_seconds():
-            detail = f"{seconds} s is over the longest lifetime, {format_duration(self._max_lifetime)}"
-            raise InvalidRequest("ttl_too_long", detail, "lower SECRET_TTL, or raise MAX_WORKLOAD_CERT_TTL")
-        return timedelta(seconds=seconds) if seconds > 0 else self._default_lifetime
+        await self._spender.spend(Spend(grant.join_token, request.id, key_id(csr.public_key), now))
 
     async def _sign(
         self, state: State, request: Request, grant: Grant, csr: VerifiedCsr, lifetime: timedelta
@@ -157,6 +148,8 @@ class Issuance:
         audit = {"request_id": request.id, "peer": peer, "epoch": state.newest.number, **about_grant(grant)}
         if csr.uris not in ((), (audit["identity"],)):
             audit["csr_named"] = " ".join(csr.uris)[:MAX_TEXT]
+        if request.seconds > lifetime.total_seconds():
+            audit["ttl_asked"] = request.seconds
         # A request waits for the HSM before it looks at the state, so that none is signed by a state that has gone.
         async with self._hsm_turn if needs_hsm else nullcontext():
             now = self._clock()

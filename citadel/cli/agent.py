@@ -12,6 +12,7 @@ import typer
 
 from citadel.addresses import Address
 from citadel.agent.client import read_token, request_identity, request_jwt
+from citadel.agent.join_key import JoinKeys
 from citadel.agent.output import write_identity
 from citadel.agent.run import running_agent
 from citadel.agent.settings import AgentSettings, CaSettings
@@ -27,7 +28,7 @@ from citadel.cli.options import (
 )
 from citadel.durations import format_time
 from citadel.errors import CitadelError
-from citadel.files import read_file
+from citadel.files import make_output_private, read_file
 from citadel.logs import configure_logs
 from citadel.pki.jwt_svid import check_audiences
 from citadel.pki.keys import KeyType
@@ -282,8 +283,10 @@ def request(
     roots = read_certificates(str(settings.ca_root), read_file(settings.ca_root))
     token = read_token(settings.token_file)
     if out is None:
+        make_output_private()
         print(asyncio.run(request_jwt(settings, settings.ca_addr, roots, token, check_audiences(jwt or ()))))
         return
-    identity = asyncio.run(request_identity(settings, settings.ca_addr, roots, token, impersonate))
+    key = JoinKeys(settings.key_type, out).for_token(token)
+    identity = asyncio.run(request_identity(settings, settings.ca_addr, roots, token, impersonate, key=key))
     write_identity(out, identity)
     print(f"{identity.spiffe_id}\nserial {identity.serial}, valid until {format_time(identity.expires)}, in {out}")

@@ -315,8 +315,13 @@ class TrustOptions:
         ),
     ] = duration_default("24h")
     max_ttl: Annotated[
-        timedelta, duration_option("--max-ttl", envvar="MAX_WORKLOAD_CERT_TTL", help="Refuse requests for longer.")
-    ] = duration_default("2160h")
+        timedelta | None,
+        duration_option(
+            "--max-ttl",
+            envvar="MAX_WORKLOAD_CERT_TTL",
+            help="Grant requests up to this, and refuse longer. Without it they are cut to 24h, or a longer default.",
+        ),
+    ] = None
     cacerts: Annotated[
         Any,
         location_option("--cacerts", "CITADEL_CACERTS", "FILES", "Sign with these, and follow changes to them."),

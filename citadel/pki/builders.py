@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from citadel.pki.certificates import extension
+from citadel.pki.certificates import LEAF_BACKDATING, extension
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import PublicKey, check_key, key_id
 from citadel.pki.names import constrains, host_name
@@ -19,7 +19,6 @@ from citadel.pki.templates import NO_NAMES, LeafNames
 
 Draft: TypeAlias = x509.CertificateBuilder
 
-_LEAF_BACKDATING = timedelta(minutes=2)
 _CA_BACKDATING = timedelta(hours=1)
 _MAX_NAME_PART = 64
 _NO_SUBJECT = x509.Name([])
@@ -67,7 +66,7 @@ class Validity:
     @classmethod
     def between(cls, now: datetime, end: datetime) -> "Validity":
         """Backdates for slow clocks, but only a little: ztunnel renews at the midpoint, and loops if that is past."""
-        backdating = min(_LEAF_BACKDATING, (end - now) / 10)
+        backdating = min(LEAF_BACKDATING, (end - now) / 10)
         return cls((now - backdating).replace(microsecond=0), end.replace(microsecond=0))
 
 

@@ -1,7 +1,7 @@
 """Reads, compares and names single certificates."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 from cryptography import x509
@@ -9,6 +9,7 @@ from cryptography.exceptions import InternalError, InvalidSignature, Unsupported
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 
+LEAF_BACKDATING = timedelta(minutes=2)
 # Everything that `cryptography` raises for bytes that it cannot read.
 UNREADABLE = (
     ValueError,

@@ -16,6 +16,7 @@ from citadel.addresses import Address
 from citadel.auth.naming import Naming
 from citadel.auth.settings import AuthSettings
 from citadel.ca.issuance import Issuance
+from citadel.ca.lifetimes import Lifetimes
 from citadel.ca.reconciler import Reconciler
 from citadel.ca.renewer import Renewer
 from citadel.durations import format_duration, utc_now
@@ -62,7 +63,7 @@ class ServerSettings:
     max_calls: int = 20_000
     max_streams: int = 5_000
     idle_timeout: timedelta = timedelta(seconds=15)
-    max_lifetime: timedelta = timedelta(days=90)
+    max_lifetime: timedelta | None = None
     policy: Policy = field(default_factory=Policy)
     cacerts: Location | None = None
     passphrase_file: Path | None = None
@@ -85,10 +86,10 @@ class ServerSettings:
         if not timedelta(seconds=1) <= self.idle_timeout <= timedelta(hours=24):
             raise CitadelError("--idle-timeout is out of range: set it between 1s and 24h")
         lifetime = self.policy.lifetime
-        if not _SHORTEST <= lifetime <= self.max_lifetime:
+        if not _SHORTEST <= lifetime <= (limit := Lifetimes(lifetime, self.max_lifetime).limit):
             raise CitadelError(
                 f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
-                f"MAX_WORKLOAD_CERT_TTL ({format_duration(self.max_lifetime)})"
+                f"MAX_WORKLOAD_CERT_TTL ({format_duration(limit)})"
             )
         if self.policy.jwt and self.auth.jwt_rule and self.policy.jwt.issuer == self.auth.jwt_rule.issuer:
             raise CitadelError(

@@ -3,19 +3,49 @@
 A token is stored only once it has ended, so making one needs no write.
 """
 
-from dataclasses import replace
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.trust.codec import check_room
+from citadel.trust.revoked import revoked_leaves
 from citadel.trust.state import State
 
 MAX_ENDED = 2000
 WITHDRAWN = ""
-"""Stands in `State.ended_tokens` where a spent token has the request that spent it."""
+"""Stands in `State.ended_tokens` where a spent token has its `Spend`."""
 # A replica whose clock is behind still takes a token for unexpired.
 _KEPT_PAST_EXPIRY = timedelta(hours=1)
+_RETRIED_WITHIN = timedelta(hours=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Spend:
+    """The use of a one-time token. It names the key, so that a holder who missed the reply can ask again."""
+
+    token: str
+    request: str
+    key_id: str = ""
+    at: datetime | None = None
+
+    @classmethod
+    def parse(cls, token: str, stored: str) -> "Spend":
+        """A stored spend may name only its request. No key can repeat that."""
+        if not (found := re.fullmatch(r"(\S+) (\w+) ([0-9]{1,11})", stored)):
+            return cls(token, stored)
+        return cls(token, found[1], found[2], datetime.fromtimestamp(int(found[3]), UTC))
+
+    def __str__(self) -> str:
+        return f"{self.request} {self.key_id} {int(self.at.timestamp())}" if self.at else self.request
+
+    def may_be_repeated(self, state: State, now: datetime) -> bool:
+        """Whoever steals a VM's key finds its token beside it. So a retry must come soon, and before any revocation."""
+        if not self.at or now >= self.at + _RETRIED_WITHIN:
+            return False
+        return all(leaf.revoked < self.at for leaf in revoked_leaves(state))
 
 
 def token_id(expiry: int, digest: bytes) -> str:
@@ -30,15 +60,25 @@ def expiry_of(token: str) -> datetime:
 def withdrawn(state: State, token: str, now: datetime) -> State:
     if now >= expiry_of(token):
         raise CitadelError(f"that token expired at {format_time(expiry_of(token))}, so it needs no withdrawal")
-    if token in state.ended_tokens:
-        how = "withdrawn" if state.ended_tokens[token] == WITHDRAWN else "used"
-        raise CitadelError(f"that token was {how} already, and works no more. `citadel revoke` ends what it was given")
-    return _ended(state, token, WITHDRAWN).noting(now, f"The join token {token} is withdrawn")
+    if state.ended_tokens.get(token) == WITHDRAWN:
+        raise CitadelError(
+            "that token was withdrawn already, and works no more. `citadel revoke` ends what it was given"
+        )
+    if token not in state.ended_tokens:
+        _check_count(state)
+    changed = replace(state, ended_tokens={**state.ended_tokens, token: WITHDRAWN})
+    return check_room(changed).noting(now, f"The join token {token} is withdrawn")
 
 
-def spent(state: State, token: str, request_id: str) -> State:
-    """Gives a one-time token to a request, unless it has ended. The first such write to be stored wins."""
-    return state if token in state.ended_tokens else _ended(state, token, request_id)
+def spent(state: State, spends: Iterable[Spend]) -> State:
+    """Gives each one-time token that has not ended to its first spend, as far as there is room."""
+    ended = dict(state.ended_tokens)
+    for spend in spends:
+        if spend.token not in ended:
+            _check_count(state)
+            if len(ended) < MAX_ENDED:
+                ended[spend.token] = str(spend)
+    return state if ended == state.ended_tokens else check_room(replace(state, ended_tokens=ended))
 
 
 def without_expired_tokens(state: State, now: datetime) -> State:
@@ -50,15 +90,17 @@ def with_lost_endings(state: State, other: State, now: datetime) -> State:
     """Takes over what another copy of the state knows. No ending is ever undone, so a missing one was lost."""
     if other.restored > state.restored:  # That mark ends every one-time token from before the restore.
         state = replace(state, restored=other.restored)
-    missing = other.ended_tokens.keys() - state.ended_tokens.keys()
-    lost = {token: other.ended_tokens[token] for token in missing if now < expiry_of(token)}
+    lost = {
+        token: by
+        for token, by in other.ended_tokens.items()
+        if (token not in state.ended_tokens or by == WITHDRAWN != state.ended_tokens[token]) and now < expiry_of(token)
+    }
     return replace(state, ended_tokens={**state.ended_tokens, **lost}) if lost else state
 
 
-def _ended(state: State, token: str, by: str) -> State:
+def _check_count(state: State) -> None:
     if len(state.ended_tokens) >= MAX_ENDED:
         raise CitadelError(
             f"{MAX_ENDED} join tokens are spent or withdrawn, which is the limit: wait until some have expired, "
             "and give tokens a shorter --ttl"
         )
-    return check_room(replace(state, ended_tokens={**state.ended_tokens, token: by}))

@@ -8,8 +8,17 @@ import grpc
 import jwt
 import pytest
 
+from citadel.addresses import Address
+from citadel.agent import client
+from citadel.agent.output import read_identity
+from citadel.agent.renewal import Issuer
+from citadel.agent.settings import AgentSettings
+from citadel.agent.trust import LatestUpdate
+from citadel.durations import utc_now
+from citadel.errors import CitadelError
 from citadel.trust.codec import decode
 from tests.testbed.ca import Ca, refusal_of
+from tests.testbed.commands import run_here
 from tests.testbed.process import CITADEL, Process, citadel, free_port, wait_for
 
 
@@ -42,7 +51,7 @@ def test_of_many_callers_at_two_replicas_exactly_one_gets_a_certificate(replicas
     assert sorted(reasons, key=bool) == [None, *["join_token_spent"] * 11]
     [issued] = [line for ca in replicas for line in ca.events("issued") if line["identity"].endswith("/vm/sa/db")]
     stored = json.loads((replicas[0].state / "state.json").read_text())
-    assert (stored["format"], stored["ended_tokens"][issued["join_token"]]) == (2, issued["request_id"])
+    assert (stored["format"], stored["ended_tokens"][issued["join_token"]].split()[0]) == (2, issued["request_id"])
 
 
 def test_a_request_that_gets_no_certificate_does_not_use_the_token_up(replicas):
@@ -102,3 +111,41 @@ def test_neither_an_older_copy_of_the_state_nor_a_restore_revives_a_spent_token(
     restored.run("root", "restore", "--from", older, "--yes")
     with restored:
         assert [reason_for(restored, each) for each in (token, once(restored))] == ["join_token_spent", None]
+
+
+@pytest.fixture
+def first_reply_lost(monkeypatch):
+    call, replies = client._call, []
+
+    async def losing(*args):
+        replies.append(await call(*args))
+        if len(replies) == 1:
+            raise CitadelError("no answer in time")
+        return replies[-1]
+
+    monkeypatch.setattr(client, "_call", losing)
+
+
+def test_a_request_that_missed_its_reply_can_be_run_again(replicas, tmp_path, first_reply_lost):
+    ca, out = replicas[0], tmp_path / "certs"
+    (token := tmp_path / "token").write_text(once(ca, "vm/unlucky"))
+    command = "request", "--ca-addr", ca.address, "--ca-root", ca.state / "root-cert.pem", "--token-file", token
+    with pytest.raises(CitadelError, match="a file is in the way"):
+        run_here(*command, "--out", token)
+    with pytest.raises(CitadelError, match="no answer"):
+        run_here(*command, "--out", out)
+    run_here(*command, "--out", out)
+    assert (str(read_identity(out, utc_now()).spiffe_id).endswith("/unlucky"), [*out.glob("..join*")]) == (True, [])
+    with pytest.raises(CitadelError, match="refused"):
+        run_here(*command, "--out", out)
+
+
+async def test_an_agent_that_missed_its_reply_asks_again_for_the_same_key(replicas, tmp_path, first_reply_lost):
+    ca = replicas[0]
+    (token := tmp_path / "token").write_text(once(ca, "vm/patient"))
+    settings = AgentSettings(ca_addr=Address.parse(ca.address), ca_root=ca.state / "root-cert.pem", token_file=token)
+    issuer = Issuer(settings, LatestUpdate())
+    await issuer.poll_roots()
+    with pytest.raises(CitadelError, match="no answer"):
+        await issuer.issue(None)
+    assert (await issuer.issue(None)).spiffe_id.account == "patient"

@@ -35,7 +35,7 @@ def denial(state, now):
 
 @pytest.mark.parametrize(("how", "reason"), [(emergency, "join_token_invalid"), (denial, "denied")])
 def test_a_request_that_makes_the_replica_read_a_newer_state_is_judged_by_it(tmp_path, how, reason):
-    with Ca(tmp_path) as ca, ca.channel() as channel:
+    with Ca(tmp_path, "--max-ttl", "90d") as ca, ca.channel() as channel:
         token = ca.token()
         sign(channel, token, ttl=2 * 86400)  # this makes a pass, so the next is a second away
         change(ca, how)

@@ -41,6 +41,8 @@ def test_every_command_keeps_its_flags_variables_defaults_and_choices():
         "citadel request: --out is required",
         # This default was raised, as it refused calls that the CA could have served. A given value means what it did.
         "citadel serve: --max-calls defaults to 1000",
+        # Without it, a request for over a day is now cut. A given value means what it did.
+        "citadel serve: --max-ttl defaults to 2160h",
         # --withdraw may now stand in its place.
         "citadel token: argument 1 is required",
     ]
