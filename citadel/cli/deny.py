@@ -12,9 +12,6 @@ from citadel.cli.lists import print_csv, print_table
 from citadel.cli.options import (
     ListOutput,
     ListOutputOption,
-    ReasonOption,
-    YesOption,
-    check_reason,
     parse_future,
     parse_identity,
     parse_namespace,
@@ -22,14 +19,16 @@ from citadel.cli.options import (
     parsed_by,
     with_option_groups,
 )
+from citadel.cli.procedure import Procedure, reason_option
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
-from citadel.cli.terminal import confirm, print_json, say, when
+from citadel.cli.terminal import print_json, say, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.entry import time_of
 from citadel.ledger.queries import holdings
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.denials import DenialKey, denial_key, find_denial, in_force, with_denial, without_denial
+from citadel.trust.partners import check_own_identity
 from citadel.trust.state import Denial, State
 
 _REACH = {
@@ -80,18 +79,22 @@ class Subject:
         raise CitadelError("name exactly one thing: a SPIFFE ID, --namespace NAME or --node NAME")
 
 
+@dataclass(frozen=True)
+class DenialProcedure(Procedure):
+    """The flags that every change of trust takes."""
+
+    reason: Annotated[
+        str, reason_option("CITADEL_DENY_REASON", "Shown in the list, the history and each audit line.")
+    ] = "no reason given"
+
+
 @deny.command()
 @with_option_groups
 def add(
     subject: Subject,
     where: StateOptions,
     ledger: LedgerQueryOptions,
-    reason: Annotated[
-        str,
-        typer.Option(
-            "--reason", envvar="CITADEL_DENY_REASON", help="Shown in the list, the history and each audit line."
-        ),
-    ] = "no reason given",
+    procedure: DenialProcedure,
     expires: Annotated[
         datetime | None,
         typer.Option(
@@ -102,20 +105,20 @@ def add(
             help="Lift it at this time, or after this long.",
         ),
     ] = None,
-    yes: YesOption = False,
 ) -> None:
     """Stop new certificates. Those already issued stay valid, and this says until when."""
     kind, value = subject.chosen()
-    check_reason(reason)
     state, now, key = asyncio.run(where.load()), utc_now(), denial_key(kind, value)
-    denial = Denial(kind, value, reason, now, expires)
+    if kind == "identity":
+        check_own_identity(state, value)
+    denial = Denial(kind, value, procedure.reason, now, expires)
     with_denial(state, denial, now)  # a full list is refused before the question
     say(f"New certificates will be refused to the {kind} {value}: {_REACH[kind]}.", "bold")
     say(f"That lasts until {when(expires, now) if expires else '`citadel deny remove`'}.")
     if earlier := find_denial(state, key, now):
         say(f"It replaces the entry of {when(earlier.added, now)}: {earlier.reason}")
-    confirm("Go on?", yes)
-    state = asyncio.run(where.update("denial", reason, lambda latest: with_denial(latest, denial, utc_now())))
+    procedure.confirm()
+    state = procedure.store(where, "denial", lambda latest, now: with_denial(latest, denial, now))
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
     # Only now, so that a ledger that is slow or down cannot delay the denial.
     _print_bound(state)
@@ -124,14 +127,17 @@ def add(
 
 @deny.command()
 @with_option_groups
-def remove(subject: Subject, where: StateOptions, reason: ReasonOption = "", yes: YesOption = False) -> None:
+def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
     """Lift a denial."""
     kind, value = subject.chosen()
-    key = denial_key(kind, value)
-    without_denial(asyncio.run(where.load()), key, utc_now())  # a mistyped name is refused before the question
+    state, key = asyncio.run(where.load()), denial_key(kind, value)
+    # An entry keeps the trust domain that it was made with, and may be lifted by the name that the list shows.
+    if kind == "identity" and all(denial.value != value for denial in state.denials):
+        check_own_identity(state, value)
+    without_denial(state, key, utc_now())  # a mistyped name is refused before the question
     say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
-    confirm("Go on?", yes)
-    asyncio.run(where.update("denial", reason, lambda latest: without_denial(latest, key, utc_now())))
+    procedure.confirm()
+    procedure.store(where, "denial", lambda latest, now: without_denial(latest, key, now))
     say("Stored. Running replicas follow within 5 seconds.", "green")
 
 

@@ -12,15 +12,14 @@ from citadel.cli.lists import print_csv
 from citadel.cli.options import (
     ListOutput,
     ListOutputOption,
-    ReasonOption,
-    YesOption,
     parsed_by,
     plain_option,
     with_option_groups,
 )
+from citadel.cli.procedure import Procedure
 from citadel.cli.root_report import describe_partner, print_certificates
 from citadel.cli.state_options import StateOptions
-from citadel.cli.terminal import confirm, print_json, say
+from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
@@ -29,7 +28,7 @@ from citadel.pki.certificates import name_of
 from citadel.pki.pem import read_certificates
 from citadel.pki.spiffe import check_trust_domain
 from citadel.text import decode_text
-from citadel.trust.partners import shared_roots, with_partner, without_partner
+from citadel.trust.partners import about_skipped, shared_roots, usable_bundle, with_partner, without_partner
 from citadel.trust.report import partner_json
 from citadel.trust.state import Partner
 from citadel.trust.status import format_warning
@@ -40,7 +39,7 @@ federate = typer.Typer(no_args_is_help=True, help="Trust a partner's trust domai
 
 
 def _domain(text: str) -> str:
-    return check_trust_domain(text.strip().removeprefix("spiffe://").removesuffix("/"))
+    return check_trust_domain(text.removeprefix("spiffe://").removesuffix("/"))
 
 
 DomainArgument = Annotated[
@@ -53,6 +52,7 @@ DomainArgument = Annotated[
 def add(
     domain: DomainArgument,
     where: StateOptions,
+    procedure: Procedure,
     bundle: Annotated[
         Path | None,
         plain_option(
@@ -77,8 +77,6 @@ def add(
             "--web-roots", "CITADEL_PARTNER_WEB_ROOTS", "Check the endpoint's host name under these, not the system's."
         ),
     ] = None,
-    reason: ReasonOption = "",
-    yes: YesOption = False,
 ) -> None:
     """Add a partner, or change how it is followed."""
     if not (bundle or url):
@@ -89,9 +87,9 @@ def add(
         raise CitadelError("--endpoint-id is for https_spiffe, and --web-roots for https_web: give only one")
     partner = Partner(
         domain,
-        _read_bundle(bundle) if bundle else None,
-        check_https_url("--url", url.strip()) if url else "",
-        (endpoint_id or "").strip(),
+        _read_bundle(bundle, domain) if bundle else None,
+        check_https_url("--url", url) if url else "",
+        endpoint_id or "",
         read_certificates(str(web_roots), read_file(web_roots)) if web_roots else (),
     )
     state, now = asyncio.run(where.load()), utc_now()
@@ -103,19 +101,19 @@ def add(
     ]
     for warning in (*shared, *format_warning(state, changed)):
         say(f"Warning: {warning}", "bold red")
-    confirm("Go on?", yes)
-    asyncio.run(where.update("partner", reason, lambda latest: with_partner(latest, partner, utc_now())))
+    procedure.confirm()
+    procedure.store(where, "partner", lambda latest, now: with_partner(latest, partner, now))
     say("Stored." + (" `citadel federate list` shows how the first poll went." if url else ""), "green")
 
 
 @federate.command()
 @with_option_groups
-def remove(domain: DomainArgument, where: StateOptions, reason: ReasonOption = "", yes: YesOption = False) -> None:
+def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) -> None:
     """Stop trusting a partner."""
     without_partner(asyncio.run(where.load()), domain, utc_now())  # a mistyped name is refused before the question
     say(f"Agents will refuse the SVIDs of {domain} within seconds. Open connections stay.", "bold")
-    confirm("Go on?", yes)
-    asyncio.run(where.update("partner", reason, lambda latest: without_partner(latest, domain, utc_now())))
+    procedure.confirm()
+    procedure.store(where, "partner", lambda latest, now: without_partner(latest, domain, now))
     say("Stored.", "green")
 
 
@@ -140,13 +138,15 @@ def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> Non
             say(f"  The last poll failed: {partner.problem}", "red")
 
 
-def _read_bundle(path: Path) -> Bundle:
+def _read_bundle(path: Path, domain: str) -> Bundle:
     text = decode_text(data := read_file(path))
     if not text.lstrip().startswith(("{", "[")):
-        return Bundle(read_certificates(str(path), data))
-    bundle = parse_bundle(str(path), text)
+        return usable_bundle(Bundle(read_certificates(str(path), data)), utc_now())
+    bundle = usable_bundle(parse_bundle(str(path), text, domain), utc_now())
     if not (bundle.roots or bundle.jwt_keys):
-        raise CitadelError(f"{path} has no key for SVIDs: ask for the SPIFFE bundle, which OIDC's key set is not")
+        raise CitadelError(f"{path} has no key for SVIDs: ask for the partner's SPIFFE bundle")
+    if bundle.skipped:
+        say(f"Warning: {about_skipped(bundle)}", "bold red")
     return bundle
 
 

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from typer.core import TyperCommand, TyperGroup
-
 from citadel.cli.examples import EXAMPLES
+from citadel.cli.parsing import StrictCommand, TrimmingGroup
 
 TASKS = {
     "Run it": ("dev", "serve", "agent"),
@@ -20,7 +19,7 @@ TASKS = {
 _MOST_IN_ONE_LIST = 16
 
 
-class Group(TyperGroup):
+class Group(TrimmingGroup):
     """Lists its commands by task, each with the whole first sentence of its help."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
@@ -36,7 +35,7 @@ class Group(TyperGroup):
         formatter.write_text(f"`{ctx.command_path} COMMAND --help` has each command's flags and examples.")
 
 
-class Command(TyperCommand):
+class Command(StrictCommand):
     """Ends its help with examples. If it has many flags, each group of them gets its own heading."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

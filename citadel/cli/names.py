@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from citadel.cli.lists import print_csv, print_table
-from citadel.cli.options import ListOutput, ListOutputOption, ReasonOption, YesOption, parsed_by, with_option_groups
+from citadel.cli.options import ListOutput, ListOutputOption, parsed_by, with_option_groups
+from citadel.cli.procedure import Procedure
 from citadel.cli.state_options import StateOptions
-from citadel.cli.terminal import confirm, print_json, say
+from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.pki.templates import parse_dns_name
 from citadel.trust.vm_names import without_vm_name
@@ -35,14 +36,13 @@ def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> Non
 def remove(
     name: Annotated[str, typer.Argument(metavar="NAME", parser=parsed_by(parse_dns_name), help="The DNS name.")],
     where: StateOptions,
-    reason: ReasonOption = "",
-    yes: YesOption = False,
+    procedure: Procedure,
 ) -> None:
     """Leave a name out of new certificates, so that it can be given to another identity."""
     state = asyncio.run(where.load())
     without_vm_name(state, name, utc_now())  # a mistyped name is refused before the question
     say(f"{state.vm_names[name]} will no longer get the name {name}.", "bold")
     say("Certificates that have it keep it until they end. `citadel revoke` takes them back sooner.")
-    confirm("Go on?", yes)
-    asyncio.run(where.update("name", reason, lambda latest: without_vm_name(latest, name, utc_now())))
+    procedure.confirm()
+    procedure.store(where, "name", lambda latest, now: without_vm_name(latest, name, now))
     say("Stored.", "green")

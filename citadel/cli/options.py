@@ -142,7 +142,6 @@ ReasonOption = Annotated[
     ),
 ]
 LogLevelOption = Annotated[LogLevel, typer.Option("--log-level", envvar="CITADEL_LOG_LEVEL", help="The least to log.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", envvar="CITADEL_YES", help="Do not ask first.")]
 TrustDomainOption = Annotated[
     str,
     typer.Option(
@@ -198,7 +197,7 @@ def parse_serial(text: str) -> str:
 
 
 def parse_fingerprint(text: str) -> str:
-    return _hex(text.strip().strip("[]"), "the start of a SHA-256, as `citadel root status` prints it,")
+    return _hex(text.strip("[]"), "the start of a SHA-256, as `citadel root status` prints it,")
 
 
 def parse_past(text: str) -> datetime:

@@ -11,8 +11,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from citadel.cli.options import (
-    YesOption,
-    check_reason,
     parse_identity,
     parse_namespace,
     parse_node,
@@ -20,25 +18,24 @@ from citadel.cli.options import (
     parsed_by,
     with_option_groups,
 )
+from citadel.cli.procedure import Change, Procedure, reason_option
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
-from citadel.cli.terminal import confirm, say, when
+from citadel.cli.terminal import say, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.database import Database
 from citadel.ledger.queries import Search, find
 from citadel.ledger.revoking import as_revoked, hiding_gaps, look_up
 from citadel.pki.crl import crls_pem, is_from
-from citadel.pki.spiffe import SpiffeId
 from citadel.store.base import load, update
 from citadel.trust import revoked, status
 from citadel.trust.crl_planner import unlisted
 from citadel.trust.denials import with_denial
 from citadel.trust.handout import Coverage
-from citadel.trust.partners import find_partner
+from citadel.trust.partners import check_own_identity
 from citadel.trust.revocation_status import reach, revocation_problems
 from citadel.trust.state import Denial, Lookup, RevokedLeaf, State
 
-_Change = Callable[[State, datetime], State]
 _SIGNING_SECONDS = 5
 
 
@@ -48,7 +45,7 @@ def _option(name: str, text: str, parse: Callable[[str], str] | None = None, met
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Procedure):
     """What to revoke, and how."""
 
     identity: Annotated[
@@ -57,9 +54,9 @@ class Request:
     serial: Annotated[str | None, _option("serial", "One certificate.", parse_serial, "HEX")] = None
     namespace: Annotated[str | None, _option("namespace", "Every identity in it.", parse_namespace, "NAME")] = None
     node: Annotated[str | None, _option("node", "What its pods and its ztunnel were given.", parse_node, "NAME")] = None
-    reason: Annotated[str, _option("reason", "Shown in the history, the audit log and the deny list.")] = (
-        "no reason given"
-    )
+    reason: Annotated[
+        str, reason_option("CITADEL_REVOKE_REASON", "Shown in the history, the audit log and the deny list.")
+    ] = "no reason given"
     no_deny: Annotated[bool, _option("no-deny", "Let the name have new certificates.")] = False
     sole_issuer: Annotated[
         bool,
@@ -67,16 +64,12 @@ class Request:
     ] = False
     withdraw: Annotated[bool, _option("withdraw", "Revoke nothing, and take Citadel's CRLs away from proxies.")] = False
     resume: Annotated[bool, _option("resume", "Revoke nothing more, and hand Citadel's CRLs out.")] = False
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", envvar="CITADEL_DRY_RUN", help="Say what would happen; change nothing.")
-    ] = False
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.identity, self.serial, self.namespace, self.node, self.withdraw, self.resume))) != 1:
             raise CitadelError(
                 "give exactly one of a SPIFFE ID, --serial, --namespace, --node, --withdraw and --resume"
             )
-        check_reason(self.reason)
 
     def name(self) -> tuple[Literal["identity", "namespace", "node"], str]:
         if self.identity:
@@ -85,7 +78,7 @@ class Request:
 
 
 @with_option_groups
-def revoke(request: Request, where: StateOptions, ledger: LedgerQueryOptions, yes: YesOption = False) -> None:
+def revoke(request: Request, where: StateOptions, ledger: LedgerQueryOptions) -> None:
     """Have proxies refuse certificates that were issued. It first says who will learn of it, and who will not."""
     state, now = asyncio.run(where.load()), utc_now()
     if request.withdraw or request.resume:
@@ -104,11 +97,8 @@ def revoke(request: Request, where: StateOptions, ledger: LedgerQueryOptions, ye
         say(line, "red" if "NOT" in line or "FAILS" in line or "REFUSED" in line else "")
     for warning in status.format_warning(state, after):
         say(f"Warning: {warning}", "bold red")
-    if request.dry_run:
-        say("This was a dry run: nothing was changed.")
-        return
-    confirm("Go on?", yes)
-    asyncio.run(_store(where, request.reason, change))
+    request.confirm()
+    asyncio.run(_store(where, request, change))
 
 
 @dataclass(frozen=True)
@@ -128,7 +118,7 @@ class _Ledger:
         return None
 
 
-def _by_serial(request: Request, state: State, ledger: _Ledger, now: datetime) -> _Change:
+def _by_serial(request: Request, state: State, ledger: _Ledger, now: datetime) -> Change:
     serial, cause = int(request.serial or "", 16), f"Revoked serial {request.serial} ({request.reason})"
 
     def query(database: Database) -> list[RevokedLeaf] | None:
@@ -164,10 +154,10 @@ class _NothingToRevoke(Exception):
     pass
 
 
-def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> _Change:
+def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> Change:
     kind, value = request.name()
     if kind == "identity":
-        _check_domain(SpiffeId.parse(value), state)
+        check_own_identity(state, value)
 
     def lookup(state: State, now: datetime) -> Lookup:
         return Lookup(kind, value, now, max(now, *(epoch.horizon for epoch in state.epochs)))
@@ -207,21 +197,7 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
     return change
 
 
-def _check_domain(named: SpiffeId, state: State) -> None:
-    """Any domain is taken for a former name of ours, so a stranger's ID would revoke its namesake here for good."""
-    domain, policy = named.trust_domain, state.policy
-    if domain in (policy.trust_domain, *policy.aliases):
-        return
-    ours = SpiffeId(policy.trust_domain, named.namespace, named.account)
-    if find_partner(state, domain):
-        raise CitadelError(
-            f"{domain} is a partner, whose certificates Citadel cannot revoke: deny the principal in your proxies, or "
-            f"run `citadel federate remove {domain}`. This mesh's own identity is {ours}"
-        )
-    say(f"{domain} is not this mesh's trust domain or an alias of it, so this applies to {ours}.", "bold red")
-
-
-def _switching(request: Request, state: State, now: datetime) -> _Change:
+def _switching(request: Request, state: State, now: datetime) -> Change:
     until = revoked.revoked_until(state)
     if not until or until <= now or (request.withdraw and not state.revocations):
         raise CitadelError("nothing is revoked, so Citadel has no CRLs to hand out or withdraw")
@@ -234,9 +210,9 @@ def _switching(request: Request, state: State, now: datetime) -> _Change:
     return lambda latest, _: latest
 
 
-async def _store(where: StateOptions, reason: str, change: _Change) -> None:
+async def _store(where: StateOptions, procedure: Procedure, change: Change) -> None:
     """Stores the change, and then reports what replicas have made of it."""
-    async with where.open_for("revocation", reason) as (store, _):
+    async with procedure.open(where, "revocation") as (store, _):
         state = await update(store, lambda latest: change(latest, utc_now()))
         say("Stored.", "green")
         deadline = time.monotonic() + _SIGNING_SECONDS

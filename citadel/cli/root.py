@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from citadel.cli import root_change, root_csr, root_rotate
-from citadel.cli.options import Output, OutputOption, ReasonOption, YesOption, with_option_groups
+from citadel.cli.options import Output, OutputOption, ReasonOption, with_option_groups
+from citadel.cli.procedure import Procedure
 from citadel.cli.root_report import print_status, print_status_json
 from citadel.cli.state_options import (
     IstioNamespaceOption,
@@ -17,11 +18,11 @@ from citadel.cli.state_options import (
     StateOptions,
     location_option,
 )
-from citadel.cli.terminal import confirm, print_json, say
+from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.federation.documents import oidc_keys
-from citadel.files import exists, read_file, write_file
+from citadel.files import exists, make_output_private, read_file, write_file
 from citadel.ledger.holders import count_holders
 from citadel.pki.bundles import bundle_json
 from citadel.pki.certificates import certificates_pem, name_of
@@ -91,20 +92,19 @@ for command in (root_csr.csr, root_rotate.rotate, root_change.abort, root_change
 def export(
     where: StateOptions,
     to: Annotated[Any, location_option("--to", "CITADEL_EXPORT_TO", "FILES", "Where to write. It must not exist yet.")],
-    reason: ReasonOption = "",
-    yes: YesOption = False,
+    procedure: Procedure,
 ) -> None:
     """Write the signer and its key in Istio's `cacerts` layout, for istiod or another cluster."""
 
     async def main() -> None:
-        async with where.open_for("export", reason) as (store, api):
+        async with procedure.open(where, "export") as (store, api):
             files = open_files(to, api)
             state = hold_for_export(await load(store), utc_now())
             if await files.read():
                 raise CitadelError(f"{files} already holds CA files: remove them, or choose another place")
             say(f"The private key of {name_of(state.newest.config.authority.signer)} will be copied to {files}.")
             say("Another CA can then sign with it, so rotations are on hold until `citadel root release`.")
-            confirm("Go on?", yes)
+            procedure.confirm()
             await export_signer(store, files)
             say(f"Exported to {files}.", "green")
 
@@ -124,7 +124,9 @@ def backup(
     """Write the whole trust state, private keys included."""
     if to is None and sys.stdout.isatty():
         raise CitadelError("a backup holds private keys, so it is not shown: pass --to FILE, or redirect the output")
-    if to and exists(to):
+    if to is None:
+        make_output_private()
+    elif exists(to):
         raise CitadelError(f"{to} exists, and may hold the only copy of a key: choose a new name")
     if not isinstance(asyncio.run(where.load_document()), Unstarted):
         what = f"The trust state and its keys were copied to {to or 'standard output'}"
@@ -140,6 +142,7 @@ def backup(
 @with_option_groups
 def restore(
     where: StateOptions,
+    procedure: Procedure,
     source: Annotated[
         Path | None, typer.Option("--from", envvar="CITADEL_RESTORE_FROM", help="The default is standard input.")
     ] = None,
@@ -148,8 +151,6 @@ def restore(
     ] = False,
     istio_namespace: IstioNamespaceOption = "istio-system",
     root_configmap: RootConfigMapOption = "istio-ca-root-cert",
-    reason: ReasonOption = "",
-    yes: YesOption = False,
 ) -> None:
     """Put a backup where there is no state."""
     if source is None and sys.stdin.isatty():
@@ -158,18 +159,18 @@ def restore(
     copy = decode(data, str(source or "the input"), "use another backup")
 
     async def main() -> None:
-        async with where.open_for("restore", reason) as (store, api):
+        async with procedure.open(where, "restore") as (store, api):
             if isinstance(copy, Unstarted):
                 await check_vacant(store)
                 say(f"This backup is of a CA that had not started: {waiting_for(copy)}")
-                confirm("Go on?", yes)
+                procedure.confirm()
                 await store.write(copy, None)
             else:
                 names = RootNames(istio_namespace, root_configmap)
                 state = await prepare_restore(copy, where.location, api, names, force=force)
                 say(f"State {state.id} will be restored: {describe(state.newest)}")
                 say("Later certificates are not in the backup, so rotations are on hold until `citadel root release`.")
-                confirm("Go on?", yes)
+                procedure.confirm()
                 await store.write(state, None)
             say(f"Restored to {store}.", "green")
 

@@ -1,18 +1,18 @@
-"""How a command changes trust: it says what will happen, asks, and writes. `abort`, `release` and `confirm-clock`."""
+"""How a command changes the root, with a plan to agree to and follow. `abort`, `release` and `confirm-clock`."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Annotated
 
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
-from citadel.cli.options import ReasonOption, YesOption, with_option_groups
+from citadel.cli.options import with_option_groups
+from citadel.cli.procedure import Change, Procedure
 from citadel.cli.root_report import print_plan
 from citadel.cli.state_options import StateOptions
-from citadel.cli.terminal import confirm, console, plain, say, when
+from citadel.cli.terminal import console, plain, say, when
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.store.base import Store, load, update
@@ -21,8 +21,6 @@ from citadel.trust.planner import describe
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import ActionKind, State
 
-Change = Callable[[State, datetime], State]
-
 _RELEASE = """\
 Go on only if istiod's CA, and every cluster that shares this root, has stopped signing that way.
 Citadel then waits one default lifetime for certificates that it does not know of. If any was
@@ -30,39 +28,27 @@ issued for longer, by them or before a restore, wait out the difference first.""
 
 
 @dataclass(frozen=True)
-class Procedure:
-    """The flags that every change of trust takes, and the steps that they control."""
+class RootProcedure(Procedure):
+    """The flags that every change of trust takes."""
 
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", envvar="CITADEL_DRY_RUN", help="Print the steps and dates; change nothing.")
-    ] = False
     wait: Annotated[
         bool, typer.Option("--wait", envvar="CITADEL_WAIT", help="Show progress until the last step is taken.")
     ] = False
-    reason: ReasonOption = ""
-    yes: YesOption = False
 
     def run(self, where: StateOptions, kind: ActionKind, change: Change, preface: Callable[[State], str]) -> None:
         async def main() -> None:
-            async with where.open_for(kind, self.reason) as (store, _):
+            async with self.open(where, kind) as (store, _):
                 state = await load(store)
-                if self.agreed(state, change(state, utc_now()), preface(state)):
-                    await self.carry_out(store, state, change)
+                self.agree(state, change(state, utc_now()), preface(state))
+                await self.carry_out(store, state, change)
 
         asyncio.run(main())
 
-    def agreed(self, before: State, after: State, preface: str) -> bool:
+    def agree(self, before: State, after: State, preface: str) -> None:
         for line in preface.splitlines():
             say(line, "bold")
         print_plan(before, after, utc_now())
-        return self.confirmed()
-
-    def confirmed(self) -> bool:
-        if self.dry_run:
-            say("This was a dry run: nothing was changed.")
-            return False
-        confirm("Go on?", self.yes)
-        return True
+        self.confirm()
 
     async def carry_out(self, store: Store, shown: State, change: Change) -> None:
         def intentions(state: State) -> object:
@@ -124,7 +110,7 @@ async def _follow(store: Store, state: State) -> None:
 
 
 @with_option_groups
-def abort(where: StateOptions, procedure: Procedure) -> None:
+def abort(where: StateOptions, procedure: RootProcedure) -> None:
     """Go back to the previous signer, as safely as it was left."""
     procedure.run(where, "rotation", targets.abort, lambda state: "")
 
@@ -132,7 +118,7 @@ def abort(where: StateOptions, procedure: Procedure) -> None:
 @with_option_groups
 def release(
     where: StateOptions,
-    procedure: Procedure,
+    procedure: RootProcedure,
     every: Annotated[
         bool, typer.Option("--all", envvar="CITADEL_RELEASE_ALL", help="End every hold that there is now.")
     ] = False,
@@ -147,7 +133,7 @@ def release(
 
 
 @with_option_groups
-def confirm_clock(where: StateOptions, procedure: Procedure) -> None:
+def confirm_clock(where: StateOptions, procedure: RootProcedure) -> None:
     """Declare that this machine's clock is right, so that replicas which doubt theirs go on."""
 
     def preface(state: State) -> str:

@@ -11,16 +11,18 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.ca import signer
-from citadel.cli.options import ReasonOption, YesOption, parsed_by, plain_option, with_option_groups
-from citadel.cli.root_change import Procedure
+from citadel.cli.options import parsed_by, plain_option, with_option_groups
+from citadel.cli.parsing import was_typed
+from citadel.cli.procedure import Procedure
 from citadel.cli.state_options import (
+    KEY_FLAGS,
     IstioNamespaceOption,
     KeyStoreOption,
     NewKeyTypeOption,
     RootConfigMapOption,
     StateOptions,
 )
-from citadel.cli.terminal import confirm, plain, say
+from citadel.cli.terminal import plain, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.certificates import label_of
@@ -93,32 +95,43 @@ class RequestOptions:
 
 @with_option_groups
 def csr(
+    ctx: typer.Context,
     where: StateOptions,
     options: RequestOptions,
+    procedure: Procedure,
     withdraw: Annotated[
         bool, plain_option("--withdraw", "CITADEL_WITHDRAW", "Drop the pending request and its key, and make no other.")
     ] = False,
-    reason: ReasonOption = "",
-    yes: YesOption = False,
 ) -> None:
     """Print a CSR for an intermediate, whose key never leaves the state or the HSM."""
+    inherited: dict[str, Any] = {name: None for name in KEY_FLAGS if not was_typed(ctx, name)}
+    demanded = replace(options, **inherited)
+    if withdraw and (options.subject or options.new_key or demanded.key_type or demanded.key_store):
+        raise CitadelError("--withdraw makes no request: give it alone, or replace the request with --new-key")
 
     async def main() -> None:
-        async with where.open_for("rotation", reason) as (store, _):
-            await (_withdraw(store, yes) if withdraw else _print_request(store, options))
+        async with procedure.open(where, "rotation") as (store, _):
+            if withdraw:
+                return await _withdraw(store, procedure)
+            request = await _pending_request(store, options, procedure)
+            demanded.check_fits(request)
+            sys.stdout.buffer.write(request.csr.public_bytes(Encoding.PEM))
+            return None
 
     asyncio.run(main())
 
 
-async def _print_request(store: Store, options: RequestOptions) -> None:
+async def _pending_request(store: Store, options: RequestOptions, procedure: Procedure) -> KeyRequest:
     found = (await store.read()).document
     document = found or Unstarted(options.domain_of(None))
     requests.check_no_upstream(document, "a signature by hand")
-    request = document.request
-    if request is None or options.new_key:
-        request = await _store_request(store, found, document, options.make(document))
-    options.check_fits(request)
-    sys.stdout.buffer.write(request.csr.public_bytes(Encoding.PEM))
+    if document.request and not options.new_key:
+        return document.request
+    if procedure.dry_run:
+        instead = f", in place of the one for {requests.subject_of(document.request)}" if document.request else ""
+        typer.echo(plain(f"A new key and its request would be stored at {store}{instead}.").plain, err=True)
+    procedure.end_if_dry_run(sys.stderr)
+    return await _store_request(store, found, document, options.make(document))
 
 
 async def _store_request(
@@ -147,13 +160,13 @@ def _namesake(state: State, subject: x509.Name) -> list[str]:
     return [f"a signer in use has this subject, and {advice}"] if requests.shares_a_subject(state, subject) else []
 
 
-async def _withdraw(store: Store, yes: bool) -> None:
+async def _withdraw(store: Store, procedure: Procedure) -> None:
     if (await store.read()).unstarted:
         raise CitadelError(f"{store} holds nothing but the request: delete its state to withdraw it")
     state = await load(store)
     requests.check_no_upstream(state, "a withdrawal")
     say(f"{requests.without_request(state, utc_now()).history[-1].text}, so no certificate for its key can be used.")
-    confirm("Go on?", yes)
+    procedure.confirm()
 
     def change(latest: State) -> State:
         if latest.request != state.request:
@@ -202,8 +215,7 @@ class FirstSignerOptions:
             ) from None
         authority = material.authority
         say(f"{label_of(authority.signer)} will be the first signer, under {label_of(authority.root)}.", "bold")
-        if not procedure.confirmed():
-            return
+        procedure.confirm()
         signer.prove_files(material, utc_now(), domain)
 
         def change(latest: State | Unstarted | None) -> Unstarted:

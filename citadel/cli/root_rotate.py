@@ -12,9 +12,18 @@ from cryptography import x509
 
 from citadel.ca import signer
 from citadel.cli.options import plain_option, with_option_groups
-from citadel.cli.root_change import Change, Procedure
+from citadel.cli.parsing import was_typed
+from citadel.cli.procedure import Change
+from citadel.cli.root_change import RootProcedure
 from citadel.cli.root_csr import FirstSignerOptions
-from citadel.cli.state_options import KeyStoreOption, NewKeyTypeOption, PassphraseOption, StateOptions, location_option
+from citadel.cli.state_options import (
+    KEY_FLAGS,
+    KeyStoreOption,
+    NewKeyTypeOption,
+    PassphraseOption,
+    StateOptions,
+    location_option,
+)
 from citadel.cli.terminal import plain
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
@@ -143,22 +152,22 @@ class RotateOptions:
 
 @dataclass(frozen=True)
 class _Rotation:
-    """One run of the command. Each way returns the change to store, or None after a dry run."""
+    """One run of the command. Each way returns the change to store, once it is agreed to."""
 
     state: State
     options: RotateOptions
-    procedure: Procedure
+    procedure: RootProcedure
     join_key: bytes | None
     """Set in an emergency."""
 
-    async def to_files(self, api: "Api | None") -> Change | None:
+    async def to_files(self, api: "Api | None") -> Change:
         options, domain = self.options, self.state.policy.trust_domain
         files = open_files(options.to, api)
         material = await load_material(files, options.passphrase_file, domain, utc_now(), emergency=options.emergency)
         target = targets.supplied_target(self.state, _checked(material), options.cross())
         return self._proven(self._moving_to(target, material.key, material.crls), material)
 
-    def to_signed(self) -> Change | None:
+    def to_signed(self) -> Change:
         material, cross = self.options.answer(self.state, self.state.policy.trust_domain), self.options.cross()
 
         def change(state: State, now: datetime) -> State:
@@ -166,18 +175,16 @@ class _Rotation:
 
         return self._proven(change, material)
 
-    def to_upstream(self) -> Change | None:
-        if self.options.key_type or self.options.key_store:
-            raise CitadelError("replicas make the key for an upstream: give --key-type and --key-store to them")
-
+    def to_upstream(self) -> Change:
         def change(state: State, now: datetime) -> State:
             if not state.policy.upstream:
                 raise CitadelError("no replica has --upstream any more: look again, then try again")
             return renewal.ask_in_emergency(state, self.join_key, now) if self.join_key else renewal.ask(state, now)
 
-        return change if self._agreed(change) else None
+        self._agree(change)
+        return change
 
-    def to_own_root(self) -> Change | None:
+    def to_own_root(self) -> Change:
         def moving_to(root: Signed) -> Change:
             same_key = self.options.same_key
             return self._moving_to(
@@ -188,8 +195,7 @@ class _Rotation:
         # A key that only this process has leaves nothing behind, so the plan can show the very root that is stored.
         is_harmless = isinstance(need, NewRoot) and not need.key_store and not self.procedure.dry_run
         shown = moving_to(signer.meet(need) if is_harmless else signer.rehearse(need))
-        if not self._agreed(shown):
-            return None
+        self._agree(shown)
         return shown if is_harmless else moving_to(signer.meet(need))
 
     def _moving_to(self, target: Target, key: str, crls: Crls | None = None) -> Change:
@@ -197,24 +203,28 @@ class _Rotation:
             return lambda state, now: targets.emergency(state, target, key, crls, join_key, now)
         return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
 
-    def _proven(self, change: Change, material: Material) -> Change | None:
-        if not self._agreed(change):
-            return None
+    def _proven(self, change: Change, material: Material) -> Change:
+        self._agree(change)
         signer.prove_files(material, utc_now(), self.state.policy.trust_domain)
         return change
 
-    def _agreed(self, change: Change) -> bool:
+    def _agree(self, change: Change) -> None:
         before, after = self.state, change(self.state, utc_now())
         preface = _emergency(before, after) if self.join_key else _lost_key(before)
-        return self.procedure.agreed(before, after, _departure(before, after.wanted) + preface)
+        self.procedure.agree(before, after, _departure(before, after.wanted) + preface)
 
 
 @with_option_groups
-def rotate(where: StateOptions, options: RotateOptions, first: FirstSignerOptions, procedure: Procedure) -> None:
+def rotate(
+    ctx: typer.Context, where: StateOptions, options: RotateOptions, first: FirstSignerOptions, procedure: RootProcedure
+) -> None:
     """Move to a new root or intermediate, with no failed handshake."""
+    key_flags = [name for name in KEY_FLAGS if was_typed(ctx, name)]
+    if key_flags and options.sources and not options.self_signed:
+        raise CitadelError(f"{options.sources[0]} makes no key: leave {KEY_FLAGS[key_flags[0]]} out")
 
     async def main() -> None:
-        async with where.open_for("rotation", procedure.reason) as (store, api):
+        async with procedure.open(where, "rotation") as (store, api):
             document = await load_document(store)
             if isinstance(document, Unstarted) and options.signed:
                 requests.check_no_upstream(document, "--signed")
@@ -229,11 +239,13 @@ def rotate(where: StateOptions, options: RotateOptions, first: FirstSignerOption
                 change = await rotation.to_files(api)
             elif options.signed:
                 change = rotation.to_signed()
+            elif options.sources or not state.policy.upstream:
+                change = rotation.to_own_root()
+            elif any(getattr(options, name) != getattr(state.policy, name) for name in key_flags):
+                raise CitadelError("replicas make the key for an upstream: give --key-type and --key-store to them")
             else:
-                change = (
-                    rotation.to_upstream() if state.policy.upstream and not options.sources else rotation.to_own_root()
-                )
-            return await procedure.carry_out(store, state, change) if change else None
+                change = rotation.to_upstream()
+            return await procedure.carry_out(store, state, change)
 
     asyncio.run(main())
 

@@ -1,7 +1,7 @@
 """The flags that say where the trust state, CA files, keys and the ledger are."""
 
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from citadel.ledger.location import connector, locate, parse_choice
 from citadel.pki.keys import KeyType
 from citadel.store.base import Store, load, load_document, update
 from citadel.store.locations import Location, open_store, parse_location
-from citadel.store.recording import RecordingStore, find_author
+from citadel.store.recording import find_author
 from citadel.trust.actions import with_action
 from citadel.trust.state import ActionKind, State, Unstarted
 
@@ -67,16 +67,6 @@ class StateOptions(ClusterOptions):
         async with self.open() as (store, _):
             return await load(store)
 
-    @asynccontextmanager
-    async def open_for(self, kind: ActionKind, reason: str) -> AsyncIterator[tuple[Store, "Api | None"]]:
-        """Like `open`, for a command that writes. Each write is recorded for `citadel history`."""
-        async with self.open() as (store, api):
-            yield RecordingStore(store, kind, await find_author(self.location, api, self.in_cluster, reason)), api
-
-    async def update(self, kind: ActionKind, reason: str, change: Callable[[State], State]) -> State:
-        async with self.open_for(kind, reason) as (store, _):
-            return await update(store, change)
-
     async def record(self, kind: ActionKind, what: str, reason: str) -> None:
         """Records an action that needs only read access. Without more, it is still done."""
         try:
@@ -95,6 +85,7 @@ def _hsm(text: str) -> str:
     return str(HsmUri.parse(text).without_key())
 
 
+KEY_FLAGS = {"key_type": "--key-type", "key_store": "--key-store"}
 KeyTypeOption = Annotated[
     KeyType, typer.Option("--key-type", envvar="CITADEL_KEY_TYPE", help="The kind of key for the CAs that it makes.")
 ]

@@ -1,7 +1,6 @@
 """Prints for the operator. Text from certificates or callers is shown as text, never as markup or control codes."""
 
 import json
-import sys
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
@@ -10,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from citadel.durations import format_duration, format_time
-from citadel.errors import CitadelError
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -54,14 +52,3 @@ def when(moment: datetime, now: datetime) -> str:
     else:
         span = format_duration(gap if gap < timedelta(hours=1) else gap - timedelta(seconds=gap.seconds % 60))
     return f"{format_time(moment)} ({f'in {span}' if moment > now else f'{span} ago'})"
-
-
-def confirm(question: str, yes: bool) -> None:
-    if yes:
-        return
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not answer:
-        raise CitadelError("nobody answered, so nothing was changed: pass --yes to go on without the question")
-    if answer.strip().lower() not in ("y", "yes"):
-        raise CitadelError("cancelled: nothing was changed")

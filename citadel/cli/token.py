@@ -12,21 +12,21 @@ from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.naming import is_reserved, stored_hosts
 from citadel.auth.settings import parse_list
 from citadel.cli.options import (
-    ReasonOption,
-    YesOption,
     duration_default,
     duration_option,
     plain_option,
     with_option_groups,
 )
+from citadel.cli.procedure import Procedure
 from citadel.cli.state_options import IstioNamespaceOption, StateOptions
-from citadel.cli.terminal import confirm, say
+from citadel.cli.terminal import say
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.files import make_output_private
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import parse_dns_name
 from citadel.text import decode_text
-from citadel.trust.join_tokens import WITHDRAWN, expiry_of, withdrawn
+from citadel.trust.join_tokens import WITHDRAWN, Spend, expiry_of, withdrawn
 from citadel.trust.state import JOIN_TOKEN_ID, State
 from citadel.trust.status import format_warning
 from citadel.trust.vm_names import with_vm_names
@@ -38,6 +38,7 @@ _MAX_TOKEN_BYTES = 64 << 10
 @with_option_groups
 def token(
     where: StateOptions,
+    procedure: Procedure,
     account: Annotated[
         str | None, typer.Argument(metavar="NAMESPACE/ACCOUNT", help="The identity that the token proves.")
     ] = None,
@@ -66,12 +67,10 @@ def token(
         ),
     ] = None,
     istio_namespace: IstioNamespaceOption = "istio-system",
-    reason: ReasonOption = "",
-    yes: YesOption = False,
 ) -> None:
     """Print a join token for a workload outside Kubernetes, or withdraw one."""
     if withdraw is not None and not (account or once or dns_name):
-        return _withdraw(where, withdraw, reason, yes)
+        return _withdraw(where, withdraw, procedure)
     if account is None or withdraw is not None:
         raise typer.BadParameter("give one: NAMESPACE/ACCOUNT for a new token, or --withdraw ID alone")
     if account.count("/") != 1:
@@ -82,12 +81,24 @@ def token(
     identity = SpiffeId(state.policy.trust_domain, *account.split("/"))
     names = tuple(dict.fromkeys(map(parse_dns_name, parse_list(",".join(dns_name or ())))))
     if names:
-        state = _give_names(where, state, account, names, istio_namespace, reason)
+        _check_names(state, account, names, istio_namespace)
+    if procedure.dry_run:
+        named = f", which would be given the names {', '.join(names)}" if names else ""
+        print(f"A join token would be made for {identity}{named}.", file=sys.stderr)
+    procedure.end_if_dry_run(sys.stderr)
+    make_output_private()
+    if names:
+        before, state = (
+            state,
+            procedure.store(where, "name", lambda latest, now: with_vm_names(latest, account, names, now)),
+        )
+        for warning in format_warning(before, state):
+            print(f"warning: {warning}", file=sys.stderr)
     now = utc_now()
     text = mint_join_token(state.join_key, identity, ttl, now, names, state.generation if once else None)
     made = verify_join_token(state.join_key, text, identity.trust_domain, now).id
     about = f"{'One-time join' if once else 'Join'} token {made} for {account}, until {format_time(expiry_of(made))}"
-    asyncio.run(where.record("token", about, reason))
+    asyncio.run(where.record("token", about, procedure.reason))
     for warning in format_warning(state, replace(state, ended_tokens={made: WITHDRAWN})) if once else ():
         print(f"warning: once the token is used, {warning}", file=sys.stderr)
     if sys.stderr and sys.stderr.isatty():  # Scripts may read both outputs as one.
@@ -95,8 +106,8 @@ def token(
     return print(text)
 
 
-def _withdraw(where: StateOptions, given: str, reason: str, yes: bool) -> None:
-    state, now, name = asyncio.run(where.load()), utc_now(), given.strip().lower()
+def _withdraw(where: StateOptions, given: str, procedure: Procedure) -> None:
+    state, now, name = asyncio.run(where.load()), utc_now(), given.lower()
     if name == "-":
         text = decode_text(sys.stdin.buffer.read(_MAX_TOKEN_BYTES)).strip()
         shown = verify_join_token(state.join_key, text, state.policy.trust_domain, now)
@@ -111,17 +122,17 @@ def _withdraw(where: StateOptions, given: str, reason: str, yes: bool) -> None:
     changed = withdrawn(state, name, now)
     say(f"The join token {name} will be refused.", "bold")
     say(about)
+    if used := state.ended_tokens.get(name):
+        say(f"It was used already, by request {Spend.parse(name, used).request}.", "bold red")
     say("Certificates that it has already been given stay valid, and can renew: `citadel revoke` takes them back.")
     for warning in format_warning(state, changed):
         say(f"Warning: {warning}", "bold red")
-    confirm("Go on?", yes)
-    asyncio.run(where.update("token", reason, lambda latest: withdrawn(latest, name, utc_now())))
+    procedure.confirm()
+    procedure.store(where, "token", lambda latest, now: withdrawn(latest, name, now))
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
 
 
-def _give_names(
-    where: StateOptions, state: State, owner: str, names: tuple[str, ...], istio_namespace: str, reason: str
-) -> State:
+def _check_names(state: State, owner: str, names: tuple[str, ...], istio_namespace: str) -> None:
     if len(names) > _MAX_NAMES:
         raise CitadelError(f"a token carries at most {_MAX_NAMES} names: give fewer")
     for name in names:
@@ -129,7 +140,4 @@ def _give_names(
             raise CitadelError(
                 f"{name} is reserved, as its holder could pose as the CA or a server like it: use another"
             )
-    changed = asyncio.run(where.update("name", reason, lambda latest: with_vm_names(latest, owner, names, utc_now())))
-    for warning in format_warning(state, changed):
-        print(f"warning: {warning}", file=sys.stderr)
-    return changed
+    with_vm_names(state, owner, names, utc_now())

@@ -5,23 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from citadel.cli.app import build_app
 from citadel.cli.examples import EXAMPLES
+from tests.testbed.commands import APP, COMMANDS, ROOT
 from tests.testbed.process import citadel
-
-APP = build_app()
-ROOT = typer.main.get_command(APP)
-
-
-def leaves(group=ROOT, path=()):
-    for name, command in group.commands.items():
-        yield from leaves(command, (*path, name)) if hasattr(command, "commands") else [((*path, name), command)]
-
-
-COMMANDS = {" ".join(path): command for path, command in leaves()}
 
 
 def help_of(name):

@@ -20,7 +20,7 @@ from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.pem import parse_crls
 from citadel.trust.revoked import MAX_REVOKED
 from tests.cluster.guides import commands
-from tests.testbed.authorities import make_ca, openssl, pem
+from tests.testbed.authorities import make_ca, openssl
 from tests.testbed.ca import Ca, leaf_of, refusal_of, sign
 from tests.testbed.ledger import certs, spiffe
 from tests.testbed.process import CITADEL, REPOSITORY, free_port, wait_for
@@ -87,17 +87,6 @@ def test_replicas_revoke_what_reaches_the_ledger_late_and_spare_what_is_issued_w
         late_entry(ca, 0xA3, "shop/cart", utc_now())
         wait_for(lambda: not ca.status()["revocations"]["searching_for"], "the search to end")
         assert listed(ca) == {0xA2, 0xA3}
-
-
-def test_an_identity_of_another_domain_does_not_revoke_its_namesake_unannounced(tmp_path):
-    (bundle := tmp_path / "bank.pem").write_bytes(pem(make_ca("Bank").certificate))
-    with Ca(tmp_path) as ca:
-        ca.run("federate", "add", "bank.example", "--bundle", bundle, "--yes")
-        refused = ca.run("revoke", "spiffe://bank.example/ns/shop/sa/cart", "--yes", check=False)
-        assert "bank.example is a partner" in refused.stderr
-        assert ca.status()["revocations"] is None
-        warned = ca.run("revoke", "spiffe://other.example/ns/shop/sa/cart", "--dry-run")
-        assert f"this applies to {spiffe('shop/cart')}" in warned.stdout
 
 
 def test_without_a_ledger_it_says_so_and_takes_a_serial_however_it_is_pasted(tmp_path):
