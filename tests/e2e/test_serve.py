@@ -106,10 +106,8 @@ def test_the_signature_follows_the_ca_key_whatever_the_request_key(ca, token, tm
     assert openssl_accepts("".join(chain).encode(), roots.encode())
 
 
-@pytest.mark.parametrize(
-    ("asked", "span"), [(0, 86520), (-1, 86520), (1800, 1920), (100, 110), (90 * 86400, 90 * 86400 + 120)]
-)
-def test_lifetimes_are_as_asked_and_backdated_by_at_most_a_tenth(ca, token, asked, span):
+@pytest.mark.parametrize(("asked", "span"), [(0, 86520), (-1, 86520), (1800, 1920), (100, 110), (90 * 86400, 86520)])
+def test_lifetimes_are_as_asked_up_to_a_day_and_backdated_by_at_most_a_tenth(ca, token, asked, span):
     leaf = leaf_of(ca.sign(token, ttl=asked))
     assert (leaf.not_valid_after_utc - leaf.not_valid_before_utc).total_seconds() == span
     assert leaf.not_valid_before_utc < datetime.now(UTC) - timedelta(seconds=9)
