@@ -11,13 +11,14 @@ import select
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import structlog
-from structlog.typing import EventDict, FilteringBoundLogger, Processor
+from structlog.typing import EventDict, ExcInfo, FilteringBoundLogger, Processor
 
 from citadel.errors import CitadelError
 
@@ -230,12 +231,21 @@ async def log_written() -> None:
 
 
 def _processors(terminal: bool) -> list[Processor]:
-    common: list[Processor] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso", utc=True)]
+    common: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("iso", utc=True),
+        structlog.processors.ExceptionRenderer(_place_and_type),
+    ]
     if terminal:
-        # Values are quoted, so a caller's text cannot drive the terminal, and tracebacks show no local variables.
+        # Values are quoted, so a caller's text cannot drive the terminal.
         plain = structlog.dev.plain_traceback
         return [*common, structlog.dev.ConsoleRenderer(repr_native_str=True, exception_formatter=plain)]
-    return [*common, structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    return [*common, structlog.processors.JSONRenderer()]
+
+
+def _place_and_type(exc_info: ExcInfo) -> str:
+    """An error's own text may hold a token or a key."""
+    return "".join(traceback.format_tb(exc_info[2])) + exc_info[0].__name__
 
 
 def _lines_to(buffer: LogBuffer) -> io.TextIOWrapper:

@@ -1,6 +1,8 @@
 """The log's buffer by itself. tests/e2e/test_freezes.py has it in a running CA."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -34,3 +36,19 @@ def test_a_line_that_nobody_waits_for_is_written_at_exit(log):
     buffer.write(b"last\n")
     buffer.drain(10)
     assert file.read_bytes() == b"last\n"
+
+
+UNFORESEEN = """
+import sys, structlog
+from citadel.logs import log_to_stderr
+log_to_stderr()
+try:
+    int(sys.argv[1])
+except ValueError as error:
+    structlog.get_logger().error("unexpected failure", exc_info=error)
+"""
+
+
+def test_of_an_unforeseen_error_only_the_place_and_the_type_are_logged():
+    logged = subprocess.run([sys.executable, "-c", UNFORESEEN, "s3cret"], capture_output=True, text=True).stderr
+    assert ("line 6" in logged, "ValueError" in logged, "s3cret" in logged) == (True, True, False)

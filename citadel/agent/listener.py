@@ -12,6 +12,7 @@ from urllib.parse import quote
 import grpc
 import structlog
 
+from citadel.agent.access import make_open_folder, set_access
 from citadel.errors import CitadelError
 
 log = structlog.get_logger()
@@ -40,7 +41,7 @@ class Listener:
     async def open(self) -> None:
         try:
             self._check_free()
-            self._path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+            make_open_folder(self._path.parent)
             # The socket is bound in a hidden folder and then moved, so that nobody sees it with another mode or
             # before it is served. pilot-agent deletes a socket that does not respond at once.
             with tempfile.TemporaryDirectory(prefix=".", dir=self._path.parent) as hidden:
@@ -83,7 +84,7 @@ class Listener:
         replaced, self._server = self._server, server
         if replaced:
             await replaced.stop(None)
-        draft.chmod(self._mode)
+        set_access(draft, self._mode, self._path.parent)
         self._file = draft.stat()
         draft.replace(self._path)
 

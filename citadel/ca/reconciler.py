@@ -328,7 +328,8 @@ class Reconciler:
             except (CitadelError, TimeoutError) as error:
                 problem = str(error) or "a signing key did not answer in time"
             except Exception as error:
-                problem = unexpected(error)
+                if (problem := unexpected(error)) != self._planning_problem:
+                    log.error("unexpected failure", exc_info=error)
         # Replicas that fail in different words must not take turns at writing them.
         if not problem or not state.planning_problem or _wording(problem) != _wording(self._planning_problem):
             state = replace(state, planning_problem=problem)

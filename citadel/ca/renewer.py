@@ -13,7 +13,7 @@ import structlog
 from citadel.ca.reconciler import Reconciler
 from citadel.ca.signer import keep_key, make_request
 from citadel.durations import format_duration, utc_now
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, unexpected
 from citadel.store.base import Store, update_document
 from citadel.store.inputs import load_certificates
 from citadel.tasks import off_loop
@@ -125,8 +125,7 @@ class Renewer:
             return str(error)
         if isinstance(error, TimeoutError):
             return f"no answer in {format_duration(self._settings.timeout)}: check it, or raise --upstream-timeout"
-        # Its own text is left out, as it may hold a credential.
-        return f"unexpected {type(error).__name__}: report this as a fault in Citadel"
+        return f"{unexpected(error)}: report this as a fault in Citadel"
 
     async def _update(self, may: Callable[[Any], bool], step: _Step) -> State | Unstarted:
         def change(latest: State | Unstarted | None) -> State | Unstarted:

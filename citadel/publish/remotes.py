@@ -12,7 +12,7 @@ import structlog
 
 from citadel.auth.clusters import ClusterRegistry
 from citadel.auth.workloads import find
-from citadel.errors import CitadelError, Unavailable
+from citadel.errors import CitadelError, Unavailable, unexpected
 from citadel.kube.client import Api, ApiError, Json
 from citadel.publish.destination import FRESH, Destination, Scope
 from citadel.publish.writer import Survey, summary
@@ -95,7 +95,7 @@ class RemoteCluster:
                     await self._publish_while_owned()
                 self._lag, self._surveyed = Lag(), None
             except Exception as error:  # Nothing that one remote cluster sends may stop the CA.
-                problem = str(error) if isinstance(error, CitadelError) else f"it failed with {error!r:.300}"
+                problem = str(error) if isinstance(error, CitadelError) else unexpected(error)
                 self._lag, self._surveyed = Lag(1, problem=problem), None
             await asyncio.sleep(_OWNERSHIP_SECONDS)
 

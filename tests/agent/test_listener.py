@@ -1,3 +1,4 @@
+import os
 import shutil
 import socket
 import stat
@@ -119,3 +120,11 @@ async def test_the_socket_bounds_its_calls(start, connect, monkeypatch):
         await stream.receive()
     with pytest.raises(grpc.aio.AioRpcError, match="RESOURCE_EXHAUSTED"):
         await connect().fetch("default")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to any group")
+async def test_a_socket_that_admits_a_group_has_its_folders(start, settings):
+    settings.socket.parent.mkdir(exist_ok=True)
+    os.chown(settings.socket.parent, 0, 4003)
+    await start(socket_mode=0o660)
+    assert settings.socket.stat().st_gid == 4003

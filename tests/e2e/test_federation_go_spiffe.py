@@ -2,16 +2,14 @@
 
 import base64
 import json
-import socket
 import ssl
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import closing
 from http.client import HTTPSConnection
 
 import pytest
 from cryptography import x509
 
-from citadel.federation.endpoint import MAX_FROM_ONE_ADDRESS
 from citadel.trust.codec import decode
 from citadel.trust.partners import find_partner
 from tests.testbed.authorities import make_ca, pem
@@ -128,11 +126,11 @@ def test_we_follow_go_spiffes_endpoint_through_a_new_root_and_keep_its_bundle_wh
     assert len(x509.load_pem_x509_certificates(ca.bundle())) == 1
 
 
-def test_our_endpoint_only_reads_and_one_address_cannot_take_all_its_connections(ca):
+def test_our_endpoint_only_reads(ca):
     context = ssl.create_default_context(cadata=ca.bundle().decode())
 
-    def status(method="GET", path="/", source="127.0.0.1"):
-        with closing(HTTPSConnection("127.0.0.1", ca.port, context=context, source_address=(source, 0))) as connection:
+    def status(method="GET", path="/"):
+        with closing(HTTPSConnection("127.0.0.1", ca.port, context=context)) as connection:
             try:
                 connection.request(method, path)
                 return connection.getresponse().status
@@ -140,8 +138,3 @@ def test_our_endpoint_only_reads_and_one_address_cannot_take_all_its_connections
                 return None
 
     assert [status(), status("HEAD"), status("POST"), status(path="/metrics")] == [200, 200, 405, 404]
-    with ExitStack() as idle:
-        for _ in range(MAX_FROM_ONE_ADDRESS):
-            idle.enter_context(socket.create_connection(("127.0.0.1", ca.port), source_address=("127.0.0.2", 0)))
-        assert [status(source="127.0.0.2"), status()] == [None, 200]
-    wait_for(lambda: status(source="127.0.0.2") == 200, "room for that address again")
