@@ -180,7 +180,7 @@ class Lobby(Collector):
             del self._paused[address], self._wasted[address]
         latest = list(self._paused)[-_MOST_PAUSED:]
         paused = {
-            link._replace(received=0)
+            Link(link.descriptor, link.port, link.peer)
             for link in links
             if link.peer[0] in self._paused or (latest and link.peer == NO_PEER)
         }
@@ -210,11 +210,11 @@ class Lobby(Collector):
             calls = sum(map(_size_of, stranger.counted.values()))
             # What gRPC has not yet handed over shows only in the bytes that have arrived.
             size = max(calls, link.received if link.received > 2 * _ORDINARY_BYTES else 0)
-            # A busy replica can take minutes over a handshake, but then others at the same address get through.
+            # A busy replica can take minutes over a handshake, but then input is unread or neighbours get through.
             may_be_rightful = (
                 now - stranger.since < NEW_SECONDS
                 or from_address[address] <= _CONNECTIONS_OF_ONE_POD
-                or (not stranger.known and (stranger.excused or address in self._last_grant))
+                or (not stranger.known and (stranger.excused or link.unread or address in self._last_grant))
             )
             sizes[link] = 0 if may_be_rightful and not size else size + _CONNECTION_BYTES
         return sizes

@@ -1,11 +1,13 @@
 """Reaches gRPC's sockets through the process's open files, as gRPC can neither list, close nor pause a connection."""
 
 import ctypes
+import fcntl
 import ipaddress
 import os
 import socket
 import struct
 import sys
+import termios
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -26,8 +28,10 @@ class Link(NamedTuple):
     descriptor: int
     port: int
     peer: Peer
-    received: int
+    received: int = 0
     """All the bytes that the peer has sent, where the system tells."""
+    unread: bool = False
+    """gRPC has not got round to some of them."""
 
 
 def links_on(ports: Collection[int]) -> list[Link]:
@@ -37,7 +41,9 @@ def links_on(ports: Collection[int]) -> list[Link]:
             borrowed = socket.socket(type=socket.SOCK_STREAM, proto=0, fileno=descriptor)
             try:
                 if (port := _port_of(borrowed)) in ports:
-                    links.append(Link(descriptor, port, _peer_of(borrowed), _received_by(borrowed)))
+                    peer = _peer_of(borrowed)
+                    unread = peer != NO_PEER and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+                    links.append(Link(descriptor, port, peer, _received_by(borrowed), unread))
             finally:
                 borrowed.detach()
     return links

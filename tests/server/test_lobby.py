@@ -12,7 +12,7 @@ from citadel.server.public import PublicMethods
 from citadel.server.sockets import links_on, pause
 from citadel.tasks import background
 from tests.testbed.http2 import still_open
-from tests.testbed.process import until
+from tests.testbed.process import until, wait_for
 
 
 @pytest.fixture
@@ -50,6 +50,24 @@ async def test_silent_connections_count_once_they_are_old_unless_they_are_a_pods
     async with background(lobby.run()):
         await until(lambda: still_open(crowd) < 13)
     assert still_open(pods) == len(pods)
+
+
+def test_old_connections_do_not_count_while_their_input_is_unread(stack, monkeypatch):
+    monkeypatch.setattr(rules, "ROOM_BYTES", 1 << 20)
+    monkeypatch.setattr(rules, "NEW_SECONDS", 0)
+    lobby, listener = rules.Lobby(1000), stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    lobby.ports.add(listener.getsockname()[1])
+    crowd = [connect(stack, lobby, "127.0.0.2") for _ in range(40)]
+    accepted = [stack.enter_context(listener.accept()[0]) for _ in crowd]
+    for client, server in zip(crowd, accepted, strict=True):
+        client.sendall(b"hello")
+        server.recv(1)
+    lobby._sweep()
+    assert still_open(crowd) == len(crowd)
+    for server in accepted:
+        server.recv(4)
+    lobby._sweep()
+    wait_for(lambda: still_open(crowd) < 13, "the silent ones to be cut")
 
 
 async def test_a_strangers_call_does_not_last_for_ever(lobby, monkeypatch):
