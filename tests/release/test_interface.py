@@ -67,7 +67,8 @@ def test_every_reason_code_is_still_in_the_source():
 
 
 def test_the_chart_keeps_its_values_with_their_defaults_and_choices():
-    assert lost("chart", interface.chart()) == []
+    # With that default, a token of an hour bought 90 days. A given value means what it did.
+    assert lost("chart", interface.chart()) == ['.ca.maxTTL defaults to "2160h"']
 
 
 def test_the_chart_renders_with_every_value_of_the_release_spelled_out():
