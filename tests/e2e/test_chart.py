@@ -232,7 +232,9 @@ def test_an_install_with_a_trust_bundle_outside_istiods_namespace_uses_every_per
         ca={"cacertsSecret": "issuing", "readableSecrets": ["next"]},
         auth={"remoteClusters": True, "ambientOnly": True, "trustedNodeAccounts": ["kube-system/ztunnel"]},
         publish={"clusterTrustBundle": True, "crlConfigMap": ""},
+        extraEnv=[{"name": "CITADEL_ROTATION_MARGIN", "value": "5m"}],
     ) as ca:
+        wait_for(lambda: ca.events("--rotation-margin is too short"), "a warning of the kubelet's cache")
         ca.first_bundle = pem(root.certificate)
         release.see_mended(BUNDLE, "trustBundle", "spec", pem(make_ca("Stray").certificate).decode())
         spec = release.cluster.get(BUNDLE)["spec"]
