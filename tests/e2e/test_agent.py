@@ -156,7 +156,8 @@ def test_a_vm_joins_once_follows_a_root_rotation_and_resumes_after_a_reboot(tmp_
 def test_a_bad_setting_gets_one_message(ca, tmp_path, monkeypatch, flags, env, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").touch()
-    files = ["--ca-root", tmp_path / "root", "--token-file", tmp_path / "token", "--socket", tmp_path / "s"]
+    files = ["--ca-root", tmp_path / "root", "--token-file", tmp_path / "token"]
+    env = {"CITADEL_SOCKET": str(tmp_path / "s"), **env}
     result = citadel("agent", "--ca-addr", ca.address, *files, *flags, env=env, check=False, timeout=60)
     assert result.returncode != 0
     assert message in result.stderr
