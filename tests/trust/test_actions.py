@@ -52,6 +52,6 @@ def test_a_replica_forgets_an_ended_token_an_hour_after_its_expiry_and_the_state
 def test_past_the_limit_no_token_is_spent_and_none_is_forgotten(world, state):
     ended = {token(world.now + HOUR): "0123456789abcdef" for _ in range(join_tokens.MAX_ENDED)}
     full = replace(state, ended_tokens=ended)
-    assert join_tokens.spent(full, next(iter(ended)), "another") is full
+    assert join_tokens.spent(full, [join_tokens.Spend(next(iter(ended)), "another")]) is full
     with pytest.raises(CitadelError, match="which is the limit"):
-        join_tokens.spent(full, token(world.now + HOUR), "another")
+        join_tokens.spent(full, [join_tokens.Spend(token(world.now + HOUR), "another")])
