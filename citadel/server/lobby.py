@@ -12,10 +12,12 @@ import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import grpc
 import structlog
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -36,7 +38,13 @@ _CONNECTIONS_OF_ONE_POD = 4
 # Within an address the largest connections go first, and among those of about the same size the oldest.
 _SIZE_CLASS_BYTES = 512 << 10
 _SWEEP_SECONDS = 0.2
-_MOST_PAUSED = 64  # The kernel limits the size of a filter.
+_MOST_PAUSED = 64  # The kernel limits the memory of a socket's options.
+_NOT_THE_CALLERS_FAULT = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.INTERNAL,
+)
 
 log = structlog.get_logger()
 _Reply = TypeVar("_Reply")
@@ -54,7 +62,7 @@ class _Stranger:
     excused: dict[object, _Call] = field(default_factory=dict)
     """Calls of an ordinary size that wait for us."""
     known: bool = False
-    """One of its calls has ended without a grant, so no more are excused."""
+    """One of its calls has ended without a grant, by its own fault, so no more are excused."""
 
 
 class Lobby(Collector):
@@ -74,7 +82,9 @@ class Lobby(Collector):
         self._wasted_since = 0.0
         self._paused: dict[str, float] = {}
         """When gRPC last handed over a call of this address."""
-        self._paused_links: set[Link] = set()
+        self._pauses: set[tuple[Link, str]] = set()
+        self._is_pausing = asyncio.Event()
+        self._has_warned = False
         self._cuts = 0
 
     def watched(
@@ -92,7 +102,7 @@ class Lobby(Collector):
             try:
                 return await handle(requests, context)
             finally:
-                self._stop_excusing(stranger)
+                self._stop_excusing(stranger, task, context.code())
 
         return watch
 
@@ -117,7 +127,10 @@ class Lobby(Collector):
             began = time.thread_time()
             self._sweep()
             work = time.thread_time() - began
-            await asyncio.sleep(max(_SWEEP_SECONDS, work * (10 if self._paused else 100)))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(work * 90):
+                    await self._is_pausing.wait()
+            await asyncio.sleep(max(_SWEEP_SECONDS, work * 10))
 
     def collect(self) -> Iterator[Metric]:
         text = "Connections without a credential that were cut for what they held."
@@ -142,10 +155,13 @@ class Lobby(Collector):
                 self._paused[address] = time.monotonic()
                 self._sweep()
 
-    def _stop_excusing(self, stranger: _Stranger) -> None:
-        stranger.known, excused, stranger.excused = True, stranger.excused, {}
-        stranger.counted |= excused
-        self._take(sum(map(_size_of, excused.values())))
+    def _stop_excusing(self, stranger: _Stranger, task: object, status: object) -> None:
+        """A call that has ended counts until its reply is sent. So do all of a caller that was refused for cause."""
+        stranger.known |= status not in _NOT_THE_CALLERS_FAULT
+        ended = [each for each in stranger.excused if stranger.known or each is task]
+        calls = {each: stranger.excused.pop(each) for each in ended}
+        stranger.counted |= calls
+        self._take(sum(map(_size_of, calls.values())))
 
     def _take(self, size: int) -> None:
         self._room -= size
@@ -179,16 +195,23 @@ class Lobby(Collector):
         for address in [address for address, last in self._paused.items() if now - last > _SWEEP_SECONDS]:
             del self._paused[address], self._wasted[address]
         latest = list(self._paused)[-_MOST_PAUSED:]
-        paused = {
-            Link(link.descriptor, link.port, link.peer)
+        pauses = {
+            (Link(link.descriptor, link.port, link.peer), address)
             for link in links
-            if link.peer[0] in self._paused or (latest and link.peer == NO_PEER)
+            for address in (latest if link.peer == NO_PEER else link.peer[:1])
+            if address in self._paused
         }
-        for link in self._paused_links - paused:
-            pause(link, ())
-        for link in paused:
-            pause(link, latest if link.peer == NO_PEER else link.peer[:1])
-        self._paused_links = paused
+        for link, address in self._pauses - pauses:
+            pause(link, address, paused=False)
+        for link, address in pauses - self._pauses:
+            if not pause(link, address, paused=True) and not self._has_warned:
+                self._has_warned = True
+                log.warning("cannot_pause", peer=address, cause="this system has no TCP_MD5SIG, so floods are only cut")
+        self._pauses = pauses
+        if self._paused:
+            self._is_pausing.set()
+        else:
+            self._is_pausing.clear()
 
     def _strangers_among(self, links: list[Link], now: float) -> list[Link]:
         """Returns them oldest first, and forgets the connections that have closed."""

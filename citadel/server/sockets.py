@@ -1,6 +1,5 @@
 """Reaches gRPC's sockets through the process's open files, as gRPC can neither list, close nor pause a connection."""
 
-import ctypes
 import fcntl
 import ipaddress
 import os
@@ -8,18 +7,15 @@ import socket
 import struct
 import sys
 import termios
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 Peer = tuple[str, int]
 NO_PEER: Peer = ("", 0)
 _RECEIVED = slice(128, 136)  # tcpi_bytes_received, in Linux's tcp_info
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
-# Classic BPF: load a word or a byte, mask it, jump if equal, and return how much of the packet to keep.
-_WORD, _BYTE, _AND, _EQUAL, _KEEP = 0x20, 0x30, 0x54, 0x15, 0x06
-_IP_HEADER = 0xFFF00000
-_SOURCE_OFFSET = {4: 12, 6: 8}
+_TCP_MD5SIG = 14
+_UNKNOWN_KEY = os.urandom(16)
 
 
 class Link(NamedTuple):
@@ -54,28 +50,28 @@ def cut(link: Link) -> None:
         copy.shutdown(socket.SHUT_RDWR)
 
 
-def pause(link: Link, addresses: Iterable[str]) -> None:
-    """Has Linux drop what exactly these addresses send to the socket. TCP sends it again, so they are only delayed."""
+def pause(link: Link, address: str, *, paused: bool) -> bool:
+    """Has Linux drop what this address sends to the socket. TCP sends it again, so it is only delayed.
+
+    The socket is told to expect TCP signatures under a key that nobody has. Unlike a packet filter, that needs no
+    capability. Returns False if the system cannot do it.
+    """
     if sys.platform != "linux":
-        return
+        return False
+    source, key = ipaddress.ip_address(address), _UNKNOWN_KEY if paused else b""
     with suppress(OSError), _opened(link) as copy:
-        if steps := [step for address in addresses for step in _dropping(address)]:
-            steps.append((_KEEP, 0, 0, 0xFFFFFFFF))
-            code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-            copy.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code)))
+        if copy.family == socket.AF_INET6:
+            mapped = source if source.version == 6 else ipaddress.IPv6Address(f"::ffff:{source}")
+            sockaddr = struct.pack("H6x16s", copy.family, mapped.packed)
+        elif source.version == 4:
+            sockaddr = struct.pack("H2x4s", copy.family, source.packed)
         else:
-            copy.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
-
-
-def _dropping(address: str) -> Iterator[tuple[int, int, int, int]]:
-    """Yields the steps that drop this address's packets. A failed comparison jumps past the last of them."""
-    source = ipaddress.ip_address(address)
-    words = [word for (word,) in struct.iter_unpack("!I", source.packed)]
-    yield from ((_BYTE, 0, 0, _IP_HEADER), (_AND, 0, 0, 0xF0), (_EQUAL, 0, 2 * len(words) + 1, source.version << 4))
-    for index, word in enumerate(words):
-        yield _WORD, 0, 0, _IP_HEADER + _SOURCE_OFFSET[source.version] + 4 * index
-        yield _EQUAL, 0, 2 * (len(words) - index) - 1, word
-    yield _KEEP, 0, 0, 0
+            return True
+        try:
+            copy.setsockopt(socket.IPPROTO_TCP, _TCP_MD5SIG, struct.pack("128s2xH4x80s", sockaddr, len(key), key))
+        except OSError:
+            return False
+    return True
 
 
 @contextmanager

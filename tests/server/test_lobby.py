@@ -1,8 +1,10 @@
 """The lobby's rules of time and its pauses, on a real gRPC server in this process."""
 
 import asyncio
+import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import product
 
 import grpc
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from citadel.server import lobby as rules
 from citadel.server.public import PublicMethods
 from citadel.server.sockets import links_on, pause
+from citadel.server.wire import peer_of
 from citadel.tasks import background
 from tests.testbed.http2 import still_open
 from tests.testbed.process import until, wait_for
@@ -104,8 +107,59 @@ def test_a_pause_holds_up_only_its_own_addresses(stack, paused):
             return False
         return True
 
-    for addresses in ["2001:db8::1", "192.0.2.1", paused], []:
-        for link in links_on([port]):
-            pause(link, addresses)
+    for is_paused in True, False:
+        links = links_on([port])
+        with without_privileges():
+            for link, address in product(links, ["2001:db8::1", "192.0.2.1", paused]):
+                assert pause(link, address, paused=is_paused)
         for source in "127.0.0.2", "127.0.0.3", "::1":
-            assert gets_in(source) == (source not in addresses)
+            assert gets_in(source) == (source != paused or not is_paused)
+
+
+@contextmanager
+def without_privileges():
+    """As in the chart's pod."""
+    user = os.geteuid()
+    os.seteuid(user or 65532)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+async def test_a_pause_ends_soon_however_rare_the_sweeps_were(lobby, monkeypatch):
+    slow_sweep = iter([0, 1])
+    monkeypatch.setattr(rules.time, "thread_time", lambda: next(slow_sweep, 0) / 10)
+    async with background(lobby.run()):
+        await asyncio.sleep(0)
+        lobby._paused["127.0.0.2"] = rules.time.monotonic()
+        lobby._sweep()
+        await asyncio.wait_for(until(lambda: not lobby._paused), 7)
+
+
+@pytest.mark.parametrize(("first", "is_cut"), [("UNAVAILABLE", False), ("UNAUTHENTICATED", True)])
+async def test_a_retry_counts_only_after_a_refusal_that_was_the_callers_fault(monkeypatch, first, is_cut):
+    async def handle(_, context):
+        asked = (await context.read()).decode()
+        lobby.waits(peer := peer_of(context))
+        if not asked:
+            waiting.append(context)
+            await go.wait()
+            lobby.granted(peer)
+        context.set_code(grpc.StatusCode[asked or "OK"])
+        return b""
+
+    lobby, server, waiting, go = rules.Lobby(1000), grpc.aio.server(), [], asyncio.Event()
+    server.add_registered_method_handlers("s", {"m": grpc.stream_unary_rpc_method_handler(lobby.watched(handle))})
+    lobby.ports.add(server.add_insecure_port("127.0.0.1:0"))
+    await server.start()
+    async with grpc.aio.insecure_channel("127.0.0.1:{}".format(*lobby.ports)) as channel:
+        call = channel.unary_unary("/s/m")
+        assert (await call(first.encode()).code()).name == first
+        retries = [call(b"", timeout=30) for _ in range(20)]
+        await until(lambda: len(waiting) == len(retries))
+        monkeypatch.setattr(rules, "ROOM_BYTES", 1 << 20)
+        lobby._sweep()
+        go.set()
+        assert {(await each.code()).name for each in retries} == {"UNAVAILABLE" if is_cut else "OK"}
+    await server.stop(None)
