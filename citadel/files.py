@@ -68,7 +68,7 @@ def make_output_private() -> None:
             os.fchmod(sys.stdout.fileno(), mode & 0o700)
     except OSError as error:
         cause = f"others can open the file on standard output, and it cannot be made private ({error.strerror})"
-        raise CitadelError(f"{cause}: send the output to a file of your own") from None
+        raise CitadelError(f"{cause}: remove it, and run `umask 077` before the command") from None
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o600, *, for_folder_owner: bool = False) -> None:

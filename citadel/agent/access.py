@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -10,10 +11,16 @@ log = structlog.get_logger()
 
 
 def make_open_folder(path: Path) -> None:
-    """Creates a folder, and its parents, that anyone may enter. The modes of the files in it then decide."""
+    """Creates a folder, and its parents, that anyone may enter. The modes of the files in it then decide.
+
+    Each takes its parent's group where it can, to pass on to those files.
+    """
     missing = [each for each in (path, *path.parents) if not each.exists()]
     path.mkdir(mode=0o755, parents=True, exist_ok=True)
-    for each in missing:
+    for each in reversed(missing):
+        if group := each.parent.stat().st_gid:
+            with suppress(PermissionError):
+                os.chown(each, -1, group, follow_symlinks=False)
         open_folder(each)
 
 

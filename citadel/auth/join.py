@@ -112,10 +112,13 @@ def _unless_ended(token: JoinToken, state: State, credentials: Credentials, now:
         fix = "renew by certificate: give the agent --mtls-addr"
         raise Unauthenticated("join_token_once", f"{name} is good for one certificate and nothing else", fix)
     if ended_by and (spend := Spend.parse(token.id, ended_by)).request != credentials.spender:
-        is_retry = spend.may_be_repeated(state, now) and key_id(verify_csr(credentials.csr).public_key) == spend.key_id
-        if not is_retry:
+        detail = f"{name} was already used, by request {spend.request}"
+        if not spend.key_id or key_id(verify_csr(credentials.csr).public_key) != spend.key_id:
             fix = f"if that was not its owner, revoke what it got; {_NEW_TOKEN}"
-            raise Unauthenticated("join_token_spent", f"{name} was already used, by request {spend.request}", fix)
+            raise Unauthenticated("join_token_spent", detail, fix)
+        if not spend.may_be_repeated(state, now):
+            detail += " for this same key, but over an hour ago or before a revocation"
+            raise Unauthenticated("join_token_spent", detail, _NEW_TOKEN)
     if token.once_from < state.restored:
         detail = f"{name} may have been used, as the trust state has since been restored from a backup"
         raise Unauthenticated("join_token_spent", detail, _NEW_TOKEN)
@@ -123,5 +126,5 @@ def _unless_ended(token: JoinToken, state: State, credentials: Credentials, now:
 
 
 def _one_time_key(key: bytes) -> bytes:
-    """The first release ignores claims that it does not know. It must reject these tokens, not take them for ever."""
+    """A key of their own, so that no reader that ignores their extra claim can take these tokens for ever."""
     return hmac.digest(key, b"citadel one-time join token", "sha256")

@@ -3,6 +3,7 @@
 import os
 import string
 from copy import copy
+from itertools import pairwise
 from typing import Any
 
 import typer
@@ -20,7 +21,7 @@ class TrimmingGroup(TyperGroup):
 
 
 class StrictCommand(TyperCommand):
-    """Trims its variables, and refuses two values for a flag that takes one."""
+    """Trims its variables. Refuses two values for a flag that takes one, and a flag in the place of a value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.params if isinstance(each, TyperOption)]
@@ -28,6 +29,7 @@ class StrictCommand(TyperCommand):
             for name in [option.envvar] if isinstance(option.envvar, str) else option.envvar or ():
                 if name in os.environ:
                     os.environ[name] = _trimmed(os.environ[name])
+        self._check_no_flag_is_swallowed(ctx, args, options)
         given = self._every_value(ctx, args, options)
         for option in options:
             if not option.multiple and len(set(given.get(option.name, ()))) > 1:
@@ -36,6 +38,14 @@ class StrictCommand(TyperCommand):
                 fix = "separate them with commas" if is_list else "give one, or run the command once for each"
                 ctx.fail(f"{flags} is given more than once, with different values: {fix}")
         return super().parse_args(ctx, args)
+
+    def _check_no_flag_is_swallowed(self, ctx: Any, args: list[str], options: list[TyperOption]) -> None:
+        """`--reason $EMPTY --dry-run` would otherwise be a real change, with an odd reason."""
+        flags = {name for option in options for name in (*option.opts, *option.secondary_opts)} | {"--help"}
+        with_value = {name for option in options if not option.is_flag for name in option.opts}
+        for word, following in pairwise(args):
+            if word in with_value and following.partition("=")[0] in flags:
+                ctx.fail(f"{word} needs a value, and {following.partition('=')[0]} is a flag: is a variable empty?")
 
     def _every_value(self, ctx: Any, args: list[str], options: list[TyperOption]) -> dict[str, Any]:
         """Parses as if each flag could be repeated, since the parser would otherwise keep only the last value."""

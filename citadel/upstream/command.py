@@ -44,7 +44,9 @@ class CommandUpstream:
         try:
             return parse_certificates(f"the output of {self._name}", chain)
         except BadFile as error:
-            raise Unreadable(f"{error}: have it print the new certificate and its chain, root included") from None
+            # Without a sign that anything was signed, asking again soon costs nothing.
+            failure = Unreadable if b"-----BEGIN " in chain else CitadelError
+            raise failure(f"{error}: have it print the new certificate and its chain, root included") from None
 
     async def check(self) -> str:
         return f"{self._find()} can be run; it was not, since it would sign"

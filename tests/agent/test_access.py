@@ -56,6 +56,13 @@ def test_folders_that_the_agent_makes_shut_nobody_out_whatever_the_umask(folder)
     assert can_read(folder / "mesh/certs/key.pem", SERVER)
 
 
+def test_the_group_is_passed_down_through_folders_that_the_agent_makes(folder):
+    os.chown(folder, 0, GROUP)
+    folder.chmod(0o755)
+    write_identity(folder / "mesh/certs", Root().identity(), 0o640)
+    assert [can_read(folder / "mesh/certs/key.pem", group) for group in (GROUP, SERVER)] == [True, False]
+
+
 def test_an_agent_that_may_not_give_the_key_to_that_group_says_so(folder):
     os.chown(folder, AGENT, GROUP)
     identity = Root().identity()

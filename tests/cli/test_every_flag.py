@@ -39,6 +39,15 @@ def test_every_value_of_a_repeated_flag_counts_or_the_command_is_refused(name, g
                 given(*name.split(), *twice)
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_no_flag_is_taken_for_the_value_of_the_one_before(name, given):
+    for option in (each for each in options_of(name) if not each.is_flag):
+        other = options_of(name)[-1].opts[0]
+        with pytest.raises(Exception, match=f"{option.opts[0]} needs a value, and {other} is a flag"):
+            given(*name.split(), option.opts[0], other)
+        assert other in given(*name.split(), f"{option.opts[0]}={other}")[option.name]
+
+
 def test_a_repeated_flag_is_a_usage_error_unless_it_says_the_same_again(given):
     refused = CliRunner().invoke(APP, ["revoke", "--state", "state", "--serial", "0a", "--serial", "0b"])
     assert (refused.exit_code, "run the command once for each" in refused.output) == (2, True)

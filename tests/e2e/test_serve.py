@@ -265,12 +265,12 @@ def test_a_restart_keeps_the_root_and_a_lost_state_is_not_replaced(tmp_path):
         (["--hostname", "ca.example:443"], "give it with no port"),
         (["--trust-domain", "Cluster.Local"], "is not a trust domain"),
         (["--cacerts", "secret://a/b"], "pass --kubeconfig FILE or --in-cluster"),
-        (["--cacerts", "same", "--state", "./same"], "are the same place"),
+        (["--cacerts", "./state"], "are the same place"),
         (["--kubeconfig", "/nonexistent/config"], "No such file"),
     ],
 )
 def test_a_wrong_flag_gets_one_message_and_creates_nothing(tmp_path, flags, message):
-    result = citadel("serve", "--state", tmp_path / "state", "--monitoring", "127.0.0.1:0", *flags, check=False)
+    result = citadel("serve", "--state", "state", "--monitoring", "127.0.0.1:0", *flags, check=False, cwd=tmp_path)
     assert (result.returncode != 0, message in result.stderr) == (True, True), result.stderr
     assert not (tmp_path / "state/state.json").exists()
 

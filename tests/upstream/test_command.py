@@ -7,6 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.errors import CitadelError
+from citadel.upstream.base import Unreadable
 from citadel.upstream.command import CommandUpstream
 from citadel.upstream.settings import Program
 from tests.testbed.authorities import make_ca, pem
@@ -75,6 +76,13 @@ async def test_of_standard_error_only_the_last_marked_line_is_repeated(script):
 async def test_a_bad_run_is_named_and_its_output_is_not_quoted(script, body, cause):
     message = await failure(script(body))
     assert (cause in message, "swordfish" in message) == (True, False), message
+
+
+@pytest.mark.parametrize(("body", "has_signed"), [("true", False), ("echo null", False), ("sed 3d chain", True)])
+async def test_only_output_with_a_certificate_in_it_is_taken_to_have_cost_a_signature(script, body, has_signed):
+    with pytest.raises(CitadelError) as caught:
+        await script(body).sign(make_order())
+    assert isinstance(caught.value, Unreadable) == has_signed
 
 
 async def test_a_deadline_kills_the_program_and_its_children(script, tmp_path):
