@@ -269,8 +269,9 @@ def test_a_restart_keeps_the_root_and_a_lost_state_is_not_replaced(tmp_path):
         (["--kubeconfig", "/nonexistent/config"], "No such file"),
     ],
 )
-def test_a_wrong_flag_gets_one_message_and_creates_nothing(tmp_path, flags, message):
-    result = citadel("serve", "--state", "state", "--monitoring", "127.0.0.1:0", *flags, check=False, cwd=tmp_path)
+def test_a_wrong_flag_gets_one_message_and_creates_nothing(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    result = citadel("serve", "--state", "state", "--monitoring", "127.0.0.1:0", *flags, check=False)
     assert (result.returncode != 0, message in result.stderr) == (True, True), result.stderr
     assert not (tmp_path / "state/state.json").exists()
 
