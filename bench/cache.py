@@ -29,7 +29,7 @@ from citadel.durations import utc_now
 from citadel.kube.client import Page, Reply
 from citadel.kube.decoding import decode_list
 from citadel.server.authentication import open_authenticator
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from tests.testbed.builders import new_state
 
 SMALL = 1_000
@@ -141,7 +141,7 @@ async def load(stack, api):
 
 
 async def cost(authenticator, requests):
-    state = new_state(Policy(), now := utc_now())
+    state = new_state(SharedSettings(), now := utc_now())
     requests = [replace(credentials) for credentials in requests]  # A copy has not parsed its token yet.
     started = time.process_time()
     for credentials in requests:

@@ -14,7 +14,7 @@ from citadel.agent.schedule import LONGEST_RETRY
 from citadel.durations import utc_now
 from citadel.store.base import update
 from citadel.store.folder import FolderStore
-from citadel.trust import revoked
+from citadel.trust.revocation import entries
 from tests.testbed.ca import Ca
 from tests.testbed.kube import unique
 from tests.testbed.process import wait_for
@@ -63,7 +63,7 @@ async def _measure(ca, tokens):
 
     await asyncio.to_thread(wait_for, lambda: ca.metric("citadel_trust_streams") == len(tokens), "every stream")
     figures["push_seconds"] = await _push(ca, opened, range(1, 2))
-    figures["full_push_seconds"] = await _push(ca, opened, range(2, revoked.MAX_REVOKED + 1))
+    figures["full_push_seconds"] = await _push(ca, opened, range(2, entries.MAX_REVOKED + 1))
     figures["peak_mib"] = peak_mib(pid)
 
     began = time.monotonic()
@@ -78,8 +78,8 @@ async def _push(ca, opened, numbers):
 
     def revoke(state):
         now = utc_now()
-        leaves = [leaf for number in numbers for leaf in revoked.unknown_serial(state, (1 << 158) + number, now)]
-        return revoked.handing_out(revoked.with_revoked(state, leaves, now, "Benchmark"), (), now)
+        leaves = [leaf for number in numbers for leaf in entries.unknown_serial(state, (1 << 158) + number, now)]
+        return entries.handing_out(entries.with_revoked(state, leaves, now, "Benchmark"), (), now)
 
     async def receive(stream):
         async with asyncio.timeout(120):

@@ -16,7 +16,7 @@ from citadel.pki.certificates import LEAF_BACKDATING, UNREADABLE, extension, nam
 from citadel.pki.crl import is_listed
 from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
-from citadel.trust.revoked import is_revoked, revoked_leaves
+from citadel.trust.revocation.entries import is_revoked, revoked_leaves
 from citadel.trust.state import State
 from citadel.trust.stolen import unrevoked
 

@@ -1,6 +1,5 @@
 """The audit log: one line for each signature and each refusal. No token or key is ever passed in here."""
 
-import structlog
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
@@ -8,18 +7,14 @@ from citadel.auth.caller import Grant
 from citadel.durations import format_time
 from citadel.errors import Refusal, Unavailable
 from citadel.logs import audit_logger, log_problem
-from citadel.pki.certificates import fingerprint, name_of
+from citadel.pki.certificates import fingerprint
 from citadel.pki.crl import number_of
 from citadel.pki.jwt_lint import JwtIntent
 from citadel.pki.templates import NO_NAMES, LeafNames
-from citadel.trust.codec.actions import encode_action
-from citadel.trust.extra_roots import extra_root_problems
-from citadel.trust.revoked import revoked_leaves
-from citadel.trust.state import KeyRequest, State
+from citadel.trust.state import KeyRequest
 
 MAX_TEXT = 1000
 _audit = audit_logger()
-log = structlog.get_logger()
 
 
 def check_audit_log() -> None:
@@ -48,14 +43,6 @@ def audit_crl(crl: x509.CertificateRevocationList, signer: str) -> None:
     _audit.info("crl", number=number_of(crl), entries=len(crl), not_after=until, signer=signer, fingerprint=digest)
 
 
-def _audit_revocations(before: State | None, state: State) -> None:
-    """Records each entry that is new to this replica, as a line of the history has no room for serials."""
-    known = {(leaf.serial, leaf.signer) for leaf in revoked_leaves(before)} if before else set()
-    for leaf in revoked_leaves(state):
-        if (leaf.serial, leaf.signer) not in known:
-            _audit.info("revoked", serial=f"{leaf.serial:x}", not_after=format_time(leaf.expires), signer=leaf.signer)
-
-
 def audit_refusal(refusal: Refusal, **fields: object) -> None:
     detail, fix = refusal.detail[:MAX_TEXT], refusal.fix[:MAX_TEXT]
     _audit.warning("refused", reason=refusal.reason, detail=detail, fix=fix, **fields)
@@ -82,25 +69,3 @@ def about_names(names: LeafNames) -> dict[str, object]:
 
 def about_certificate(certificate: x509.Certificate) -> dict[str, object]:
     return {"subject": certificate.subject.rfc4514_string(), "fingerprint": fingerprint(certificate)}
-
-
-def audit_changes(before: State | None, state: State) -> None:
-    """Records what is new in a state that a replica has read, which includes what commands signed elsewhere."""
-    known = before.history if before else state.history[:-1]
-    for event in state.history:
-        if event not in known:
-            _audit.info("trust", step=event.text, state=state.id, generation=state.generation)
-    # A replica that starts copies them all, as none may have been running when they were stored.
-    for action in state.actions:
-        if not before or action not in before.actions:
-            _audit.info("action", **encode_action(action) | {"at": format_time(action.at)}, state=state.id)
-    _audit_revocations(before, state)
-    wanted = state.wanted.authority
-    if before and before.wanted.authority != wanted:
-        audit_signature("wanted", wanted.signer, wanted.key_id, **about_certificate(wanted.signer))
-    known_problems = extra_root_problems(before) if before else []
-    for problem in extra_root_problems(state):
-        if problem not in known_problems:
-            log.warning("extra roots", problem=problem)
-    if before and (dropped := [name_of(root) for root in before.extra_roots if root not in state.extra_roots]):
-        log.warning("extra roots are no longer trusted", roots=dropped)

@@ -16,9 +16,8 @@ from citadel.auth.deny import check_not_denied
 from citadel.auth.naming import Naming, has_vm_names
 from citadel.ca.audit import MAX_TEXT, about_grant
 from citadel.ca.lifetimes import Lifetimes
-from citadel.ca.reconciler import Reconciler
 from citadel.ca.signer import sign_jwt
-from citadel.ca.spending import Spender
+from citadel.ca.snapshot import Replica
 from citadel.durations import utc_now
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.jwt_lint import JwtIntent
@@ -63,7 +62,7 @@ class Issuance:
 
     def __init__(
         self,
-        reconciler: Reconciler,
+        replica: Replica,
         authenticator: AuthenticatorChain,
         default_lifetime: timedelta,
         max_lifetime: timedelta | None,
@@ -72,8 +71,8 @@ class Issuance:
         naming: Naming | None = None,
     ) -> None:
         self._naming = naming or Naming()
-        self._reconciler, self._authenticator, self._pause, self._clock = reconciler, authenticator, pause, clock
-        self._lifetimes, self._spender = Lifetimes(default_lifetime, max_lifetime), Spender(reconciler)
+        self._replica, self._authenticator, self._pause, self._clock = replica, authenticator, pause, clock
+        self._lifetimes = Lifetimes(default_lifetime, max_lifetime)
         # The HSM has a thread of its own, so that one that hangs holds up nothing else.
         self._hsm_thread, self._hsm_turn = ThreadPoolExecutor(1, "hsm"), asyncio.Lock()
 
@@ -86,13 +85,13 @@ class Issuance:
             if may_lag and not has_vm_names(grant, state):
                 # The token may be newer than the snapshot, and a name that is left out now is lost to every renewal.
                 may_lag = False
-                await self._reconciler.catch_up()
+                await self._replica.catch_up()
                 continue
             csr, lifetime = verify_csr(request.csr), self._lifetimes.granted(request.seconds, grant.held)
             await self._pause()
-            if may_wait and await self._reconciler.make_room(lifetime):
+            if may_wait and await self._replica.make_room(lifetime):
                 # Tokens expire and pods go during that wait too. A wait that changed nothing is not repeated.
-                may_wait = self._reconciler.current(self._clock()).state != state
+                may_wait = self._replica.current(self._clock()).state != state
             elif grant.must_spend:
                 await self._spend(grant, request, csr, lifetime)
             elif issued := await self._sign(state, request, grant, csr, lifetime):
@@ -107,7 +106,7 @@ class Issuance:
             audiences, needs_hsm = check_audiences(request.audiences), any(in_hsm(key.key) for key in state.jwt_keys)
             async with self._hsm_turn if needs_hsm else nullcontext():
                 now = self._clock()
-                if self._reconciler.current(now).state != state:
+                if self._replica.current(now).state != state:
                     continue
                 key, issuer, end = jwt_terms(state, now)
                 intent = JwtIntent(
@@ -125,7 +124,7 @@ class Issuance:
     async def _judge(self, request: Request) -> tuple[State, Grant]:
         """Authenticates and authorises. The grant holds only for the state that is returned with it."""
         now = self._clock()
-        state = self._reconciler.current(now).state
+        state = self._replica.current(now).state
         request.grant = grant = await self._authenticator.admit(request.credentials, state, now)
         check_not_denied(state.denials, grant, now)
         await self._pause()
@@ -134,11 +133,11 @@ class Issuance:
     async def _spend(self, grant: Grant, request: Request, csr: VerifiedCsr, lifetime: timedelta) -> None:
         """Stores the spend. The request is then judged again, by a state that says who was first."""
         now = self._clock()
-        snapshot = self._reconciler.current(now)
+        snapshot = self._replica.current(now)
         # A replica that cannot sign must not use the token up.
         snapshot.usable_issuer()
         leaf_end(snapshot.state, lifetime, now)
-        await self._spender.spend(Spend(grant.join_token, request.id, key_id(csr.public_key), now))
+        await self._replica.spend(Spend(grant.join_token, request.id, key_id(csr.public_key), now))
 
     async def _sign(
         self, state: State, request: Request, grant: Grant, csr: VerifiedCsr, lifetime: timedelta
@@ -153,7 +152,7 @@ class Issuance:
         # A request waits for the HSM before it looks at the state, so that none is signed by a state that has gone.
         async with self._hsm_turn if needs_hsm else nullcontext():
             now = self._clock()
-            snapshot = self._reconciler.current(now)
+            snapshot = self._replica.current(now)
             if snapshot.state != state or snapshot.issuer is None:
                 return None
             end, issuer = leaf_end(state, lifetime, now), snapshot.usable_issuer()

@@ -45,7 +45,7 @@ from citadel.pki.paths import InvalidPath, signer_path, verify_leaf
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import NO_NAMES, LeafNames
 from citadel.trust.crossing import serving_chain
-from citadel.trust.needs import Copy, Need, NewCrl, NewJwtKey, NewRequest, Signed
+from citadel.trust.needs import Need, NewCrl, NewJwtKey, NewRequest, Reissue, Signed
 from citadel.trust.state import JwtKey, KeyRequest, SigningConfig, State
 
 _THROW_AWAY_KEY = generate_key()
@@ -131,7 +131,7 @@ def sign_server(
 
 def meet(need: Need) -> Signed:
     """Signs the CA certificate that the planner or a command needs."""
-    if isinstance(need, Copy):
+    if isinstance(need, Reissue):
         reference, key = need.issuer_key, _open(need.issuer_key, need.issuer)
     else:
         reference, key = key_manager(need.key_store).generate(need.key_store, need.key_type)
@@ -194,7 +194,7 @@ def keep_jwt_key(key: JwtKey) -> None:
 
 def rehearse(need: Need) -> Signed:
     """Meets a need for a plan that is only shown. No CA key signs, and none is made in an HSM."""
-    if isinstance(need, Copy):
+    if isinstance(need, Reissue):
         check_key_of(need.issuer, need.issuer_key)
         reference, public_key = need.issuer_key, check_key(need.issuer.public_key())
     else:
@@ -287,7 +287,7 @@ def _audit(certificate: x509.Certificate, intent: Intent, key: PrivateKey, kind:
 
 
 def _draft_ca(need: Need, issuer_key: PublicKey) -> tuple[Draft, Intent]:
-    if isinstance(need, Copy):
+    if isinstance(need, Reissue):
         kind: Kind = "root" if need.root == need.issuer else "cross"
         intent = _intent(kind, need.issuer, check_key(need.root.public_key()), need.start, need.end, (), need.root)
         draft = draft_copy(need.root, need.issuer, need.start, need.end, adds_crl_sign=need.adds_crl_sign)

@@ -16,7 +16,7 @@ from citadel.durations import format_duration
 from citadel.errors import CitadelError
 from citadel.federation.settings import EndpointSettings
 from citadel.pki.templates import Template
-from citadel.trust.state import DEFAULT_REFRESH_HINT, JwtPolicy, Policy
+from citadel.trust.state import DEFAULT_REFRESH_HINT, JwtPolicy, SharedSettings
 
 _MAX_TEMPLATES = 16
 
@@ -148,7 +148,7 @@ class FederationOptions:
         if not timedelta(seconds=2) <= self.jwt_ttl <= timedelta(hours=24):
             raise CitadelError("--jwt-ttl is out of range: set it between 2s and 24h")
         # Otherwise keys would pile up, waiting to sign or for their last tokens to end.
-        shortest = max(self.jwt_ttl, 2 * Policy(refresh_hint=self.refresh_hint()).partner_wait)
+        shortest = max(self.jwt_ttl, 2 * SharedSettings(refresh_hint=self.refresh_hint()).partner_wait)
         if not shortest <= self.jwt_key_ttl <= timedelta(days=3650):
             raise CitadelError(f"--jwt-key-ttl is out of range: set it between {format_duration(shortest)} and 87600h")
         key_type: Literal["RSA-2048", "P-256"] = "RSA-2048" if self.jwt_algorithm == "RS256" else "P-256"

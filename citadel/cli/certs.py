@@ -31,7 +31,7 @@ from citadel.errors import CitadelError
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import gaps_between
 from citadel.ledger.queries import Search, find
-from citadel.trust.revoked import revoked_leaves
+from citadel.trust.revocation.entries import revoked_leaves
 
 _HEADINGS = ("identity", "pod", "node", "serial", "issuer", "issued", "expires", "revoked")
 

@@ -24,12 +24,12 @@ from citadel.diagnose.ca_files import examine
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of
+from citadel.replica.inputs import load_material
+from citadel.report import status
+from citadel.report.status_json import certificate_json
 from citadel.store.base import load
-from citadel.store.inputs import load_material
 from citadel.store.locations import open_files, open_store, parse_location
-from citadel.trust import status
-from citadel.trust.report import certificate_json
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 
 
 @with_option_groups
@@ -59,7 +59,7 @@ def check(
         now = utc_now()
         async with cluster.connect() as api:
             before = await load(open_store(state, api)) if state else None
-            policy = before.policy if before else Policy(trust_domain)
+            policy = before.policy if before else SharedSettings(trust_domain)
             policy = replace(
                 policy,
                 node_proxies=policy.node_proxies or bool(trusted_node_accounts.strip()),
@@ -67,8 +67,8 @@ def check(
             )
             domain = policy.trust_domain
             material = await load_material(open_files(files, api), passphrase_file, domain, now)
-        authority, outlook = material.authority, examine(material, policy, before, now)
-        warnings, after = outlook.warnings, outlook.after
+        authority, result = material.authority, examine(material, policy, before, now)
+        warnings, after = result.warnings, result.after
         if not check_key_of(authority.signer, material.key):
             warnings.append("the HSM has the key but not its public half, so only a replica can tell if it matches")
         roles: list[tuple[str, Any]] = [("intermediate", each) for each in authority.intermediates]

@@ -27,11 +27,10 @@ from citadel.pki.bundles import Bundle, parse_bundle
 from citadel.pki.certificates import name_of
 from citadel.pki.pem import read_certificates
 from citadel.pki.spiffe import check_trust_domain
+from citadel.report.status_json import partner_json
 from citadel.text import decode_text
 from citadel.trust.partners import about_skipped, shared_roots, usable_bundle, with_partner, without_partner
-from citadel.trust.report import partner_json
 from citadel.trust.state import Partner
-from citadel.trust.status import format_warning
 
 _CSV_FIELDS = ("trust_domain", "profile", "url", "endpoint_id", "sequence", "polled", "refreshed", "problem")
 
@@ -93,14 +92,11 @@ def add(
         read_certificates(str(web_roots), read_file(web_roots)) if web_roots else (),
     )
     state, now = asyncio.run(where.load()), utc_now()
-    changed = with_partner(state, partner, now)
+    with_partner(state, partner, now)  # what cannot be stored is refused before the question
     _print_plan(partner, now)
-    shared = [
-        f"this mesh trusts {name_of(root)} for its own domain too, so the partner's CA may be able to sign for it"
-        for root in shared_roots(partner, state.newest.config.bundle)
-    ]
-    for warning in (*shared, *format_warning(state, changed)):
-        say(f"Warning: {warning}", "bold red")
+    for root in shared_roots(partner, state.newest.config.bundle):
+        cause = f"this mesh trusts {name_of(root)} for its own domain too"
+        say(f"Warning: {cause}, so the partner's CA may be able to sign for it", "bold red")
     procedure.confirm()
     procedure.store(where, "partner", lambda latest, now: with_partner(latest, partner, now))
     say("Stored." + (" `citadel federate list` shows how the first poll went." if url else ""), "green")

@@ -28,13 +28,13 @@ from citadel.ledger.queries import Search, find
 from citadel.ledger.revoking import as_revoked, hiding_gaps, look_up
 from citadel.pki.crl import crls_pem, is_from
 from citadel.store.base import load, update
-from citadel.trust import revoked, status
-from citadel.trust.crl_planner import unlisted
 from citadel.trust.denials import with_denial
-from citadel.trust.handout import Coverage
 from citadel.trust.partners import check_own_identity
-from citadel.trust.revocation_status import reach, revocation_problems
-from citadel.trust.state import Denial, Lookup, RevokedLeaf, State
+from citadel.trust.revocation import entries
+from citadel.trust.revocation.coverage import Coverage
+from citadel.trust.revocation.planner import unlisted
+from citadel.trust.revocation.problems import reach, revocation_problems
+from citadel.trust.state import Denial, RevokedLeaf, RevokedName, State
 
 _SIGNING_SECONDS = 5
 
@@ -90,13 +90,11 @@ def revoke(request: Request, where: StateOptions, ledger: LedgerQueryOptions) ->
     def change(latest: State, now: datetime) -> State:
         if latest.id != state.id:
             raise CitadelError("the trust state was replaced meanwhile: look again, then try again")
-        return add(latest, now) if request.withdraw else revoked.handing_out(add(latest, now), roots, now)
+        return add(latest, now) if request.withdraw else entries.handing_out(add(latest, now), roots, now)
 
     after = change(state, now)
     for line in () if request.withdraw else reach(after, now):
         say(line, "red" if "NOT" in line or "FAILS" in line or "REFUSED" in line else "")
-    for warning in status.format_warning(state, after):
-        say(f"Warning: {warning}", "bold red")
     request.confirm()
     asyncio.run(_store(where, request, change))
 
@@ -135,7 +133,7 @@ def _by_serial(request: Request, state: State, ledger: _Ledger, now: datetime) -
         raise CitadelError(
             "that certificate has expired, or its signer is not in this trust state: see `citadel certs --serial`"
         ) from None
-    leaves = found or revoked.unknown_serial(state, serial, now)
+    leaves = found or entries.unknown_serial(state, serial, now)
     if not leaves:
         raise CitadelError("every certificate of this CA has expired, so there is nothing to revoke")
     if not found:
@@ -145,8 +143,8 @@ def _by_serial(request: Request, state: State, ledger: _Ledger, now: datetime) -
         )
     say(f"It stays revoked until {when(max(leaf.expires for leaf in leaves), now)}.")
     say("Nothing is denied, and a certificate that its holder has already renewed to stays valid.")
-    return lambda latest, now: revoked.with_revoked(
-        latest, found or revoked.unknown_serial(latest, serial, now), now, cause
+    return lambda latest, now: entries.with_revoked(
+        latest, found or entries.unknown_serial(latest, serial, now), now, cause
     )
 
 
@@ -159,8 +157,8 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
     if kind == "identity":
         check_own_identity(state, value)
 
-    def lookup(state: State, now: datetime) -> Lookup:
-        return Lookup(kind, value, now, max(now, *(epoch.horizon for epoch in state.epochs)))
+    def lookup(state: State, now: datetime) -> RevokedName:
+        return RevokedName(kind, value, now, max(now, *(epoch.horizon for epoch in state.epochs)))
 
     def query(database: Database) -> list[RevokedLeaf]:
         for gap in hiding_gaps(database, state):
@@ -191,21 +189,21 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
     def change(latest: State, now: datetime) -> State:
         if not request.no_deny:
             latest = with_denial(latest, Denial(kind, value, request.reason, now), now)
-        latest = revoked.with_revoked(latest, found or (), now, f"Revoked the {kind} {value} ({request.reason})")
-        return revoked.with_lookup(latest, lookup(latest, now), now)
+        latest = entries.with_revoked(latest, found or (), now, f"Revoked the {kind} {value} ({request.reason})")
+        return entries.with_lookup(latest, lookup(latest, now), now)
 
     return change
 
 
 def _switching(request: Request, state: State, now: datetime) -> Change:
-    until = revoked.revoked_until(state)
+    until = entries.revoked_until(state)
     if not until or until <= now or (request.withdraw and not state.revocations):
         raise CitadelError("nothing is revoked, so Citadel has no CRLs to hand out or withdraw")
     if request.withdraw:
         say(
             "Proxies will lose Citadel's CRLs, and accept revoked certificates again. Those still cannot renew.", "bold"
         )
-        return revoked.withdrawn
+        return entries.withdrawn
     say(f"Citadel's CRLs will be handed out for the revoked certificates, until {when(until, now)}.", "bold")
     return lambda latest, _: latest
 
@@ -231,7 +229,7 @@ def crl(where: StateOptions) -> None:
     """Print Citadel's own CRLs and the supplied ones as PEM, whether or not proxies are given them."""
     state, now = asyncio.run(where.load()), utc_now()
     own = state.revocations.crls if state.revocations else ()
-    signers = [each.signer for each in revoked.authorities_in_use(state, now)]
+    signers = [each.signer for each in entries.authorities_in_use(state, now)]
     replaced = [signer for signer in signers if any(is_from(each, signer) for each in own)]
     supplied = (each for each in state.crls if not any(is_from(each, signer) for signer in replaced))
     sys.stdout.buffer.write(crls_pem((*own, *supplied)))

@@ -26,6 +26,8 @@ from citadel.files import exists, make_output_private, read_file, write_file
 from citadel.ledger.holders import count_holders
 from citadel.pki.bundles import bundle_json
 from citadel.pki.certificates import certificates_pem, name_of
+from citadel.report.status import warnings
+from citadel.report.status_json import unstarted_json
 from citadel.store.backup import check_vacant, export_signer, prepare_restore
 from citadel.store.base import load
 from citadel.store.locations import RootNames, open_files
@@ -33,10 +35,8 @@ from citadel.trust.codec import MAX_BYTES, decode, encode
 from citadel.trust.holds import hold_for_export
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.planner import describe
-from citadel.trust.report import unstarted_json
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import Unstarted
-from citadel.trust.status import warnings
 
 root = typer.Typer(no_args_is_help=True, help="See, change, back up and export the root of trust.")
 

@@ -15,8 +15,9 @@ from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import console, plain, say, when
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.report import status
 from citadel.store.base import Store, load, update
-from citadel.trust import clock, holds, status, targets
+from citadel.trust import clock, holds, targets
 from citadel.trust.planner import describe
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import ActionKind, State

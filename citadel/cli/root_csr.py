@@ -34,8 +34,7 @@ from citadel.store.base import Store, load, update, update_document
 from citadel.store.locations import Location, RootNames, published_roots
 from citadel.trust import requests
 from citadel.trust.adoption import ExistingMesh, requested_state
-from citadel.trust.state import JOIN_KEY_BYTES, KeyRequest, Policy, State, Unstarted
-from citadel.trust.status import format_warning
+from citadel.trust.state import JOIN_KEY_BYTES, KeyRequest, SharedSettings, State, Unstarted
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -74,10 +73,10 @@ class RequestOptions:
     trust_domain: FirstTrustDomainOption = None
 
     def domain_of(self, document: State | Unstarted | None) -> str:
-        return self.trust_domain or (document if isinstance(document, Unstarted) else Policy()).trust_domain
+        return self.trust_domain or (document if isinstance(document, Unstarted) else SharedSettings()).trust_domain
 
     def make(self, document: State | Unstarted) -> KeyRequest:
-        need = requests.request_need(document, Policy(self.domain_of(document)), utc_now())
+        need = requests.request_need(document, SharedSettings(self.domain_of(document)), utc_now())
         need = replace(need, key_type=self.key_type or need.key_type, key_store=self.key_store or need.key_store)
         return signer.make_request(replace(need, subject=self.subject))
 
@@ -144,10 +143,10 @@ async def _store_request(
             return requests.with_request(document, request, utc_now())
         return replace(document, request=request)
 
-    after = await update_document(store, change)
+    await update_document(store, change)
     notes = [f"the earlier request, for {requests.subject_of(before.request)}, is dropped"] if before.request else []
-    if isinstance(before, State) and isinstance(after, State):
-        notes += [*format_warning(before, after), *_namesake(before, request.csr.subject)]
+    if isinstance(before, State):
+        notes += _namesake(before, request.csr.subject)
     else:
         notes.append(f"there is no CA at {store} yet, so this will be its first signer; replicas wait for it")
     for note in notes:
@@ -207,7 +206,9 @@ class FirstSignerOptions:
         published = {} if self.force else await published_roots(location, api, names)
         signed = requests.with_signed(shown, material)
         try:
-            requested_state(Policy(domain), signed, (), secrets.token_bytes(JOIN_KEY_BYTES), published, utc_now())
+            requested_state(
+                SharedSettings(domain), signed, (), secrets.token_bytes(JOIN_KEY_BYTES), published, utc_now()
+            )
         except ExistingMesh as error:
             raise CitadelError(
                 f"{error.cause}: start `citadel serve` with the mesh's present CA and run this again, which is then a "

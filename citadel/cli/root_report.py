@@ -10,12 +10,12 @@ from citadel.durations import format_time
 from citadel.ledger.holders import Holders
 from citadel.pki.certificates import label_of
 from citadel.pki.keys import describe_key, in_hsm
-from citadel.trust import status
+from citadel.report import status
+from citadel.report.status_json import status_json
 from citadel.trust.partners import profile_of
 from citadel.trust.renewal import next_renewal
-from citadel.trust.report import status_json
 from citadel.trust.requests import waiting_for
-from citadel.trust.revocation_status import revocation_summary
+from citadel.trust.revocation.problems import revocation_summary
 from citadel.trust.state import JwtKey, Partner, State
 from citadel.trust.targets import renewal_time
 
@@ -93,7 +93,7 @@ def print_plan(before: State, after: State, now: datetime) -> None:
     _print_forecast(after, now)
     if after == before:
         say("  This is the chosen signer already.")
-    for warning in (*_cut_short(after), *status.format_warning(before, after), *status.warnings(after, now)):
+    for warning in (*_cut_short(after), *status.warnings(after, now)):
         say(f"Warning: {warning}", "bold red")
 
 

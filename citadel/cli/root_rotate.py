@@ -27,17 +27,17 @@ from citadel.cli.state_options import (
 from citadel.cli.terminal import plain
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
-from citadel.pki.answers import Named
+from citadel.pki.answers import SourcedCertificates
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
 from citadel.pki.material import Material
+from citadel.replica.inputs import load_certificates, load_material
 from citadel.store.base import load_document, started
-from citadel.store.inputs import load_certificates, load_material
 from citadel.store.locations import open_files
 from citadel.trust import renewal, requests, targets
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.needs import Need, NewRoot, Signed
-from citadel.trust.revocation_status import hands_out_crls
+from citadel.trust.revocation.problems import hands_out_crls
 from citadel.trust.state import JOIN_KEY_BYTES, State, Target, Unstarted
 
 if TYPE_CHECKING:
@@ -145,7 +145,9 @@ class RotateOptions:
 
     def answer(self, document: State | Unstarted, trust_domain: str) -> Material:
         assert self.signed
-        answer, roots = (path and Named(str(path), load_certificates(path)) for path in (self.signed, self.roots))
+        answer, roots = (
+            path and SourcedCertificates(str(path), load_certificates(path)) for path in (self.signed, self.roots)
+        )
         assert answer
         return _checked(requests.by_hand(document, answer, roots or None, trust_domain, utc_now()))
 

@@ -14,7 +14,6 @@ from citadel.agent.run import running_agent
 from citadel.agent.settings import AgentSettings
 from citadel.auth.join import mint_join_token
 from citadel.auth.settings import parse_list
-from citadel.ca.reconciler import Reconciler
 from citadel.cli.beyond_options import FederationOptions, NameOptions
 from citadel.cli.options import (
     LogLevel,
@@ -43,12 +42,13 @@ from citadel.errors import CitadelError
 from citadel.files import make_folder, write_file
 from citadel.logs import LogBuffer, configure_logs
 from citadel.pki.spiffe import SpiffeId
+from citadel.replica.reconciler import Reconciler
 from citadel.server.recording import LedgerSettings
 from citadel.server.run import ServerSettings, running_ca
 from citadel.store.folder import ROOTS_FILE
 from citadel.store.locations import RootNames
 from citadel.tasks import background, off_loop, run_until_signalled
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 
 
 @with_option_groups
@@ -82,7 +82,7 @@ def serve(
         max_streams=listeners.max_streams,
         idle_timeout=listeners.idle_timeout,
         max_lifetime=trust.max_ttl,
-        policy=Policy(
+        policy=SharedSettings(
             trust_domain=auth_settings.trust_domain,
             aliases=auth_settings.trust_domain_aliases,
             lifetime=trust.default_ttl,
@@ -167,7 +167,7 @@ def dev(
     if not timedelta(seconds=2) <= ttl <= timedelta(days=90):
         raise CitadelError("--ttl is out of range: set it between 2s and 90d")
     # One machine has one clock and no kubelet, so a rotation need not wait long for either.
-    policy = Policy(lifetime=ttl, margin=min(Policy().margin, ttl / 10))
+    policy = SharedSettings(lifetime=ttl, margin=min(SharedSettings().margin, ttl / 10))
     server = ServerSettings(
         folder / "state", ports.listen, ports.monitoring, hostnames=(ports.listen.host,), policy=policy
     )

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated
 
@@ -26,9 +25,8 @@ from citadel.files import make_output_private
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import parse_dns_name
 from citadel.text import decode_text
-from citadel.trust.join_tokens import WITHDRAWN, Spend, expiry_of, withdrawn
+from citadel.trust.join_tokens import Spend, expiry_of, withdrawn
 from citadel.trust.state import JOIN_TOKEN_ID, State
-from citadel.trust.status import format_warning
 from citadel.trust.vm_names import with_vm_names
 
 _MAX_NAMES = 16
@@ -88,19 +86,12 @@ def token(
     procedure.end_if_dry_run(sys.stderr)
     make_output_private()
     if names:
-        before, state = (
-            state,
-            procedure.store(where, "name", lambda latest, now: with_vm_names(latest, account, names, now)),
-        )
-        for warning in format_warning(before, state):
-            print(f"warning: {warning}", file=sys.stderr)
+        state = procedure.store(where, "name", lambda latest, now: with_vm_names(latest, account, names, now))
     now = utc_now()
     text = mint_join_token(state.join_key, identity, ttl, now, names, state.generation if once else None)
     made = verify_join_token(state.join_key, text, identity.trust_domain, now).id
     about = f"{'One-time join' if once else 'Join'} token {made} for {account}, until {format_time(expiry_of(made))}"
     asyncio.run(where.record("token", about, procedure.reason))
-    for warning in format_warning(state, replace(state, ended_tokens={made: WITHDRAWN})) if once else ():
-        print(f"warning: once the token is used, {warning}", file=sys.stderr)
     if sys.stderr and sys.stderr.isatty():  # Scripts may read both outputs as one.
         print(about, file=sys.stderr)
     return print(text)
@@ -119,14 +110,12 @@ def _withdraw(where: StateOptions, given: str, procedure: Procedure) -> None:
         raise CitadelError(
             "--withdraw takes an ID from `citadel history --kind token`, or - to read the token from standard input"
         )
-    changed = withdrawn(state, name, now)
+    withdrawn(state, name, now)  # what cannot be stored is refused before the question
     say(f"The join token {name} will be refused.", "bold")
     say(about)
     if used := state.ended_tokens.get(name):
         say(f"It was used already, by request {Spend.parse(name, used).request}.", "bold red")
     say("Certificates that it has already been given stay valid, and can renew: `citadel revoke` takes them back.")
-    for warning in format_warning(state, changed):
-        say(f"Warning: {warning}", "bold red")
     procedure.confirm()
     procedure.store(where, "token", lambda latest, now: withdrawn(latest, name, now))
     say("Stored. Running replicas refuse it within 5 seconds.", "green")

@@ -13,13 +13,13 @@ from citadel.pki.names import constrains
 from citadel.pki.paths import check_dates
 from citadel.trust.admission import certificate_problems, trusted_roots
 from citadel.trust.adoption import adopted_state
-from citadel.trust.revocation import crl_cautions, crl_problems
-from citadel.trust.state import JOIN_KEY_BYTES, Policy, State
+from citadel.trust.revocation.supplied import crl_cautions, crl_problems
+from citadel.trust.state import JOIN_KEY_BYTES, SharedSettings, State
 from citadel.trust.targets import supplied_target, want
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class CheckResult:
     """What would come of files that can sign."""
 
     warnings: list[str]
@@ -27,7 +27,7 @@ class Outlook:
     """The running CA's state with the files wanted, if there is a running CA."""
 
 
-def examine(material: Material, policy: Policy, before: State | None, now: datetime) -> Outlook:
+def examine(material: Material, policy: SharedSettings, before: State | None, now: datetime) -> CheckResult:
     """Raises `CitadelError` with the reason if the files cannot sign."""
     authority = material.authority
     if authority.is_root and now >= authority.expiry:
@@ -48,4 +48,4 @@ def examine(material: Material, policy: Policy, before: State | None, now: datet
         after = want(before, supplied_target(before, material), material.key, material.crls, now, "Check")
     if material.crls:
         warnings += [*crl_problems(after or alone, now), *crl_cautions(after or alone)]
-    return Outlook(list(dict.fromkeys(warnings)), after)
+    return CheckResult(list(dict.fromkeys(warnings)), after)

@@ -16,9 +16,9 @@ from citadel.pki.paths import Certificates, issued_by
 from citadel.publish.istiod import chain_in, hosts_of
 from citadel.publish.objects import Family, blocks_of
 from citadel.publish.settings import margin_problem
-from citadel.trust import status
-from citadel.trust.handout import Coverage
-from citadel.trust.revocation_status import stock_obstacles
+from citadel.report import status
+from citadel.trust.revocation.coverage import Coverage
+from citadel.trust.revocation.problems import stock_obstacles
 from citadel.trust.state import State
 
 Verdict: TypeAlias = Literal["ok", "warning", "failed"]

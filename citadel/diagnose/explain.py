@@ -26,7 +26,7 @@ from citadel.errors import CitadelError, Refusal, Unauthenticated
 from citadel.kube.client import Api, Json
 from citadel.kube.informer import key_of
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust.revocation_status import count_revoked
+from citadel.trust.revocation.problems import count_revoked
 from citadel.trust.state import State
 
 

@@ -8,12 +8,12 @@ from typing import NoReturn
 
 import structlog
 
-from citadel.ca.reconciler import Reconciler
 from citadel.diagnose.doctor import Finding
 from citadel.durations import format_time, utc_now
 from citadel.kube.client import Api, ApiError, Json
 from citadel.kube.lease import leases_in
 from citadel.publish.settings import PUBLISHER_LEASE
+from citadel.replica.reconciler import Reconciler
 from citadel.trust.state import State
 
 log = structlog.get_logger()

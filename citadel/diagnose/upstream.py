@@ -7,7 +7,7 @@ from citadel.diagnose.doctor import Finding
 from citadel.durations import format_duration
 from citadel.errors import CitadelError
 from citadel.kube.client import Api
-from citadel.store.inputs import load_certificates
+from citadel.replica.inputs import load_certificates
 from citadel.store.locations import Location
 from citadel.upstream.opening import open_upstream
 from citadel.upstream.settings import UpstreamSettings

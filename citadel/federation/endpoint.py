@@ -14,11 +14,11 @@ import structlog
 from aiohttp import web
 
 from citadel.addresses import Address
-from citadel.ca.reconciler import Reconciler
 from citadel.crowd import crowded_out
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Refusal
 from citadel.federation.documents import documents
+from citadel.replica.reconciler import Reconciler
 from citadel.tasks import background
 from citadel.trust.state import State
 

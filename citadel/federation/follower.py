@@ -5,10 +5,10 @@ import random
 
 import structlog
 
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, unexpected
 from citadel.pki.bundles import Bundle
+from citadel.replica.reconciler import Reconciler
 from citadel.trust.partners import find_partner, is_due, with_poll
 from citadel.trust.state import Partner
 

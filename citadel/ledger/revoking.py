@@ -11,14 +11,14 @@ from citadel.ledger.queries import Search, find
 from citadel.pki.certificates import fingerprint
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.denials import denial_key, find_denial
-from citadel.trust.revoked import MAX_REVOKED
-from citadel.trust.state import Lookup, RevokedLeaf, State
+from citadel.trust.revocation.entries import MAX_REVOKED
+from citadel.trust.state import RevokedLeaf, RevokedName, State
 
 # A ledger that was made with the state begins within moments of its first epoch.
 _STARTUP = timedelta(seconds=5)
 
 
-def look_up(database: Database, lookup: Lookup, state: State, now: datetime) -> list[RevokedLeaf]:
+def look_up(database: Database, lookup: RevokedName, state: State, now: datetime) -> list[RevokedLeaf]:
     """Returns the valid leaves that a name covers. Past the limit it returns some more than that, and not all.
 
     While the name is denied, whatever is issued to it comes from a replica that has not heard, and is taken too.

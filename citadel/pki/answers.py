@@ -12,10 +12,10 @@ from citadel.pki.certificates import is_self_signed, name_of
 from citadel.pki.keys import key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates
-from citadel.pki.pem import BadFile, Salvage
+from citadel.pki.pem import BadFile, PartialRead
 
 
-class Named(NamedTuple):
+class SourcedCertificates(NamedTuple):
     """Certificates, and what messages call the place that they came from."""
 
     name: str
@@ -23,7 +23,12 @@ class Named(NamedTuple):
 
 
 def read_answer(
-    answer: Named, roots: Named, csr: x509.CertificateSigningRequest, key: str, trust_domain: str, now: datetime
+    answer: SourcedCertificates,
+    roots: SourcedCertificates,
+    csr: x509.CertificateSigningRequest,
+    key: str,
+    trust_domain: str,
+    now: datetime,
 ) -> Material:
     """Finds the certificate for the CSR's key, and its path to one of `roots`, which alone is then trusted."""
     signer = _signer(answer, csr)
@@ -31,7 +36,9 @@ def read_answer(
         certificate: place.name for place in (roots, answer) for certificate in place.certificates
     }
     names = Names(answer.name, roots.name)
-    found = find_path(signer, answer.certificates, Salvage(roots.certificates, ()), sources, names, trust_domain, now)
+    found = find_path(
+        signer, answer.certificates, PartialRead(roots.certificates, ()), sources, names, trust_domain, now
+    )
     authority = Authority(found.path, (found.root,))
     warnings, crosses = (
         cautions(authority, answer.certificates, trust_domain),
@@ -40,11 +47,11 @@ def read_answer(
     return Material(authority, key, warnings=warnings, sources=sources, crosses=crosses)
 
 
-def roots_in(answer: Named) -> Named:
-    return Named(answer.name, tuple(filter(is_self_signed, answer.certificates)))
+def roots_in(answer: SourcedCertificates) -> SourcedCertificates:
+    return SourcedCertificates(answer.name, tuple(filter(is_self_signed, answer.certificates)))
 
 
-def _signer(answer: Named, csr: x509.CertificateSigningRequest) -> x509.Certificate:
+def _signer(answer: SourcedCertificates, csr: x509.CertificateSigningRequest) -> x509.Certificate:
     wanted = key_id(csr.public_key())
     matching = [each for each in answer.certificates if key_id(each.public_key()) == wanted]
     if len(matching) > 1:

@@ -10,7 +10,7 @@ from citadel.pki.authority import Authority
 from citadel.pki.certificates import is_self_signed, name_of, same_authority
 from citadel.pki.keys import UnsupportedKey, check_key
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_ca, signer_path
-from citadel.pki.pem import BadFile, Salvage
+from citadel.pki.pem import BadFile, PartialRead
 from citadel.pki.verdict import explain_gap, path_faults
 
 
@@ -24,7 +24,7 @@ class Names(NamedTuple):
 def find_path(
     signer: x509.Certificate,
     chain: Certificates,
-    roots: Salvage,
+    roots: PartialRead,
     sources: Mapping[x509.Certificate, str],
     names: Names,
     trust_domain: str,

@@ -42,7 +42,7 @@ class BadFile(CitadelError):
 
 
 @dataclass(frozen=True, slots=True)
-class Salvage:
+class PartialRead:
     """The certificates that could be read from a file, and a message for each block that could not."""
 
     certificates: tuple[x509.Certificate, ...]
@@ -93,7 +93,7 @@ def read_certificates(name: str, data: bytes, passphrase: bytes | None = None) -
     return found.certificates
 
 
-def salvage_certificates(name: str, data: bytes, passphrase: bytes | None = None) -> Salvage:
+def salvage_certificates(name: str, data: bytes, passphrase: bytes | None = None) -> PartialRead:
     """Reads the certificates that are undamaged, and reports the rest. Other kinds of block are skipped."""
     certificates: list[x509.Certificate] = []
     damage = []
@@ -109,7 +109,7 @@ def salvage_certificates(name: str, data: bytes, passphrase: bytes | None = None
             certificates += found
         else:
             damage.append(_unreadable_certificate(name, block, passphrase))
-    return Salvage(tuple(dict.fromkeys(certificates)), tuple(damage))
+    return PartialRead(tuple(dict.fromkeys(certificates)), tuple(damage))
 
 
 def read_key(name: str, data: bytes, passphrase: bytes | None = None) -> PrivateKey:

@@ -13,7 +13,7 @@ from citadel.pki.crl import crls_pem
 from citadel.publish.objects import Desired, Family, crl_config_maps, takes_config_maps
 from citadel.publish.settings import PublishSettings
 from citadel.publish.writer import Survey, Writer
-from citadel.trust.handout import crls_to_publish
+from citadel.trust.revocation.coverage import crls_to_publish
 from citadel.trust.state import State
 
 # An older cache is no proof that the objects in it are current.

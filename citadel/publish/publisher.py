@@ -14,7 +14,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from citadel.auth.clusters import ClusterRegistry
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
@@ -25,6 +24,7 @@ from citadel.publish.istiod import ISTIOD_TLS, chain_in
 from citadel.publish.objects import root_config_maps, trust_bundle
 from citadel.publish.settings import MOUNTED_CRL_CONFIG_MAP, PUBLISHER_LEASE, PublishSettings, margin_problem
 from citadel.publish.term import IstiodSecret, Term
+from citadel.replica.reconciler import Reconciler
 from citadel.store.locations import RootNames
 from citadel.tasks import background
 

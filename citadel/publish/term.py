@@ -10,7 +10,6 @@ from typing import Any
 import structlog
 
 from citadel.auth.clusters import ClusterRegistry
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.kube.client import Api
@@ -20,8 +19,9 @@ from citadel.publish.istiod import ISTIOD_SERVICES, ISTIOD_TLS, istiod_files, is
 from citadel.publish.objects import Desired, Observed
 from citadel.publish.remotes import Lag, Remotes, Source
 from citadel.publish.writer import BATCH, Survey, Writer, summary
-from citadel.trust.handout import crls_to_publish
+from citadel.replica.reconciler import Reconciler
 from citadel.trust.holds import mark_published, mark_unpublished
+from citadel.trust.revocation.coverage import crls_to_publish
 from citadel.trust.state import State
 
 log = structlog.get_logger()

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import structlog
 
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.federation.endpoint import serving_bundle
@@ -19,6 +18,7 @@ from citadel.pki.certificates import certificates_pem
 from citadel.pki.keys import key_pem
 from citadel.pki.pem import read_certificates, read_key
 from citadel.pki.spiffe import BUNDLE_ENDPOINT_PATH
+from citadel.replica.reconciler import Reconciler
 from citadel.server.tls import OwnCertificate
 from citadel.tasks import background
 from citadel.watched_files import WatchedFiles

@@ -7,9 +7,9 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel._proto.trust_pb2 import TrustUpdate
 from citadel.pki.bundles import Bundle, bundle_bytes
-from citadel.trust.handout import crls_for_agents
 from citadel.trust.own_bundle import jwt_keys_of
 from citadel.trust.partners import trusted_bundles
+from citadel.trust.revocation.coverage import crls_for_agents
 from citadel.trust.state import State
 
 # Epochs and revocations end with time, so the update is made again this often even if the state stays the same.

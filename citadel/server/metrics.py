@@ -9,17 +9,17 @@ from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CannotSign, InvalidRequest, Refusal, Unauthenticated
 from citadel.logs import log_lines_lost
 from citadel.pki.certificates import fingerprint
+from citadel.replica.reconciler import Reconciler
+from citadel.report import status
 from citadel.server.tls import OwnCertificate
-from citadel.trust import status
 from citadel.trust.renewal import next_renewal
 from citadel.trust.requests import upstream_of
-from citadel.trust.revocation import crl_problems
-from citadel.trust.revocation_status import count_revoked, revocation_problems
+from citadel.trust.revocation.problems import count_revoked, revocation_problems
+from citadel.trust.revocation.supplied import crl_problems
 from citadel.trust.state import State, Unstarted
 from citadel.trust.stolen import unrevoked
 

@@ -17,8 +17,6 @@ from citadel.auth.naming import Naming
 from citadel.auth.settings import AuthSettings
 from citadel.ca.issuance import Issuance
 from citadel.ca.lifetimes import Lifetimes
-from citadel.ca.reconciler import Reconciler
-from citadel.ca.renewer import Renewer
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError
 from citadel.federation.follower import follow_partners
@@ -28,11 +26,14 @@ from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
 from citadel.pki.keys import in_hsm
 from citadel.publish.settings import PublishSettings
+from citadel.replica.history import copy_history
+from citadel.replica.lookups import Lookups
+from citadel.replica.origin import Origin
+from citadel.replica.reconciler import Reconciler
+from citadel.replica.renewer import Renewer
 from citadel.server.authentication import open_authenticator
 from citadel.server.feed import Feed
-from citadel.server.history import copy_history
 from citadel.server.listener import listening, new_lobby
-from citadel.server.lookups import Lookups
 from citadel.server.metrics import JwtMetrics, RequestMetrics, TrustMetrics
 from citadel.server.recording import LedgerSettings, open_recorder
 from citadel.server.scheduler import Scheduler, next_step
@@ -40,9 +41,8 @@ from citadel.server.service import MAX_CALL_SECONDS, SigningService
 from citadel.server.streams import TrustStreams
 from citadel.server.tls import OwnCertificate
 from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
-from citadel.store.origin import Origin
 from citadel.tasks import background
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from citadel.upstream.settings import UpstreamSettings
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class ServerSettings:
     max_streams: int = 5_000
     idle_timeout: timedelta = timedelta(seconds=15)
     max_lifetime: timedelta | None = None
-    policy: Policy = field(default_factory=Policy)
+    policy: SharedSettings = field(default_factory=SharedSettings)
     cacerts: Location | None = None
     passphrase_file: Path | None = None
     extra_roots: Path | None = None

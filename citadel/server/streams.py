@@ -21,10 +21,10 @@ from citadel.auth.authenticator import AuthenticatorChain
 from citadel.auth.caller import Credentials, Grant
 from citadel.auth.deny import check_not_denied
 from citadel.ca.audit import MAX_TEXT
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import Overloaded, Refusal, Unauthenticated, Unavailable
 from citadel.logs import audit_logger
+from citadel.replica.reconciler import Reconciler
 from citadel.server.feed import Feed
 from citadel.server.lobby import Lobby
 from citadel.server.wire import Context, as_refusal, credentials_of, peer_of, set_status

@@ -11,7 +11,7 @@ from citadel.trust.adoption import check_matches
 from citadel.trust.codec import REPLACING, DamagedState
 from citadel.trust.holds import hold_for_export
 from citadel.trust.recovery import restored_state
-from citadel.trust.revocation import crls_in_force
+from citadel.trust.revocation.supplied import crls_in_force
 from citadel.trust.state import State
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from citadel.pki.verdict import (
     stranded_intermediates,
     usage_faults,
 )
-from citadel.trust.state import Policy, SigningConfig, State
+from citadel.trust.state import SharedSettings, SigningConfig, State
 
 _SOON = timedelta(days=30)
 
@@ -34,7 +34,7 @@ def trusted_roots(state: State) -> Certificates:
     return tuple(dict.fromkeys((*state.wanted.authority.roots, *state.newest.config.bundle)))
 
 
-def check_material(material: Material, policy: Policy, trusted: Certificates) -> None:
+def check_material(material: Material, policy: SharedSettings, trusted: Certificates) -> None:
     """Refuses CA files that have a fault of their own, unless it lies in a root that is already `trusted`."""
     authority = material.authority
     of_roots = _bundle_faults([authority], authority.roots, policy, trusted)
@@ -68,13 +68,13 @@ def check_first_state(state: State, trusted: Certificates, now: datetime) -> Non
         raise CitadelError(f"{source}: {fault.text}")
 
 
-def check_crossing(path: Certificates, policy: Policy) -> None:
+def check_crossing(path: Certificates, policy: SharedSettings) -> None:
     """Refuses a cross-certificate that is yet to be made. In `path`, the new root stands in for it."""
     for fault in _fatal(path_faults(path, policy.trust_domain, policy.server_names), policy):
         raise InvalidPath(fault.text)
 
 
-def check_crossed(path: Certificates, roots: Certificates, policy: Policy) -> None:
+def check_crossed(path: Certificates, roots: Certificates, policy: SharedSettings) -> None:
     """Refuses a faulty path through a supplied cross-certificate, up to one of `roots`."""
     crossed = Authority(path, roots)
     for fault in _fatal((*_path_faults(crossed, policy), *_rivals(crossed, roots, policy)), policy):
@@ -92,7 +92,7 @@ def certificate_problems(state: State, now: datetime) -> list[str]:
     return list(dict.fromkeys(fault.text for fault in faults))
 
 
-def _fatal(faults: Iterable[Fault], policy: Policy) -> Iterator[Fault]:
+def _fatal(faults: Iterable[Fault], policy: SharedSettings) -> Iterator[Fault]:
     return (fault for fault in faults if policy.node_proxies or not fault.only_webpki)
 
 
@@ -131,14 +131,14 @@ def _ending_copies(state: State, now: datetime, until: datetime) -> Iterator[Fau
     return ending_copies(wanted.path, (*wanted.roots, *state.extra_roots), now, until)
 
 
-def _path_faults(authority: Authority, policy: Policy) -> Iterator[Fault]:
+def _path_faults(authority: Authority, policy: SharedSettings) -> Iterator[Fault]:
     yield from path_faults(authority.path, policy.trust_domain, policy.server_names)
     yield from link_faults(authority.path)
     yield from size_faults(authority.intermediates)
 
 
 def _bundle_faults(
-    authorities: Sequence[Authority], bundle: Certificates, policy: Policy, trusted: Certificates
+    authorities: Sequence[Authority], bundle: Certificates, policy: SharedSettings, trusted: Certificates
 ) -> Iterator[Fault]:
     for root in bundle:
         yield from root_faults(root)
@@ -150,5 +150,5 @@ def _bundle_faults(
     yield from bundle_faults(tuple(sorted(bundle, key=lambda root: root not in trusted)))
 
 
-def _rivals(authority: Authority, bundle: Certificates, policy: Policy) -> Iterator[Fault]:
+def _rivals(authority: Authority, bundle: Certificates, policy: SharedSettings) -> Iterator[Fault]:
     return rival_faults(authority.path, bundle, policy.trust_domain, policy.server_names)

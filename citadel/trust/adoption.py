@@ -14,8 +14,8 @@ from citadel.trust.admission import check_first_state, check_material
 from citadel.trust.needs import Signed
 from citadel.trust.planner import describe
 from citadel.trust.requests import signed_material, with_origin
-from citadel.trust.revocation import with_crls
-from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target, Unstarted
+from citadel.trust.revocation.supplied import with_crls
+from citadel.trust.state import Epoch, SharedSettings, SigningConfig, State, Target, Unstarted
 from citadel.trust.targets import generated_target
 
 Published = Mapping[str, bytes]
@@ -38,12 +38,14 @@ def check_no_mesh(published: Published) -> None:
         )
 
 
-def generated_state(policy: Policy, root: Signed, extra_roots: Certificates, join_key: bytes, now: datetime) -> State:
+def generated_state(
+    policy: SharedSettings, root: Signed, extra_roots: Certificates, join_key: bytes, now: datetime
+) -> State:
     return _first_state(policy, *generated_target(root), extra_roots, (), join_key, now)
 
 
 def adopted_state(
-    policy: Policy,
+    policy: SharedSettings,
     material: Material,
     extra_roots: Certificates,
     join_key: bytes,
@@ -66,7 +68,7 @@ def adopted_state(
 
 
 def requested_state(
-    policy: Policy,
+    policy: SharedSettings,
     unstarted: Unstarted,
     extra_roots: Certificates,
     join_key: bytes,
@@ -99,7 +101,7 @@ def check_matches(state: State, published: Published, fix: str) -> None:
 
 
 def _first_state(
-    policy: Policy,
+    policy: SharedSettings,
     target: Target,
     key: str,
     extra_roots: Certificates,

@@ -17,7 +17,7 @@ from citadel.pki.material import Material
 from citadel.pki.names import allowed_hosts
 from citadel.pki.paths import Certificates, InvalidPath, NoPath, check_dates, issued_by, signer_path
 from citadel.trust.admission import check_crossed, check_crossing
-from citadel.trust.needs import Copy, Supplies, supplied
+from citadel.trust.needs import Reissue, Supplies, supplied
 from citadel.trust.rules import acceptance_lapses
 from citadel.trust.state import Epoch, PlannedCross, SigningConfig, State
 
@@ -168,7 +168,7 @@ def _trusts(epoch: Epoch, root: x509.Certificate) -> bool:
     return any(same_authority(root, trusted) for trusted in epoch.config.own_roots)
 
 
-def _cross_need(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> Copy:
+def _cross_need(state: State, authority: Authority, issuer: Authority, now: datetime, end: datetime) -> Reissue:
     """Returns the need for a cross-certificate, once it is sure to verify. The new root stands in for its copy."""
     check_dates((*authority.path, issuer.root), now)
     check_crossing((*authority.path, issuer.root), state.policy)
@@ -176,4 +176,4 @@ def _cross_need(state: State, authority: Authority, issuer: Authority, now: date
         named = extension(below, x509.AuthorityKeyIdentifier)
         if named and named.authority_cert_serial_number is not None:
             raise InvalidPath(f"{name_of(below)} names its root by serial number")
-    return Copy(authority.root, issuer.root, state.keys[issuer.key_id], state.surely_past(now), end)
+    return Reissue(authority.root, issuer.root, state.keys[issuer.key_id], state.surely_past(now), end)

@@ -8,7 +8,7 @@ from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates
 from citadel.trust.admission import check_change
 from citadel.trust.codec import check_room
-from citadel.trust.revocation import check_still_in_force
+from citadel.trust.revocation.supplied import check_still_in_force
 from citadel.trust.state import State
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from citadel.errors import CitadelError
 from citadel.pki.keys import in_hsm
-from citadel.trust.state import Epoch, JwtPolicy, Policy, State
+from citadel.trust.state import Epoch, JwtPolicy, SharedSettings, State
 
 _HARMLESS = "no rotation waits for this: "
 
@@ -74,7 +74,7 @@ def mark_unpublished(state: State, now: datetime) -> State:
     return state
 
 
-def check_same_mesh(stored: Policy, own: Policy) -> None:
+def check_same_mesh(stored: SharedSettings, own: SharedSettings) -> None:
     """Refuses a replica of another trust domain, unless one side lists the other as an alias."""
     if stored.trust_domain not in (own.trust_domain, *own.aliases) and own.trust_domain not in stored.aliases:
         raise CitadelError(
@@ -83,7 +83,7 @@ def check_same_mesh(stored: Policy, own: Policy) -> None:
         )
 
 
-def with_policy(state: State, policy: Policy, now: datetime) -> State:
+def with_policy(state: State, policy: SharedSettings, now: datetime) -> State:
     changes = [
         f"{field.name.replace('_', ' ')} from {_shown(old)} to {_shown(new)}"
         for field in fields(policy)

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.trust.codec import check_room
-from citadel.trust.revoked import revoked_leaves
+from citadel.trust.revocation.entries import revoked_leaves
 from citadel.trust.state import State
 
 MAX_ENDED = 2000

@@ -37,7 +37,7 @@ class NewRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class Reissue:
     """The name and key of `root`, signed by `issuer`: a renewal if the two are one, and else a cross-certificate."""
 
     root: x509.Certificate
@@ -79,7 +79,7 @@ class Signed:
     """The reference of the key that signed it."""
 
 
-Need: TypeAlias = NewRoot | Copy
+Need: TypeAlias = NewRoot | Reissue
 Supplies: TypeAlias = Mapping[Need, Signed | Refusal]
 """The needs that have been tried so far. A refusal says why a key could not sign."""
 _Need = TypeVar("_Need")

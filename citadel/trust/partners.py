@@ -12,7 +12,7 @@ from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.spiffe import SpiffeId, trust_domain_of
 from citadel.pki.verdict import root_faults
 from citadel.trust.codec import check_room
-from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, Policy, State
+from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, SharedSettings, State
 
 MAX_PARTNERS = 16
 MAX_KEYS = 64
@@ -123,7 +123,7 @@ def shared_roots(partner: Partner, ours: Certificates) -> Certificates:
     return tuple(root for root in ours if key_id(root.public_key()) in theirs)
 
 
-def is_due(partner: Partner, policy: Policy, now: datetime) -> bool:
+def is_due(partner: Partner, policy: SharedSettings, now: datetime) -> bool:
     """A failure waits for the next poll too, as the standard asks."""
     if not partner.url:
         return False

@@ -6,20 +6,20 @@ from cryptography import x509
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError
-from citadel.pki.answers import Named, read_answer, roots_in
+from citadel.pki.answers import SourcedCertificates, read_answer, roots_in
 from citadel.pki.certificates import fingerprint, is_signed_by, name_of, same_authority
 from citadel.pki.keys import key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates, InvalidPath, check_ca, check_constraints
 from citadel.pki.pem import BadFile
 from citadel.trust.requests import pending
-from citadel.trust.state import Policy, State, Unstarted
+from citadel.trust.state import SharedSettings, State, Unstarted
 
 _FLAG = "--upstream-roots"
 
 
 def read_pinned(
-    document: State | Unstarted, answer: Named, given: Certificates, trust_domain: str, now: datetime
+    document: State | Unstarted, answer: SourcedCertificates, given: Certificates, trust_domain: str, now: datetime
 ) -> Material:
     """Reads an answer that leads to a `given` root or, with none given, to the root of the present intermediate."""
     request, offered, present = pending(document), roots_in(answer).certificates, _present_root(document)
@@ -28,7 +28,7 @@ def read_pinned(
         raise BadFile(f"its answer has no root: supply that with {_FLAG}")
 
     def read(roots: Certificates) -> Material:
-        return read_answer(answer, Named(_FLAG, roots), request.csr, request.key, trust_domain, now)
+        return read_answer(answer, SourcedCertificates(_FLAG, roots), request.csr, request.key, trust_domain, now)
 
     try:
         return read(pins)
@@ -42,7 +42,7 @@ def read_pinned(
     )
 
 
-def check_pins(document: State | Unstarted, given: Certificates, policy: Policy, now: datetime) -> None:
+def check_pins(document: State | Unstarted, given: Certificates, policy: SharedSettings, now: datetime) -> None:
     """Refuses roots of which none could be above a usable intermediate."""
     barred = document.barred if isinstance(document, State) else ()
     obstacles = [_obstacle(root, barred, policy, now) for root in given]
@@ -66,7 +66,7 @@ def _copies(root: x509.Certificate, offered: Certificates) -> Certificates:
     return tuple(sorted(dict.fromkeys((root, *reissues)), key=lambda each: each.not_valid_after_utc, reverse=True))
 
 
-def _obstacle(root: x509.Certificate, barred: tuple[str, ...], policy: Policy, now: datetime) -> str:
+def _obstacle(root: x509.Certificate, barred: tuple[str, ...], policy: SharedSettings, now: datetime) -> str:
     try:
         check_ca(root, cas_below=1)
         check_constraints([root], policy.trust_domain)

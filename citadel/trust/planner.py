@@ -10,7 +10,7 @@ from citadel.pki.keys import key_id
 from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
 from citadel.trust.needs import Need, Supplies, Unmet, supplied
-from citadel.trust.revocation import awaits_crl
+from citadel.trust.revocation.supplied import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
 from citadel.trust.state import Epoch, SigningConfig, State
 from citadel.trust.targets import (

@@ -10,8 +10,8 @@ from citadel.trust.denials import has_moved_past, with_lost_denials
 from citadel.trust.holds import hold_all
 from citadel.trust.join_tokens import with_lost_endings
 from citadel.trust.planner import without_unused_keys
-from citadel.trust.revocation import with_crls_rejudged
-from citadel.trust.revoked import with_lost_revocations, withdrawn
+from citadel.trust.revocation.entries import with_lost_revocations, withdrawn
+from citadel.trust.revocation.supplied import with_crls_rejudged
 from citadel.trust.state import Epoch, SigningConfig, State
 
 

@@ -14,7 +14,7 @@ from cryptography import x509
 
 from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
-from citadel.pki.answers import Named
+from citadel.pki.answers import SourcedCertificates
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
 from citadel.pki.paths import Certificates
@@ -23,7 +23,7 @@ from citadel.trust import requests
 from citadel.trust.admission import check_size, trusted_roots
 from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.pins import check_pins, read_pinned
-from citadel.trust.state import Document, Policy, Renewal, State, Unstarted
+from citadel.trust.state import Document, Renewal, SharedSettings, State, Unstarted
 from citadel.trust.stolen import stolen_after
 from citadel.trust.targets import check_room_for_epoch
 
@@ -53,7 +53,7 @@ class KeptAnswer:
         return renewal.failures == self.failures or (renewal.failures == self.failures + 1 and bool(renewal.retry_at))
 
 
-def for_upstream(unstarted: Unstarted | None, policy: Policy) -> Unstarted:
+def for_upstream(unstarted: Unstarted | None, policy: SharedSettings) -> Unstarted:
     """Returns what a replica with --upstream stores where there is no state."""
     if unstarted and requests.upstream_of(unstarted) == policy.upstream:
         return unstarted
@@ -87,7 +87,7 @@ def may_claim(document: State | Unstarted, upstream: str, term: timedelta, now: 
 
 
 def must_pause(
-    document: State | Unstarted, policy: Policy, started: datetime, kept: KeptAnswer | None, now: datetime
+    document: State | Unstarted, policy: SharedSettings, started: datetime, kept: KeptAnswer | None, now: datetime
 ) -> bool:
     """A replica that `started` after the last failure does not wait out the pause, as its settings may mend it."""
     renewal = document.renewal
@@ -116,7 +116,9 @@ def order_name(document: State | Unstarted) -> str:
     return f"citadel-{requests.pending(document).key_id[:16]}-{document.renewal.order}"
 
 
-def check_worth_asking(document: State | Unstarted, pinned: Certificates, policy: Policy, now: datetime) -> None:
+def check_worth_asking(
+    document: State | Unstarted, pinned: Certificates, policy: SharedSettings, now: datetime
+) -> None:
     """Raises if no answer could be used."""
     if isinstance(document, State) and not _is_emergency(document):
         check_room_for_epoch(document)
@@ -128,11 +130,13 @@ def keeping(document: State | Unstarted, answer: Certificates, now: datetime) ->
     return KeptAnswer(answer, requests.pending(document).csr, document.renewal.failures, now + _respite(document, now))
 
 
-def answered(document: Document, answer: Certificates, pinned: Certificates, policy: Policy, now: datetime) -> Document:
+def answered(
+    document: Document, answer: Certificates, pinned: Certificates, policy: SharedSettings, now: datetime
+) -> Document:
     """Stores the upstream's answer if it can serve, and else the failure."""
     assert document.renewal
     try:
-        material = read_pinned(document, Named("its answer", answer), pinned, policy.trust_domain, now)
+        material = read_pinned(document, SourcedCertificates("its answer", answer), pinned, policy.trust_domain, now)
         check_size(material, trusted_roots(document) if isinstance(document, State) else ())
         _check_life(material.authority, policy, now)
     except CitadelError as error:
@@ -141,14 +145,14 @@ def answered(document: Document, answer: Certificates, pinned: Certificates, pol
     return requests.with_signed(document, requests.with_known_roots(document, material))
 
 
-def undecided(document: Document, text: str, policy: Policy, now: datetime) -> Document:
+def undecided(document: Document, text: str, policy: SharedSettings, now: datetime) -> Document:
     assert document.renewal
     retry_at = now + min(_UNDECIDED_PAUSE, _longest_pause(policy))
     renewal = replace(document.renewal, claimed_until=None, retry_at=retry_at, undecided=text[:_MAX_PROBLEM])
     return replace(document, renewal=renewal)
 
 
-def failed(document: Document, problem: str, policy: Policy, now: datetime, *, final: bool) -> Document:
+def failed(document: Document, problem: str, policy: SharedSettings, now: datetime, *, final: bool) -> Document:
     """Stores a failure and when to try again. The key stays, so that failures do not fill an HSM with keys."""
     assert document.renewal
     if document.request and document.request.signed:
@@ -179,7 +183,7 @@ def _with_failure(document: Document, problem: str, now: datetime, pause: timede
     return replace(document, request=document.request and replace(document.request, signed=None), renewal=renewal)
 
 
-def is_ripe(document: State | Unstarted, now: datetime) -> bool:
+def answer_is_usable(document: State | Unstarted, now: datetime) -> bool:
     """Whether an answer is stored, and may be taken up now."""
     if not (document.request and document.request.signed):
         return False
@@ -198,7 +202,7 @@ def with_answer_taken(state: State, now: datetime) -> State:
     renewal = state.renewal
     if renewal and renewal.upstream != state.policy.upstream:
         return _abandoned(state, renewal, now)
-    if not is_ripe(state, now):
+    if not answer_is_usable(state, now):
         return state
     # The command that asked for an emergency has already replaced the join key.
     join_key = state.join_key if _is_emergency(state) else None
@@ -264,7 +268,7 @@ def _abandoned(state: State, renewal: Renewal, now: datetime) -> State:
     return replace(state, request=None, renewal=Renewal(upstream, "emergency")) if upstream else state
 
 
-def _check_life(authority: Authority, policy: Policy, now: datetime) -> None:
+def _check_life(authority: Authority, policy: SharedSettings, now: datetime) -> None:
     name = name_of(authority.signer)
     if _start(authority) > now + MAX_CLOCK_SKEW:
         raise BadFile(f"the path of {name} is not valid until {format_time(_start(authority))}: check both clocks")
@@ -296,9 +300,9 @@ def _respite(document: State | Unstarted, now: datetime) -> timedelta:
     return min(max(left / 2, _SHORTEST_RESPITE), _LONGEST_RESPITE)
 
 
-def _pause(failures: int, policy: Policy) -> timedelta:
+def _pause(failures: int, policy: SharedSettings) -> timedelta:
     return min(_FIRST_PAUSE * (1 << min(failures, 11)) / 2, _longest_pause(policy))
 
 
-def _longest_pause(policy: Policy) -> timedelta:
+def _longest_pause(policy: SharedSettings) -> timedelta:
     return max(_FIRST_PAUSE, min(_LONGEST_PAUSE, policy.lifetime / 10))

@@ -7,7 +7,7 @@ from cryptography import x509
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError
-from citadel.pki.answers import Named, read_answer, roots_in
+from citadel.pki.answers import SourcedCertificates, read_answer, roots_in
 from citadel.pki.assembly import crosses_in
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import folded, name_of
@@ -17,12 +17,12 @@ from citadel.trust import targets
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import enclosed_cross
 from citadel.trust.needs import NewRequest
-from citadel.trust.state import Document, KeyRequest, Policy, Renewal, State, Target, Unstarted
+from citadel.trust.state import Document, KeyRequest, Renewal, SharedSettings, State, Target, Unstarted
 
 BY_HAND = "run `citadel root csr`, have that signed, and run `citadel root rotate --signed FILE`"
 
 
-def request_need(document: State | Unstarted, policy: Policy, now: datetime) -> NewRequest:
+def request_need(document: State | Unstarted, policy: SharedSettings, now: datetime) -> NewRequest:
     """Returns the need for the next signer's key. `policy` counts only where there is no state."""
     root = targets.successor(document, now) if isinstance(document, State) else targets.first_root(policy, now)
     return NewRequest(root.trust_domain, root.key_type, root.key_store, now)
@@ -61,13 +61,19 @@ def pending(document: State | Unstarted) -> KeyRequest:
     return document.request
 
 
-def by_hand(document: State | Unstarted, answer: Named, roots: Named | None, domain: str, now: datetime) -> Material:
+def by_hand(
+    document: State | Unstarted,
+    answer: SourcedCertificates,
+    roots: SourcedCertificates | None,
+    domain: str,
+    now: datetime,
+) -> Material:
     """Reads what an operator brings back. `roots` are all trusted. Without them, a root that is in use will do."""
     chosen = document.wanted.authority if isinstance(document, State) and not document.request else None
     if chosen and not chosen.is_root and chosen.signer in answer.certificates:
         raise CitadelError(f"{name_of(chosen.signer)} is the chosen signer already. To renew it, {BY_HAND}")
     request, known = pending(document), _own_roots(document)
-    candidates = roots or Named("--roots", (*roots_in(answer).certificates, *known))
+    candidates = roots or SourcedCertificates("--roots", (*roots_in(answer).certificates, *known))
     material = read_answer(answer, candidates, request.csr, request.key, domain, now)
     if roots:
         return replace(material, authority=Authority(material.authority.path, roots.certificates))

@@ -13,12 +13,12 @@ from citadel.errors import CannotSign, Unavailable
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import earliest_expiry, name_of
 from citadel.pki.paths import Certificates, InvalidPath, signer_path
-from citadel.trust.state import Epoch, PlannedCross, Policy, SigningConfig, State
+from citadel.trust.state import Epoch, PlannedCross, SharedSettings, SigningConfig, State
 
 _SHORTEST_CUT_LEAF = timedelta(minutes=5)
 
 
-def accepted_until(config: SigningConfig, bundle: Certificates, policy: Policy, now: datetime) -> datetime:
+def accepted_until(config: SigningConfig, bundle: Certificates, policy: SharedSettings, now: datetime) -> datetime:
     """Returns until when a holder of `bundle` verifies the leaves of `config`, which is `now` if it does not."""
     try:
         path = signer_path(config.authority.signer, config.chain, bundle, policy.trust_domain, now)
@@ -30,12 +30,14 @@ def accepted_until(config: SigningConfig, bundle: Certificates, policy: Policy, 
     return earliest_expiry(path)
 
 
-def accepts(bundle: Certificates, epoch: Epoch, policy: Policy, now: datetime) -> bool:
+def accepts(bundle: Certificates, epoch: Epoch, policy: SharedSettings, now: datetime) -> bool:
     """Whether a holder of `bundle` verifies every leaf of a replaced epoch to its end."""
     return accepted_until(epoch.config, bundle, policy, now) >= epoch.live_until(policy.margin)
 
 
-def acceptance_lapses(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now: datetime) -> datetime | None:
+def acceptance_lapses(
+    config: SigningConfig, others: Iterable[Epoch], policy: SharedSettings, now: datetime
+) -> datetime | None:
     """Returns when holders of another epoch's bundle will first refuse good leaves of `config`, if ever."""
     lapses = [
         until
@@ -46,7 +48,7 @@ def acceptance_lapses(config: SigningConfig, others: Iterable[Epoch], policy: Po
     return min(lapses, default=None)
 
 
-def may_join(config: SigningConfig, others: Iterable[Epoch], policy: Policy, now: datetime) -> bool:
+def may_join(config: SigningConfig, others: Iterable[Epoch], policy: SharedSettings, now: datetime) -> bool:
     """Whether a new epoch keeps rule 2.
 
     A later lapse is no bar, because the cross-certificate is renewed and the horizon stops short of the lapse.

@@ -34,7 +34,7 @@ class JwtPolicy:
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class SharedSettings:
     """The settings that planning depends on. Each replica records its own on starting, so commands need no flags."""
 
     trust_domain: str = "cluster.local"
@@ -236,7 +236,7 @@ class RevokedLeaf:
 
 
 @dataclass(frozen=True, slots=True)
-class Lookup:
+class RevokedName:
     """A name that was revoked, and that replicas still search the ledger for."""
 
     kind: Literal["identity", "namespace", "node"]
@@ -253,7 +253,7 @@ class Revocations:
     judged: datetime
     """The time by which the publisher judges what is handed out. Replicas move it on when that matters."""
     leaves: tuple[RevokedLeaf, ...] = ()
-    lookups: tuple[Lookup, ...] = ()
+    lookups: tuple[RevokedName, ...] = ()
     crls: Crls = ()
     sole_issuer: tuple[str, ...] = ()
     """The key IDs of the roots under which no unknown CA signs."""
@@ -363,7 +363,7 @@ class State:
 
     id: str
     generation: int
-    policy: Policy
+    policy: SharedSettings
     wanted: Target
     epochs: tuple[Epoch, ...]
     """Oldest first, and never empty."""

@@ -18,8 +18,8 @@ from citadel.trust.admission import check_change, check_material, new_faults, tr
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross, enclosed_cross
 from citadel.trust.extra_roots import without_barred
-from citadel.trust.needs import Copy, NewRoot, Signed
-from citadel.trust.revocation import (
+from citadel.trust.needs import NewRoot, Reissue, Signed
+from citadel.trust.revocation.supplied import (
     check_still_in_force,
     crls_in_force,
     revoked_crosses,
@@ -27,14 +27,14 @@ from citadel.trust.revocation import (
     with_crls_rejudged,
     with_emergency_crls,
 )
-from citadel.trust.state import Epoch, Policy, SigningConfig, State, Target
+from citadel.trust.state import Epoch, SharedSettings, SigningConfig, State, Target
 from citadel.trust.stolen import stolen_after
 
 MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
 
 
-def first_root(policy: Policy, now: datetime) -> NewRoot:
+def first_root(policy: SharedSettings, now: datetime) -> NewRoot:
     return NewRoot(policy.trust_domain, policy.key_type, policy.key_store, now, now + policy.root_lifetime)
 
 
@@ -51,7 +51,7 @@ def generated_target(root: Signed) -> tuple[Target, str]:
     return Target(Authority.of_root(root.certificate), generated=True), root.key
 
 
-def renewal_time(target: Target, policy: Policy) -> datetime | None:
+def renewal_time(target: Target, policy: SharedSettings) -> datetime | None:
     """When a root is replaced or renewed unasked. An intermediate is its issuer's to renew."""
     authority = target.authority
     if not authority.is_root:
@@ -60,7 +60,7 @@ def renewal_time(target: Target, policy: Policy) -> datetime | None:
     return authority.expiry - _RENEW_AT * life
 
 
-def renewal(state: State, now: datetime) -> Copy:
+def renewal(state: State, now: datetime) -> Reissue:
     """Returns the need for the wanted root again, with its own key and new dates."""
     authority = state.wanted.authority
     if not authority.is_root:
@@ -69,7 +69,7 @@ def renewal(state: State, now: datetime) -> Copy:
             "or --to with new files"
         )
     key, end = state.keys[authority.key_id], now + state.policy.root_lifetime
-    return Copy(authority.root, authority.root, key, state.surely_past(now), end)
+    return Reissue(authority.root, authority.root, key, state.surely_past(now), end)
 
 
 def renewed_target(state: State, renewed: Signed) -> tuple[Target, str]:

@@ -11,7 +11,7 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.trust import denials as deny_list
 from citadel.trust import targets
 from citadel.trust.codec import decode, encode
-from citadel.trust.state import Denial, Policy
+from citadel.trust.state import Denial, SharedSettings
 from tests.testbed.builders import new_state, new_target
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -42,7 +42,7 @@ def refused(*denials, now=NOW):
 
 @pytest.fixture
 def state():
-    return new_state(Policy(), NOW)
+    return new_state(SharedSettings(), NOW)
 
 
 @pytest.mark.parametrize(

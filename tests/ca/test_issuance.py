@@ -15,8 +15,9 @@ from citadel.errors import Refusal
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
 from citadel.tasks import background
-from citadel.trust import join_tokens, revoked
+from citadel.trust import join_tokens
 from citadel.trust.recovery import recovered_state
+from citadel.trust.revocation import entries
 from tests.trust.world import DAY, HOUR, MINUTE, WEB
 
 KEY = generate_key()
@@ -132,8 +133,8 @@ def test_a_holder_that_missed_the_reply_gets_a_certificate_for_the_same_key_from
 
 def test_a_thief_with_the_key_and_its_token_cannot_undo_a_revocation(world, used):
     caller, token, leaf = used
-    found = revoked.unknown_serial(world.state, leaf.serial_number, world.now)
-    world.change(lambda state, now: revoked.with_revoked(state, found, now, "stolen"))
+    found = entries.unknown_serial(world.state, leaf.serial_number, world.now)
+    world.change(lambda state, now: entries.with_revoked(state, found, now, "stolen"))
     assert caller.ask(token) == "join_token_spent"
 
 

@@ -150,7 +150,7 @@ def test_the_search_finds_a_wrong_certificate_if_a_newer_state_may_sign(monkeypa
     sign = Issuance._sign
 
     def by_the_latest(self, state, *rest):
-        return sign(self, replace(self._reconciler.snapshot.state), *rest)
+        return sign(self, replace(self._replica.snapshot.state), *rest)
 
     monkeypatch.setattr(Issuance, "_sign", by_the_latest)
     with pytest.raises(WrongCertificate):

@@ -13,7 +13,8 @@ from citadel.errors import CannotSign
 from citadel.pki import builders
 from citadel.pki.certificates import fingerprint
 from citadel.pki.keys import generate_key
-from citadel.trust import status, targets
+from citadel.report import status
+from citadel.trust import targets
 from tests.testbed.authorities import openssl, pem
 from tests.testbed.ca import Ca, leaf_of
 from tests.testbed.process import CITADEL, wait_for

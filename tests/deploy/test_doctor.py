@@ -24,7 +24,7 @@ from citadel.pki.certificates import certificates_pem
 from citadel.publish.istiod import istiod_files, istiod_hosts
 from citadel.publish.objects import root_config_maps
 from citadel.store.folder import FolderStore
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.builders import new_state
 from tests.testbed.mesh import Mesh, add_pod, istio_pod
@@ -35,7 +35,7 @@ class Patient(Mesh):
     def __init__(self, cluster, folder):
         super().__init__(cluster, folder)
         self.shop, self.now = self.add_namespace(), utc_now()
-        self.trust = new_state(Policy(publishing=True), self.now)
+        self.trust = new_state(SharedSettings(publishing=True), self.now)
         self.auth = AuthSettings(istio_namespace=self.system, trusted_node_accounts=(f"{self.system}/ztunnel",))
         self.istiod_env = {"ENABLE_CA_SERVER": "false", "REVISION": "canary", "CLUSTER_ID": "Kubernetes"}
         self.sidecar_env = {"CA_ADDR": "citadel.test:15012", "TRUST_DOMAIN": "cluster.local"}
@@ -103,7 +103,7 @@ def mid_migration(mesh):
 
 
 def not_publishing(mesh):
-    mesh.trust = replace(mesh.trust, policy=Policy())
+    mesh.trust = replace(mesh.trust, policy=SharedSettings())
 
 
 def under_an_alias(mesh):
@@ -234,7 +234,7 @@ async def test_doctor_names_the_proxies_that_no_revocation_would_reach(cluster, 
 
 def test_doctor_says_whether_a_revocation_could_find_certificates_by_name(tmp_path):
     now = utc_now() + timedelta(hours=1)  # So the ledger is older than the state.
-    state, file = new_state(Policy(), now), tmp_path / "ledger.sqlite"
+    state, file = new_state(SharedSettings(), now), tmp_path / "ledger.sqlite"
 
     def said(ledger=None):
         finding = check_ledger(partial(LedgerQueryOptions(ledger).open_if_kept, tmp_path), state)
@@ -258,7 +258,9 @@ def test_doctor_without_a_cluster_says_how_to_name_one(tmp_path):
 def test_doctor_warns_of_90_day_certificates_and_of_a_margin_that_the_kubelets_cache_outlasts(cluster, tmp_path):
     def warnings(margin, **env):
         state = tmp_path / str(margin)
-        asyncio.run(FolderStore(state).write(new_state(Policy(margin=timedelta(minutes=margin)), utc_now()), None))
+        asyncio.run(
+            FolderStore(state).write(new_state(SharedSettings(margin=timedelta(minutes=margin)), utc_now()), None)
+        )
         where = (
             "--state",
             state,

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from citadel.durations import utc_now
 from citadel.publish.istiod import ISTIOD_TLS, istiod_files
 from citadel.publish.objects import Desired, SyncStatus, digest_of, root_config_maps
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.builders import new_state
 
 ONE, OTHER = (pem(make_ca(name).certificate).decode() for name in ("One", "Other"))
 ROOTS = root_config_maps("roots")
 NOW = utc_now()
-STATE = new_state(Policy(), NOW)
+STATE = new_state(SharedSettings(), NOW)
 HOSTS = ["istiod.istio-system.svc"]
 
 
@@ -78,5 +78,5 @@ def test_istiod_tls_is_kept_until_half_its_life_is_gone(days, kept):
 
 def test_istiod_tls_from_another_signer_or_with_another_key_is_not_kept():
     ours, again = istiod_files(STATE, HOSTS, (), NOW), istiod_files(STATE, HOSTS, (), NOW)
-    theirs = istiod_files(new_state(Policy(), NOW), HOSTS, (), NOW)
+    theirs = istiod_files(new_state(SharedSettings(), NOW), HOSTS, (), NOW)
     assert istiod_files(STATE, HOSTS, [theirs, ours | {"tls.key": again["tls.key"]}, ours], NOW) == ours

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from citadel.trust.status import Role
+from citadel.report.status import Role
 from tests.testbed.agent import Agent
 from tests.testbed.authorities import make_ca
 from tests.testbed.ca import refusal_of

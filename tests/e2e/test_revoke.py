@@ -18,7 +18,7 @@ from citadel.pki.certificates import fingerprint
 from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.pem import parse_crls
-from citadel.trust.revoked import MAX_REVOKED
+from citadel.trust.revocation.entries import MAX_REVOKED
 from tests.cluster.guides import commands
 from tests.testbed.authorities import make_ca, openssl
 from tests.testbed.ca import Ca, leaf_of, refusal_of, sign

@@ -22,11 +22,11 @@ from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material
 from citadel.pki.pem import read_certificates, read_crls, read_key
 from citadel.pki.spiffe import SpiffeId
+from citadel.report import status
 from citadel.store.locations import parse_location
-from citadel.trust import status
 from citadel.trust.adoption import adopted_state
 from citadel.trust.codec import decode, encode
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from tests.testbed.authorities import make_ca
 
 NOW = datetime(2030, 1, 2, 1, tzinfo=UTC)
@@ -87,7 +87,9 @@ def _state(data):
 def _ca_files(name):
     def judge(data):
         material = read_material(_FILES | {name: data}, "cluster.local", NOW)
-        status.warnings(adopted_state(Policy(server_names=("ca.example",)), material, (), os.urandom(32), {}, NOW), NOW)
+        status.warnings(
+            adopted_state(SharedSettings(server_names=("ca.example",)), material, (), os.urandom(32), {}, NOW), NOW
+        )
 
     return judge
 

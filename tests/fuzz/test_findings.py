@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from citadel.errors import CitadelError
+from citadel.report.status import blockers
 from citadel.trust.codec import decode
-from citadel.trust.status import blockers
 from tests.fuzz.targets import NOW, TARGETS
 
 FINDINGS = Path(__file__).parent / "findings"

@@ -18,8 +18,8 @@ from citadel.pki.paths import check_dates
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.adoption import adopted_state
 from citadel.trust.crossing import servable_hosts
-from citadel.trust.revocation import crl_problems, crls_in_force
-from citadel.trust.state import Policy
+from citadel.trust.revocation.supplied import crl_problems, crls_in_force
+from citadel.trust.state import SharedSettings
 from tests.pki.traits import TRAITS, hierarchy_with
 from tests.pki.verifiers import Peer, objections
 from tests.testbed.authorities import pem
@@ -27,7 +27,7 @@ from tests.testbed.authorities import pem
 pytestmark = pytest.mark.filterwarnings("ignore:Parsed a serial number")
 
 SEED, MIXTURES = 5280, 80
-POLICY = Policy(server_names=("ca.corp.example",))
+POLICY = SharedSettings(server_names=("ca.corp.example",))
 HOSTS = [*POLICY.server_names, "localhost", "127.0.0.1", "::1"]
 # docs/reference/ca-files.md lists these, under "Stricter than the verifiers".
 STRICTER = {

@@ -21,13 +21,13 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.server.authentication import open_authenticator
 from citadel.store.base import update
 from citadel.store.folder import FolderStore
-from citadel.trust.state import Denial, Policy, State
+from citadel.trust.state import Denial, SharedSettings, State
 from tests.testbed.builders import new_state
 from tests.testbed.ca import leaf_of, sign
 from tests.testbed.process import until
 
 JOIN_KEY = b"k" * 32
-STATE = replace(new_state(Policy(), utc_now()), join_key=JOIN_KEY)
+STATE = replace(new_state(SharedSettings(), utc_now()), join_key=JOIN_KEY)
 _STATUSES = {"auth_unavailable": "UNAVAILABLE", "auth_overloaded": "RESOURCE_EXHAUSTED"}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8),

@@ -7,8 +7,8 @@ from pathlib import Path
 from cryptography import x509
 
 from citadel.pki.crl import crls_pem
-from citadel.trust import revoked
-from citadel.trust.handout import Coverage, crls_for_agents
+from citadel.trust.revocation import entries
+from citadel.trust.revocation.coverage import Coverage, crls_for_agents
 from citadel.trust.state import RevokedLeaf
 from tests.testbed.authorities import openssl, pem
 from tests.trust.world import MINUTE
@@ -26,8 +26,8 @@ def entry(state, holder, now):
 
 def revoke(world, *holders, sole_issuer=False, sync=True):
     def change(state, now):
-        state = revoked.with_revoked(state, [entry(state, holder, now) for holder in holders], now, "Revoked")
-        return revoked.handing_out(state, Coverage(state, now).roots() if sole_issuer else (), now)
+        state = entries.with_revoked(state, [entry(state, holder, now) for holder in holders], now, "Revoked")
+        return entries.handing_out(state, Coverage(state, now).roots() if sole_issuer else (), now)
 
     world.change(change)
     if sync:

@@ -10,8 +10,8 @@ from citadel.diagnose.ca_files import examine
 from citadel.errors import CitadelError
 from citadel.pki.material import read_material
 from citadel.publish.istiod import chain_in, hosts_of, istiod_files
-from citadel.trust import status
-from citadel.trust.revocation import crl_problems, crls_in_force
+from citadel.report import status
+from citadel.trust.revocation.supplied import crl_problems, crls_in_force
 from citadel.trust.state import Epoch, SigningConfig, State, Target
 from tests.pki.specimens import Specimen
 from tests.pki.traits import TRAITS, hierarchy_with

@@ -12,11 +12,12 @@ from spiffe.svid.errors import X509SvidError
 from citadel.ca.signer import make_request
 from citadel.diagnose.ca_files import examine
 from citadel.errors import CitadelError
-from citadel.pki.answers import Named
+from citadel.pki.answers import SourcedCertificates
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.material import read_material
-from citadel.trust import renewal, requests, status
+from citadel.report import status
+from citadel.trust import renewal, requests
 from citadel.trust.state import Epoch, SigningConfig, Target
 from tests.testbed.authorities import OutsideCa, cross_certificate, pem, sign_request
 from tests.trust.world import DAY, HOUR, WEB, Mount
@@ -59,7 +60,7 @@ def by_hand(world, issuer, options):
     world.start()
     request = make_request(requests.request_need(world.state, world.policy, world.now))
     state = requests.with_request(world.state, request, world.now)
-    answer = Named("signed.pem", sign_request(request.csr, issuer, now=world.now, **options))
+    answer = SourcedCertificates("signed.pem", sign_request(request.csr, issuer, now=world.now, **options))
     material = requests.by_hand(state, answer, None, "cluster.local", world.now)
     return refusal(lambda: requests.rotate_to_signed(state, material, world.now))
 

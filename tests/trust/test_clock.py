@@ -6,7 +6,8 @@ from datetime import timedelta
 import pytest
 
 from citadel.errors import Unavailable
-from citadel.trust import holds, status, targets
+from citadel.report import status
+from citadel.trust import holds, targets
 from citadel.trust.clock import confirm_clock
 from citadel.trust.denials import with_denial
 from citadel.trust.state import Denial

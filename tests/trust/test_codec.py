@@ -13,7 +13,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from hypothesis import given
 from hypothesis import strategies as st
 
-from citadel.trust import codec, status
+from citadel.report import status
+from citadel.trust import codec
 from citadel.trust.codec import FORMAT, DamagedState, decode, encode
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.partners import profile_of

@@ -13,7 +13,7 @@ from citadel.errors import CitadelError
 from citadel.pki.certificates import certificates_pem
 from citadel.store.base import Conflict, load, update
 from citadel.store.folder import FolderStore
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from tests.testbed.builders import new_state
 from tests.trust.world import START
 
@@ -43,7 +43,7 @@ asyncio.run(update(FolderStore(pathlib.Path(sys.argv[1])), mark))
 @pytest.fixture
 def store(tmp_path):
     store = FolderStore(tmp_path / "state")
-    asyncio.run(store.write(new_state(Policy(), START), None))
+    asyncio.run(store.write(new_state(SharedSettings(), START), None))
     return store
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from citadel.errors import CitadelError
 from citadel.pki.crl import crls_pem
-from citadel.trust import status
+from citadel.report import status
 from citadel.trust.holds import mark_published
-from citadel.trust.revocation import crls_in_force
+from citadel.trust.revocation.supplied import crls_in_force
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
 

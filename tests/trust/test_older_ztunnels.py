@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from citadel.ca.signer import sign_server
-from citadel.trust import holds, status
+from citadel.report import status
+from citadel.trust import holds
 from tests.testbed.authorities import cross_certificate, openssl_accepts, pem
 from tests.trust.world import DAY, HOUR, Mount
 

@@ -8,12 +8,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from citadel.errors import CitadelError
 from citadel.pki.bundles import Bundle, bundle_bytes, parse_bundle
+from citadel.report.status import warnings
 from citadel.trust.codec import format_of
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.partners import MAX_PARTNERS, is_due, trusted_bundles, with_partner, with_poll, without_partner
 from citadel.trust.recovery import restored_state
 from citadel.trust.state import Partner
-from citadel.trust.status import warnings
 from tests.testbed.authorities import make_ca
 from tests.trust.world import DAY, MINUTE, Holder
 

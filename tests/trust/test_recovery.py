@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from citadel.ca import signer as signing
 from citadel.errors import Unavailable
-from citadel.trust import status
+from citadel.report import status
 from citadel.trust.denials import denial_key, with_denial, without_denial
 from citadel.trust.recovery import recovered_state, restored_state
 from citadel.trust.state import MAX_HISTORY, Denial
@@ -225,7 +225,7 @@ def test_status_gives_the_date_on_which_a_cross_certificate_that_cannot_be_renew
 
 
 def test_a_file_of_extra_roots_that_hangs_does_not_keep_a_denial_from_the_replica(world, tmp_path, monkeypatch):
-    monkeypatch.setattr("citadel.store.inputs._READ_SECONDS", 0.05)
+    monkeypatch.setattr("citadel.replica.inputs._READ_SECONDS", 0.05)
     path = tmp_path / "extra.pem"
     path.write_bytes(pem(world.ca("partner").certificate))
     replica = world.start(extra_roots=path)

@@ -10,7 +10,8 @@ import pytest
 from cryptography import x509
 
 from citadel.errors import CitadelError, Unavailable
-from citadel.trust import holds, renewal, status, targets
+from citadel.report import status
+from citadel.trust import holds, renewal, targets
 from citadel.trust.state import Unstarted
 from citadel.upstream.base import Rejected, Undecided
 from tests.testbed.authorities import pem, sign_request

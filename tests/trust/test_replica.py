@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from citadel.errors import CitadelError, Unavailable
+from citadel.report.status import warnings
 from citadel.server.tls import OwnCertificate
 from citadel.store.base import Conflict
 from citadel.trust.holds import with_policy
 from citadel.trust.recovery import restored_state
-from citadel.trust.status import warnings
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
 
@@ -275,7 +275,7 @@ def test_of_an_unforeseen_error_only_the_type_is_stored(world, monkeypatch):
         raise ValueError(state.signing_key)
 
     world.start()
-    monkeypatch.setattr("citadel.ca.reconciler.with_answer_taken", leak)
+    monkeypatch.setattr("citadel.replica.reconciler.with_answer_taken", leak)
     world.sync()
     assert world.state.planning_problem == "unexpected ValueError"
 

@@ -9,20 +9,22 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from citadel.ca import reconciler
 from citadel.ca.signer import meet
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.pki.crl import crls_pem, number_of
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
-from citadel.trust import holds, renewal, revoked, status, targets
+from citadel.replica import reconciler
+from citadel.report import status
+from citadel.trust import holds, renewal, targets
 from citadel.trust.codec import DamagedState, decode
-from citadel.trust.handout import CrlSet, crls_to_publish
 from citadel.trust.recovery import restored_state
-from citadel.trust.revocation import crl_problems
-from citadel.trust.revocation_status import reach, revocation_problems
-from citadel.trust.state import Lookup, RevokedLeaf
+from citadel.trust.revocation import entries
+from citadel.trust.revocation.coverage import CrlSet, crls_to_publish
+from citadel.trust.revocation.problems import reach, revocation_problems
+from citadel.trust.revocation.supplied import crl_problems
+from citadel.trust.state import RevokedLeaf, RevokedName
 from tests.pki.verifiers import Peer, objections
 from tests.testbed.authorities import OutsideCa, pem, private_pem
 from tests.trust.revoking import WAIT, handed_out, revoke, serve_for, verdict
@@ -202,8 +204,8 @@ def test_a_serial_that_another_ca_signed_in_a_held_epoch_stays_revoked_past_the_
     root = world.ca("istiod's root")
     istiod = world.start(cacerts=Mount(root.files())).snapshot.issuer
     stolen = Holder.of(istiod, world.now, world.now + 30 * DAY)
-    entries = revoked.unknown_serial(world.state, stolen.leaf.serial_number, world.now)
-    world.change(lambda state, now: revoked.with_revoked(state, entries, now, "Revoked"))
+    listed = entries.unknown_serial(world.state, stolen.leaf.serial_number, world.now)
+    world.change(lambda state, now: entries.with_revoked(state, listed, now, "Revoked"))
     revoke(world, sole_issuer=True)
     world.wait(29 * DAY)
     assert verdicts(world, stolen, world.issue()) == ["revoked", "ok"]
@@ -215,8 +217,8 @@ def test_a_serial_that_the_ledger_lacks_is_listed_by_every_live_signer(world):
     world.sync()
     new = world.issue()
     for holder in (old, new):
-        entries = revoked.unknown_serial(world.state, holder.leaf.serial_number, world.now)
-        world.change(lambda state, now, entries=entries: revoked.with_revoked(state, entries, now, "Revoked"))
+        listed = entries.unknown_serial(world.state, holder.leaf.serial_number, world.now)
+        world.change(lambda state, now, listed=listed: entries.with_revoked(state, listed, now, "Revoked"))
     revoke(world)
     assert verdicts(world, old, new, world.issue()) == ["revoked", "revoked", "ok"]
     assert handed_out(world).until == max(epoch.horizon for epoch in world.state.epochs)
@@ -225,7 +227,7 @@ def test_a_serial_that_the_ledger_lacks_is_listed_by_every_live_signer(world):
 def test_a_cas_own_serial_is_refused_as_it_would_revoke_the_whole_mesh(world):
     world.start()
     with pytest.raises(CitadelError, match="serial of the CA"):
-        revoked.unknown_serial(world.state, signer(world).serial_number, world.now)
+        entries.unknown_serial(world.state, signer(world).serial_number, world.now)
 
 
 def test_a_new_signer_waits_until_proxies_have_had_its_crl_and_the_old_set_never_lapses(world):
@@ -473,7 +475,7 @@ def test_a_restore_keeps_the_entries_and_hands_nothing_out_until_it_is_told_to(w
     revoke(world, stolen)
     world.state = restored_state(world.state, {}, world.now)
     world.start(at=0)
-    assert revoked.is_revoked(world.state, stolen.leaf.serial_number)
+    assert entries.is_revoked(world.state, stolen.leaf.serial_number)
     assert handed_out(world) == CrlSet()
     new_root = world.rotate()
     world.sync()
@@ -563,10 +565,10 @@ def many(world, count):
 def test_at_the_limit_the_state_and_each_config_map_are_small_and_one_more_is_refused(world):
     with_policy(world, publish_revocations=True)
     stolen, _ = two_holders(world)
-    entries = many(world, revoked.MAX_REVOKED)
-    world.change(lambda state, now: revoked.with_revoked(state, entries, now, "Revoked"))
+    listed = many(world, entries.MAX_REVOKED)
+    world.change(lambda state, now: entries.with_revoked(state, listed, now, "Revoked"))
     revoke(world)
-    assert len(published(world).crls[0]) == revoked.MAX_REVOKED
+    assert len(published(world).crls[0]) == entries.MAX_REVOKED
     assert len(crls_pem(published(world).crls)) < 110 << 10
     assert len(world.document) < 320 << 10
     with pytest.raises(CitadelError, match=r"at most 2000 .*--emergency"):
@@ -578,16 +580,16 @@ def test_entries_that_would_not_fit_beside_large_supplied_crls_are_refused(world
     listed = [SimpleNamespace(serial_number=(1 << 158) - number) for number in range(1, 5000)]
     world.start(cacerts=Mount(ours.files() | {"ca-crl.pem": ours.crl(*listed, now=world.now)}))
     with pytest.raises(CitadelError, match="no room"):
-        revoked.with_revoked(world.state, many(world, revoked.MAX_REVOKED), world.now, "Revoked")
+        entries.with_revoked(world.state, many(world, entries.MAX_REVOKED), world.now, "Revoked")
 
 
 def test_what_a_replica_finds_past_the_limit_is_reported(world):
     world.start()
-    lookup = Lookup("namespace", "shop", world.now, world.now + DAY)
-    world.change(lambda state, now: revoked.with_lookup(state, lookup, now))
-    found = many(world, revoked.MAX_REVOKED + 1)
-    world.change(lambda state, now: revoked.with_found(state, lookup, found, now, done=True))
-    assert len(world.state.revocations.leaves) == revoked.MAX_REVOKED
+    lookup = RevokedName("namespace", "shop", world.now, world.now + DAY)
+    world.change(lambda state, now: entries.with_lookup(state, lookup, now))
+    found = many(world, entries.MAX_REVOKED + 1)
+    world.change(lambda state, now: entries.with_found(state, lookup, found, now, done=True))
+    assert len(world.state.revocations.leaves) == entries.MAX_REVOKED
     assert "--emergency" in problems(world)
 
 

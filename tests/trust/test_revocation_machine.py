@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule, run_state_machine_as_test
 
 from citadel.errors import CitadelError, Refusal
-from citadel.trust import holds, revocation, revoked, status
-from citadel.trust.handout import CrlSet, crls_for_agents, crls_to_publish
+from citadel.report import status
+from citadel.trust import holds
+from citadel.trust.revocation import entries, supplied
+from citadel.trust.revocation.coverage import CrlSet, crls_for_agents, crls_to_publish
 from tests.trust import test_state_machine as plain
 from tests.trust.revoking import WAIT, revoke
 from tests.trust.world import DAY, HOUR, MINUTE
@@ -68,9 +70,9 @@ class RevokingMesh(plain.Mesh):
         world = self.world
         with suppress(Refusal):
             holder = world.issue(world.replicas[number], ttl)
-            entries = revoked.unknown_serial(world.state, holder.leaf.serial_number, world.now)
+            listed = entries.unknown_serial(world.state, holder.leaf.serial_number, world.now)
             if not in_ledger:
-                world.change(lambda state, now: revoked.with_revoked(state, entries, now, "Revoked"))
+                world.change(lambda state, now: entries.with_revoked(state, listed, now, "Revoked"))
             revoke(world, *[holder] * in_ledger, sole_issuer=sole_issuer)
             self.stolen.append(holder)
 
@@ -109,7 +111,7 @@ class RevokingMesh(plain.Mesh):
         world = self.world
         if world.document and not any(replica.problem for replica in world.replicas[:2]):
             for holder in self.stolen:
-                assert world.now >= holder.end or revoked.is_revoked(world.state, holder.leaf.serial_number)
+                assert world.now >= holder.end or entries.is_revoked(world.state, holder.leaf.serial_number)
 
     def _rotation_ends_on_time(self):
         """With replicas that keep running, no wait for a CRL lasts."""
@@ -155,6 +157,6 @@ def test_the_set_stays_out_and_covers_every_leaf_when_a_renewed_intermediate_is_
 
 
 def test_the_search_finds_an_uncovered_leaf_if_a_new_signer_does_not_wait(monkeypatch):
-    monkeypatch.setattr(revocation, "awaits_own_crl", lambda _: False)
+    monkeypatch.setattr(supplied, "awaits_own_crl", lambda _: False)
     with pytest.raises(UncoveredLeaf):
         explore(300)

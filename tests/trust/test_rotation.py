@@ -8,7 +8,8 @@ from cryptography import x509
 from citadel.ca.signer import sign_server
 from citadel.errors import CannotSign, CitadelError
 from citadel.pki.certificates import extension
-from citadel.trust import holds, status, targets
+from citadel.report import status
+from citadel.trust import holds, targets
 from citadel.trust.crossing import MAX_BRIDGES, serving_chain
 from tests.testbed.authorities import YEAR, cross_certificate, openssl_accepts, pem, rsa_key
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount

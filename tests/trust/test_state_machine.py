@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from citadel.ca.signer import make_request, meet
 from citadel.errors import CitadelError, Refusal
-from citadel.pki.answers import Named
-from citadel.trust import holds, planner, renewal, requests, rules, status, targets
+from citadel.pki.answers import SourcedCertificates
+from citadel.report import status
+from citadel.trust import holds, planner, renewal, requests, rules, targets
 from citadel.trust.clock import ClockCheck
 from citadel.upstream.base import Undecided
 from tests.testbed.authorities import cross_certificate, sign_request
@@ -154,7 +155,7 @@ class Mesh(RuleBasedStateMachine):
         world.change(lambda state, now: requests.with_request(state, request, now))
         ours = self.outside_roots.get(world.state.newest.config.authority.root)
         chain = sign_request(request.csr, ours if ours and same_root else self._outside_root(), now=world.now)
-        material = requests.by_hand(world.state, Named("chain", chain), None, "cluster.local", world.now)
+        material = requests.by_hand(world.state, SourcedCertificates("chain", chain), None, "cluster.local", world.now)
         with suppress(CitadelError):
             world.change(lambda state, now: requests.rotate_to_signed(state, material, now))
         world.sync()

@@ -8,7 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.pki.certificates import fingerprint
-from citadel.trust import holds, renewal, status, targets
+from citadel.report import status
+from citadel.trust import holds, renewal, targets
 from citadel.upstream.command import CommandUpstream
 from citadel.upstream.settings import Program
 from tests.testbed.authorities import OutsideCa, cross_certificate, openssl_accepts, pem

@@ -11,18 +11,18 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.x509 import verification
 
-from citadel.ca.reconciler import Reconciler
-from citadel.ca.renewer import Renewer
 from citadel.errors import CitadelError
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.material import read_material
 from citadel.pki.spiffe import SpiffeId
+from citadel.replica.origin import Origin
+from citadel.replica.reconciler import Reconciler
+from citadel.replica.renewer import Renewer
 from citadel.store.base import Conflict, Reading, Stored
-from citadel.store.origin import Origin
 from citadel.trust import rules, targets
 from citadel.trust.codec import decode, encode
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from citadel.upstream.settings import Program, UpstreamSettings
 from tests.testbed.authorities import make_ca, pem, sign_request
 from tests.testbed.builders import new_target
@@ -127,7 +127,7 @@ class Corporation:
 
 class World:
     def __init__(self, **policy):
-        self.now, self.policy = START, Policy(**policy)
+        self.now, self.policy = START, SharedSettings(**policy)
         self.clock_error, self.store_has_clock = timedelta(0), True
         self.document, self.version, self.published = None, 0, {}
         self.replicas, self.links, self.renewers = [], [], {}

@@ -57,7 +57,7 @@ from citadel.trust.state import (
     Denial,
     Event,
     Offer,
-    Policy,
+    SharedSettings,
     State,
     Unstarted,
 )
@@ -223,7 +223,7 @@ def _decode_state(document: Any) -> State:
     return State(
         id=as_text(document["id"]),
         generation=typed(int, document["generation"]),
-        policy=Policy(
+        policy=SharedSettings(
             trust_domain=check_trust_domain(policy["trust_domain"]),
             aliases=each_of(check_trust_domain, policy.get("aliases", [])),
             lifetime=timedelta(seconds=policy["lifetime_seconds"]),

@@ -17,9 +17,9 @@ from citadel.trust.codec.values import (
     typed,
 )
 from citadel.trust.state import (
-    Lookup,
     Revocations,
     RevokedLeaf,
+    RevokedName,
 )
 
 
@@ -60,7 +60,7 @@ def _decode_revoked_leaf(line: Any) -> RevokedLeaf:
     return RevokedLeaf(int(serial, 16), signer, revoked, expires)
 
 
-def _decode_lookup(lookup: Any) -> Lookup:
+def _decode_lookup(lookup: Any) -> RevokedName:
     if lookup["kind"] not in ("identity", "namespace", "node"):
         raise Inconsistent("a revocation is of an unknown kind")
-    return Lookup(lookup["kind"], as_text(lookup["value"]), as_time(lookup["began"]), as_time(lookup["expires"]))
+    return RevokedName(lookup["kind"], as_text(lookup["value"]), as_time(lookup["began"]), as_time(lookup["expires"]))

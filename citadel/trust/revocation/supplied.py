@@ -14,7 +14,7 @@ from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
 from citadel.trust.codec import check_room
 from citadel.trust.holds import publishing_is_blocked
-from citadel.trust.revoked import awaits_own_crl
+from citadel.trust.revocation.entries import awaits_own_crl
 from citadel.trust.state import State
 
 

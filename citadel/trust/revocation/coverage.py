@@ -26,8 +26,8 @@ from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates, issued_by
 from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
-from citadel.trust.revocation import crls_in_force, revoked_crosses
-from citadel.trust.revoked import authorities_in_use, dropped_signers, revoked_until, unshared_roots
+from citadel.trust.revocation.entries import authorities_in_use, dropped_signers, revoked_until, unshared_roots
+from citadel.trust.revocation.supplied import crls_in_force, revoked_crosses
 from citadel.trust.state import State
 
 WITHDRAWN = "they were withdrawn, by hand or by a restore: `citadel revoke --resume` hands them out again"

@@ -23,7 +23,7 @@ from citadel.store.base import Files
 from citadel.tasks import off_loop
 from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
-from citadel.trust.revocation import with_crls
+from citadel.trust.revocation.supplied import with_crls
 from citadel.trust.state import Offer, State, Target
 from citadel.trust.targets import with_offer
 
@@ -51,7 +51,7 @@ def load_certificates(path: Path) -> Certificates:
     return read_certificates(str(path), read_file(path))
 
 
-class Inputs:
+class InputFiles:
     """Follows the files, and applies what has changed in them to the state."""
 
     def __init__(
@@ -102,11 +102,11 @@ class Inputs:
             return False
         return without_barred(state, roots.value) != state.extra_roots
 
-    def apply(self, state: State, now: datetime, *, insist: bool) -> State:
+    def apply(self, state: State, now: datetime, *, store_own_settings: bool) -> State:
         """Applies what this replica has seen change, and no more, so that two with different mounts take no turns."""
         roots, cacerts, crls = self._extra_roots, self._cacerts, self._crls
         # Refused CRLs are tried again: one may list a signer that an emergency is about to drop.
-        if crls and crls.value is not None and (crls.is_news or crls.problem or insist):
+        if crls and crls.value is not None and (crls.is_news or crls.problem or store_own_settings):
             try:
                 state = with_crls(state, crls.value, now)
                 crls.is_news, crls.problem = True, ""
@@ -114,7 +114,7 @@ class Inputs:
                 if (problem := str(error).replace(CRL_FILE, "--crls")) != crls.problem:
                     crls.reject(CitadelError(problem))
         # Refused roots are tried again, as what stood in their way may have gone: a missing CRL, or a namesake.
-        if roots.value is not None and (roots.is_news or roots.problem or insist):
+        if roots.value is not None and (roots.is_news or roots.problem or store_own_settings):
             try:
                 state = with_extra_roots(state, roots.value, now)
                 state = replace(state, extra_roots_empty=self._has_extra_roots and not roots.value)

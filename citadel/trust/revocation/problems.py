@@ -6,10 +6,10 @@ from typing import Any
 from citadel.durations import format_time
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import crl_name, revoked
-from citadel.trust.crl_planner import unlisted
-from citadel.trust.handout import Coverage
-from citadel.trust.revocation import crls_in_force
-from citadel.trust.revoked import MAX_REVOKED, TOO_MANY, dropped_signers, revoked_leaves, revoked_until
+from citadel.trust.revocation.coverage import Coverage
+from citadel.trust.revocation.entries import MAX_REVOKED, TOO_MANY, dropped_signers, revoked_leaves, revoked_until
+from citadel.trust.revocation.planner import unlisted
+from citadel.trust.revocation.supplied import crls_in_force
 from citadel.trust.state import State
 from citadel.trust.stolen import unrevoked
 

@@ -6,10 +6,10 @@ from functools import partial
 
 import structlog
 
-from citadel.ca.reconciler import Reconciler
 from citadel.errors import CitadelError
 from citadel.ledger.actions import record_actions
 from citadel.ledger.location import Location, connector
+from citadel.replica.reconciler import Reconciler
 from citadel.tasks import off_loop
 from citadel.trust.state import Action
 

@@ -12,16 +12,22 @@ from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import entries_of, is_from, may_sign_crls, number_of
 from citadel.trust.clock import MAX_CLOCK_SKEW
-from citadel.trust.handout import Coverage
 from citadel.trust.needs import NewCrl
-from citadel.trust.revoked import authorities_in_use, revoked_leaves, revoked_until, to_announce, unshared_roots
+from citadel.trust.revocation.coverage import Coverage
+from citadel.trust.revocation.entries import (
+    authorities_in_use,
+    revoked_leaves,
+    revoked_until,
+    to_announce,
+    unshared_roots,
+)
 from citadel.trust.state import Revocations, State
 
 Supplies: TypeAlias = Mapping[NewCrl, x509.CertificateRevocationList | Refusal]
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class ReplicaView:
     """What the replica that plans knows, and the state does not."""
 
     max_staleness: timedelta
@@ -30,7 +36,7 @@ class Outlook:
     """It has just started, or has been frozen or cut off. For all it knows, no replica has been serving agents."""
 
 
-def plan_crls(state: State, now: datetime, outlook: Outlook, supplies: Supplies) -> State | NewCrl:
+def plan_crls(state: State, now: datetime, view: ReplicaView, supplies: Supplies) -> State | NewCrl:
     """Returns the state with its revocations brought up to date, or else the first CRL that must be signed."""
     if not (record := state.revocations):
         return state
@@ -38,7 +44,7 @@ def plan_crls(state: State, now: datetime, outlook: Outlook, supplies: Supplies)
     record = replace(
         record, leaves=revoked_leaves(state), sole_issuer=() if record.withdrawn else unshared_roots(state)
     )
-    if not outlook.clock_in_doubt:
+    if not view.clock_in_doubt:
         record = _without_expired(record, now - state.policy.margin)
     state = replace(state, revocations=record)
     needs = [_need(state, authority, now) for authority in unlisted(state, now)]
@@ -46,9 +52,9 @@ def plan_crls(state: State, now: datetime, outlook: Outlook, supplies: Supplies)
         if need not in supplies:
             return need
     record = _with_crls(state, record, {need: supplies[need] for need in needs})
-    record = _announced(replace(state, revocations=record), record, now, outlook)
+    record = _announced(replace(state, revocations=record), record, now, view)
     state = replace(state, revocations=record)
-    if outlook.clock_in_doubt:
+    if view.clock_in_doubt:
         return state
     if not (revoked_until(state) or record.lookups or record.settles):
         return replace(state, revocations=None).noting(now, "No certificate is revoked any longer")
@@ -116,25 +122,25 @@ def _is_current(crl: x509.CertificateRevocationList, need: NewCrl, now: datetime
     )
 
 
-def _announced(state: State, record: Revocations, now: datetime, outlook: Outlook) -> Revocations:
+def _announced(state: State, record: Revocations, now: datetime, view: ReplicaView) -> Revocations:
     """Starts, restarts or ends the time that proxies are given to receive the set, or its withdrawal.
 
     A replica that is cut off goes on giving agents its old set until it is stale, so the wait includes that. It is
     counted only while the CA runs, since agents that could not connect have learnt nothing.
     """
     policy, wanted, due = state.policy, state.wanted.authority, to_announce(state)
-    wait = policy.margin + min(outlook.max_staleness, policy.lifetime)
+    wait = policy.margin + min(view.max_staleness, policy.lifetime)
     if record.announced != due:
         if wanted.key_id in (each.key_id for each in unlisted(state, now)):
             return record
         if due and any(epoch.config.authority == wanted for epoch in state.epochs):
             return replace(record, announced=due, settles=None, unpublished=False)  # every set has covered it
         record = replace(record, announced=due, settles=now + wait, unpublished=policy.publishing)
-    if record.settles is None or outlook.clock_in_doubt:
+    if record.settles is None or view.clock_in_doubt:
         return record
     # A few refused handshakes are better than a signer that expires with no successor.
     if now + policy.margin >= state.newest.config.authority.expiry:
         return replace(record, settles=None, unpublished=False)
-    if outlook.was_away or record.settles > now + wait + MAX_CLOCK_SKEW:
+    if view.was_away or record.settles > now + wait + MAX_CLOCK_SKEW:
         return replace(record, settles=now + wait)
     return record if record.unpublished or now < record.settles else replace(record, settles=None)

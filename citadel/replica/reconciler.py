@@ -6,13 +6,12 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 
 import structlog
 
-from citadel.ca.audit import audit_changes
 from citadel.ca.signer import (
     Issuer,
     check_key_of,
@@ -23,18 +22,20 @@ from citadel.ca.signer import (
     prove_files,
     sign_crl,
 )
+from citadel.ca.snapshot import Snapshot
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable, unexpected
+from citadel.replica.changes import audit_changes
+from citadel.replica.inputs import InputFiles
+from citadel.replica.origin import Origin
+from citadel.replica.spending import Spender
 from citadel.store.base import Conflict, Reading, Store, Stored, update
-from citadel.store.inputs import Inputs
-from citadel.store.origin import Origin
 from citadel.trust.actions import with_change_recorded
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
-from citadel.trust.crl_planner import Outlook, plan_crls
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.denials import lost_denials
 from citadel.trust.holds import check_same_mesh, with_policy
-from citadel.trust.join_tokens import without_expired_tokens
+from citadel.trust.join_tokens import Spend, without_expired_tokens
 from citadel.trust.jwt_keys import jwt_key_need, with_jwt_key, without_ended_jwt_keys
 from citadel.trust.needs import until_met
 from citadel.trust.own_bundle import with_bundle_marked
@@ -42,10 +43,10 @@ from citadel.trust.planner import plan
 from citadel.trust.recovery import recovered_state
 from citadel.trust.renewal import for_upstream, with_answer_taken
 from citadel.trust.requests import waiting_for
-from citadel.trust.revocation import with_crls_rejudged
+from citadel.trust.revocation.planner import ReplicaView, plan_crls
+from citadel.trust.revocation.supplied import with_crls_rejudged
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
-from citadel.trust.state import Author, Policy, SigningConfig, State, Unstarted
-from citadel.trust.status import format_warning
+from citadel.trust.state import Author, SharedSettings, SigningConfig, State, Unstarted
 from citadel.trust.targets import with_moved_key
 
 log = structlog.get_logger()
@@ -63,31 +64,14 @@ def _uptime() -> timedelta:
     return timedelta(seconds=time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)))
 
 
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """One state, and the issuer that signs for it."""
-
-    state: State
-    confirmed: datetime
-    """When the store was last known to hold this state."""
-    issuer: Issuer | Refusal | None
-    """None while a new signer is being tried."""
-
-    def usable_issuer(self) -> Issuer:
-        if isinstance(self.issuer, Issuer):
-            return self.issuer
-        refusal = self.issuer or Unavailable("signer_unavailable", "a new signer is being tried")
-        raise type(refusal)(refusal.reason, refusal.detail, refusal.fix)  # a copy, or its traceback would grow for ever
-
-
 class Reconciler:
-    """One replica's loop. Requests see it through `current`."""
+    """One replica's loop. Requests see it as a `Replica`."""
 
     def __init__(
         self,
         store: Store,
         origin: Origin,
-        policy: Policy,
+        policy: SharedSettings,
         max_staleness: timedelta,
         clock: Callable[[], datetime] = utc_now,
         uptime: Callable[[], timedelta] = _uptime,
@@ -95,7 +79,7 @@ class Reconciler:
         self._store, self._origin, self._policy = store, origin, policy
         self._max_staleness, self._clock, self._uptime = max_staleness, clock, uptime
         self._prove = partial(prove_files, trust_domain=policy.trust_domain)
-        self.inputs = Inputs(
+        self.inputs = InputFiles(
             origin.cacerts, origin.passphrase_file, origin.extra_roots, origin.crls, policy.trust_domain, self._prove
         )
         self.snapshot: Snapshot | None = None
@@ -114,6 +98,7 @@ class Reconciler:
         self._wake = asyncio.Event()
         self._next_pass_done = asyncio.Event()
         self._issuer_known = asyncio.Event()
+        self._spender = Spender(self.update, self.next_pass)
 
     @property
     def document(self) -> State | Unstarted | None:
@@ -121,7 +106,6 @@ class Reconciler:
         return self.snapshot.state if self.snapshot else self._unstarted
 
     def current(self, now: datetime) -> Snapshot:
-        """Returns the snapshot, or raises `Unavailable` if it may not be acted on."""
         snapshot = self.snapshot
         if self._clock_problem:
             raise Unavailable("clock_skew", self._clock_problem)
@@ -133,7 +117,6 @@ class Reconciler:
         return snapshot
 
     async def make_room(self, requested: timedelta) -> bool:
-        """Waits until the snapshot can sign a leaf of this lifetime, if waiting helps. Says whether it waited."""
         if waited := self.current(self._clock()).issuer is None:
             await self._issuer_known.wait()
         now = self._clock()
@@ -147,11 +130,13 @@ class Reconciler:
         return True
 
     async def catch_up(self) -> None:
-        """Waits until the snapshot holds all that was stored before this call."""
         asked = self._clock()
         await self.next_pass()
         if self.current(self._clock()).confirmed < asked:
             raise Unavailable("state_stale", "the request may depend on a change that cannot be read", self.problem)
+
+    async def spend(self, spend: Spend) -> None:
+        await self._spender.spend(spend)
 
     async def next_pass(self) -> None:
         """Asks for a pass, and waits a few seconds for it."""
@@ -210,7 +195,7 @@ class Reconciler:
             self._clock_problem = problem
             raise CitadelError(problem)
         stored = await (
-            self._whole(self.snapshot.state, reading, started) if self.snapshot else self._first(reading, started)
+            self._write_back(self.snapshot.state, reading, started) if self.snapshot else self._first(reading, started)
         )
         self._checked_time(stored.state, reading)
         await self._use(stored.state, started)
@@ -220,10 +205,12 @@ class Reconciler:
             stored = await self._write(stored.state, stored)
         await self.inputs.read(self._clock())
         now = self._checked_time(stored.state, reading)
-        insist = not self._introduced or self._overruled(stored.state, now)
+        store_own_settings = not self._introduced or self._overruled(stored.state, now)
         state = with_crls_rejudged(stored.state, now)
-        state = with_policy(state, self._policy, now) if insist else state
-        state = with_bundle_marked(await self._planned(self.inputs.apply(state, now, insist=insist), now))
+        state = with_policy(state, self._policy, now) if store_own_settings else state
+        state = with_bundle_marked(
+            await self._planned(self.inputs.apply(state, now, store_own_settings=store_own_settings), now)
+        )
         if state.wanted.authority != stored.state.wanted.authority:
             state = with_change_recorded(stored.state, state, "rotation", Author(socket.gethostname(), "replica"), now)
         # A horizon never comes down, so under a doubtful clock only a request may raise it.
@@ -235,14 +222,12 @@ class Reconciler:
         if state != stored.state or not self._introduced:
             if _signed_parts(state) != _signed_parts(stored.state):
                 self._unstored_after = stored.version
-            before, stored = stored.state, await self._write(state, stored)
-            for warning in format_warning(before, stored.state):
-                log.warning("the state's format has changed", effect=warning)
+            stored = await self._write(state, stored)
             await self._use(stored.state, started)
         self._introduced = True
         if not self._clock_check.doubt:
             self._in_step_at = self._uptime()
-        if insist:
+        if store_own_settings:
             self._overruled_since = None
         self.inputs.stored()
 
@@ -293,7 +278,7 @@ class Reconciler:
         self._unstarted = first
         raise CitadelError(f"there is no signer yet: {waiting_for(first)}")
 
-    async def _whole(self, known: State, reading: Reading, now: datetime) -> Stored[State]:
+    async def _write_back(self, known: State, reading: Reading, now: datetime) -> Stored[State]:
         """Writes back what the store has lost."""
         stored = reading.stored
         if stored and stored.state.id != known.id:
@@ -318,7 +303,7 @@ class Reconciler:
         for step in (
             _with_proven_keys,
             with_answer_taken,
-            partial(_with_own_crls, outlook=Outlook(self._max_staleness, in_doubt, was_away)),
+            partial(_with_own_crls, view=ReplicaView(self._max_staleness, in_doubt, was_away)),
             partial(_proven_plan, clock_in_doubt=in_doubt),
             partial(_with_jwt_keys, max_staleness=self._max_staleness, clock_in_doubt=in_doubt),
         ):
@@ -379,8 +364,8 @@ def _proven_plan(state: State, now: datetime, *, clock_in_doubt: bool) -> State:
     return planned
 
 
-def _with_own_crls(state: State, now: datetime, *, outlook: Outlook) -> State:
-    return until_met(partial(plan_crls, state, now, outlook), sign_crl)
+def _with_own_crls(state: State, now: datetime, *, view: ReplicaView) -> State:
+    return until_met(partial(plan_crls, state, now, view), sign_crl)
 
 
 def _with_jwt_keys(state: State, now: datetime, *, max_staleness: timedelta, clock_in_doubt: bool) -> State:

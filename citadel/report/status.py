@@ -10,16 +10,15 @@ from citadel.durations import format_time
 from citadel.pki.certificates import name_of
 from citadel.trust.admission import certificate_problems
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
-from citadel.trust.codec import format_of
 from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.holds import mark_published, release
 from citadel.trust.partners import partner_problems
 from citadel.trust.planner import advance
 from citadel.trust.renewal import next_renewal, renewal_problems
-from citadel.trust.revocation import awaits_crl, crl_cautions, crl_problems
-from citadel.trust.revocation_status import revocation_problems, stolen_signer_advice
-from citadel.trust.revoked import awaits_own_crl, dropped_signers, settled
+from citadel.trust.revocation.entries import awaits_own_crl, dropped_signers, settled
+from citadel.trust.revocation.problems import revocation_problems, stolen_signer_advice
+from citadel.trust.revocation.supplied import awaits_crl, crl_cautions, crl_problems
 from citadel.trust.rules import acceptance_lapses, accepts
 from citadel.trust.state import Epoch, SigningConfig, State
 from citadel.trust.stolen import to_revoke, unrevoked
@@ -189,13 +188,6 @@ def warnings(state: State, now: datetime) -> list[str]:
 def renews_at(state: State) -> datetime | None:
     """Returns when the wanted signer is replaced or renewed unasked, if it ever is."""
     return next_renewal(state) or renewal_time(state.wanted, state.policy)
-
-
-def format_warning(before: State, after: State) -> list[str]:
-    """Warns of a change that replicas of an earlier release could not read."""
-    if format_of(after) <= format_of(before):
-        return []
-    return [f"this moves the state to format {format_of(after)}, so replicas of an earlier release will stop signing"]
 
 
 def _ztunnel_restart(state: State, now: datetime) -> list[str]:

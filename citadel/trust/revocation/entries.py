@@ -13,7 +13,7 @@ from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates
 from citadel.trust.codec import check_room
 from citadel.trust.denials import has_moved_past
-from citadel.trust.state import Lookup, Revocations, RevokedLeaf, State
+from citadel.trust.state import Revocations, RevokedLeaf, RevokedName, State
 
 MAX_REVOKED = 2000
 """Every namespace gets a copy of the CRLs, and the entries share a Secret with the horizon."""
@@ -118,14 +118,14 @@ def with_revoked(state: State, leaves: Iterable[RevokedLeaf], now: datetime, cau
     return state.noting(now, f"{cause}; certificates: {len({leaf.serial for leaf in new})}")
 
 
-def with_lookup(state: State, lookup: Lookup, now: datetime) -> State:
+def with_lookup(state: State, lookup: RevokedName, now: datetime) -> State:
     """Has replicas search the ledger again for a name, in place of any earlier search for it."""
     record = _record_of(state, now)
     others = (each for each in record.lookups if (each.kind, each.value) != (lookup.kind, lookup.value))
     return replace(state, revocations=replace(record, lookups=(*others, lookup)))
 
 
-def with_found(state: State, lookup: Lookup, leaves: Iterable[RevokedLeaf], now: datetime, *, done: bool) -> State:
+def with_found(state: State, lookup: RevokedName, leaves: Iterable[RevokedLeaf], now: datetime, *, done: bool) -> State:
     """Stores the result of a replica's search. Nobody is there to be refused, so what passes the limit is reported."""
     if not state.revocations or lookup not in state.revocations.lookups:
         return state

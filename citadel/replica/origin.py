@@ -11,14 +11,14 @@ from pathlib import Path
 import structlog
 
 from citadel.errors import CitadelError, Unavailable
+from citadel.replica.inputs import Prove, load_extra_roots, load_material
 from citadel.store.base import Files
-from citadel.store.inputs import Prove, load_extra_roots, load_material
 from citadel.tasks import off_loop
 from citadel.trust.adoption import Published, adopted_state, check_no_mesh, generated_state, requested_state
 from citadel.trust.needs import Need, Signed
-from citadel.trust.renewal import failed, is_ripe
+from citadel.trust.renewal import answer_is_usable, failed
 from citadel.trust.requests import signed_material
-from citadel.trust.state import JOIN_KEY_BYTES, Policy, State, Unstarted
+from citadel.trust.state import JOIN_KEY_BYTES, SharedSettings, State, Unstarted
 from citadel.trust.targets import first_root
 
 log = structlog.get_logger()
@@ -37,7 +37,12 @@ class Origin:
     crls: Path | None = None
 
     async def first_state(
-        self, policy: Policy, unstarted: Unstarted | None, meet: Callable[[Need], Signed], prove: Prove, now: datetime
+        self,
+        policy: SharedSettings,
+        unstarted: Unstarted | None,
+        meet: Callable[[Need], Signed],
+        prove: Prove,
+        now: datetime,
     ) -> State | Unstarted:
         """Returns the first state, or what to store while its signer is awaited.
 
@@ -61,7 +66,7 @@ class Origin:
             state = generated_state(policy, root, extra_roots, join_key, now)
             log.warning("there is no trust state, so this is taken for a new mesh and gets a new root")
             return state
-        if not is_ripe(unstarted, now):
+        if not answer_is_usable(unstarted, now):
             return unstarted
         try:
             await asyncio.to_thread(prove, signed_material(unstarted), now)

@@ -10,15 +10,15 @@ from typing import Any
 
 import structlog
 
-from citadel.ca.reconciler import Reconciler
 from citadel.ca.signer import keep_key, make_request
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, unexpected
+from citadel.replica.inputs import load_certificates
+from citadel.replica.reconciler import Reconciler
 from citadel.store.base import Store, update_document
-from citadel.store.inputs import load_certificates
 from citadel.tasks import off_loop
 from citadel.trust import renewal, requests
-from citadel.trust.state import Policy, State, Unstarted
+from citadel.trust.state import SharedSettings, State, Unstarted
 from citadel.upstream.base import Order, Rejected, Undecided, Unreadable, Upstream
 from citadel.upstream.settings import UpstreamSettings
 
@@ -42,7 +42,7 @@ class Renewer:
         reconciler: Reconciler,
         upstream: Upstream,
         settings: UpstreamSettings,
-        policy: Policy,
+        policy: SharedSettings,
         clock: Callable[[], datetime] = utc_now,
     ) -> None:
         self._store, self._reconciler, self._upstream = store, reconciler, upstream

@@ -10,10 +10,10 @@ from cryptography import x509
 from citadel.pki.bundles import Bundle
 from citadel.pki.certificates import fingerprint
 from citadel.pki.keys import describe_key, in_hsm, key_id
-from citadel.trust import status
+from citadel.report import status
 from citadel.trust.partners import profile_of
 from citadel.trust.requests import upstream_of, waiting_for
-from citadel.trust.revocation_status import revocations_json
+from citadel.trust.revocation.problems import revocations_json
 from citadel.trust.state import JwtKey, Partner, State, Unstarted
 from citadel.trust.stolen import serial_of, unrevoked
 

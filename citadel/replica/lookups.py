@@ -8,14 +8,14 @@ from functools import partial
 
 import structlog
 
-from citadel.ca.reconciler import Reconciler
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.ledger.location import Location, connector
 from citadel.ledger.revoking import look_up
+from citadel.replica.reconciler import Reconciler
 from citadel.tasks import off_loop
-from citadel.trust.revoked import with_found
-from citadel.trust.state import Lookup, RevokedLeaf, State
+from citadel.trust.revocation.entries import with_found
+from citadel.trust.state import RevokedLeaf, RevokedName, State
 
 log = structlog.get_logger()
 
@@ -58,7 +58,7 @@ class Lookups:
         else:
             self._answering_since, self._failing = self._answering_since if lookups else None, False
 
-    def _find(self, lookup: Lookup, state: State, now: datetime) -> list[RevokedLeaf]:
+    def _find(self, lookup: RevokedName, state: State, now: datetime) -> list[RevokedLeaf]:
         if self._ledger is None:
             return []
         with closing(connector(self._ledger, writing=False)()) as database:

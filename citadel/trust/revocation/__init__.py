@@ -1,0 +1,1 @@
+"""What is revoked, the CRLs that say so, and who may be given them."""
