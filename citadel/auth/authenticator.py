@@ -68,7 +68,7 @@ class AuthenticatorChain:
 
     async def admit(self, credentials: Credentials, state: State, now: datetime) -> Grant:
         """Raises a `Refusal` unless the credentials prove an identity. The verdict holds for this state only."""
-        if state.jwt_keys:
+        if state.federation.jwt_keys:
             _check_no_jwt_svid(credentials)
         if credentials.impersonate:
             return await self._admit_node_proxy(credentials, state, now)

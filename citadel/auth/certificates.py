@@ -62,8 +62,12 @@ def _renewal(identity: SpiffeId, method: str, leaf: x509.Certificate | None, sta
 
 def _vm_names(leaf: x509.Certificate, state: State) -> tuple[str, ...]:
     """Returns the names that a renewal keeps. Those from templates are made anew, so that they follow the flags."""
-    names = extension(leaf, x509.SubjectAlternativeName) if state.vm_names else None
-    return tuple(name for name in names.get_values_for_type(x509.DNSName) if name in state.vm_names) if names else ()
+    names = extension(leaf, x509.SubjectAlternativeName) if state.access.vm_names else None
+    return (
+        tuple(name for name in names.get_values_for_type(x509.DNSName) if name in state.access.vm_names)
+        if names
+        else ()
+    )
 
 
 def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:
@@ -85,7 +89,7 @@ def check_client_certificate(leaf: x509.Certificate, state: State, settings: Aut
         detail = f"the certificate of {identity} with serial {leaf.serial_number:x} is revoked"
         raise Unauthenticated("certificate_revoked", detail, _JOIN_AGAIN)
     for certificate in (leaf, *path):
-        for crl in state.crls:
+        for crl in state.revocation.supplied:
             serial = certificate.serial_number
             if crl.issuer == certificate.issuer and is_listed(crl, serial):
                 detail = f"{name_of(certificate)}, serial {serial:x}, in the chain of {identity} is revoked"
@@ -110,9 +114,9 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
     if (encoded := _encoded_leaf(fields)) is not None:
         if check_client_certificate(_forwarded_leaf(encoded, now), state, settings, now) != identity:
             raise _bad_header("holds the certificate of another identity")
-    elif any(len(crl) for crl in state.crls) or revoked_leaves(state):
+    elif any(len(crl) for crl in state.revocation.supplied) or revoked_leaves(state):
         raise _bad_header("holds no certificate to check against the CRL")
-    elif state.split_until and now < state.split_until:
+    elif state.rotation.split_until and now < state.rotation.split_until:
         raise _bad_header("holds no certificate, and the gateway may still trust the root that an emergency dropped")
     elif unrevoked(state, now):
         raise _bad_header("holds no certificate, and the gateway still accepts the leaves of a stolen intermediate")

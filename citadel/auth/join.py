@@ -52,7 +52,7 @@ class JoinTokenAuthenticator:
         if self.has_cluster and not self.settings.join_tokens:
             fix = "to admit workloads outside Kubernetes, turn on --join-tokens"
             raise Unauthenticated("join_tokens_disabled", "this CA has a cluster, and takes no join tokens", fix)
-        token = verify_join_token(state.join_key, text, self.settings.trust_domain, now)
+        token = verify_join_token(state.access.join_key, text, self.settings.trust_domain, now)
         return _unless_ended(token, state, credentials, now)
 
     def _is_for_another_authenticator(self, credentials: Credentials) -> bool:
@@ -103,7 +103,7 @@ def verify_join_token(key: bytes, token: str, trust_domain: str, now: datetime) 
 
 
 def _unless_ended(token: JoinToken, state: State, credentials: Credentials, now: datetime) -> Grant:
-    name, ended_by = f"the join token {token.id} of {token.grant.identity}", state.ended_tokens.get(token.id)
+    name, ended_by = f"the join token {token.id} of {token.grant.identity}", state.access.ended_tokens.get(token.id)
     if ended_by == WITHDRAWN:
         raise Unauthenticated("join_token_withdrawn", f"{name} was withdrawn", _NEW_TOKEN)
     if token.once_from is None:
@@ -119,12 +119,12 @@ def _unless_ended(token: JoinToken, state: State, credentials: Credentials, now:
         if not spend.may_be_repeated(state, now):
             detail += " for this same key, but over an hour ago or before a revocation"
             raise Unauthenticated("join_token_spent", detail, _NEW_TOKEN)
-    if token.once_from < state.restored:
+    if token.once_from < state.access.restored:
         detail = f"{name} may have been used, as the trust state has since been restored from a backup"
         raise Unauthenticated("join_token_spent", detail, _NEW_TOKEN)
     return replace(token.grant, must_spend=ended_by is None)
 
 
 def _one_time_key(key: bytes) -> bytes:
-    """A key of their own, so that no reader that ignores their extra claim can take these tokens for ever."""
+    """Its own key keeps such a token from passing for an ordinary one with a verifier that ignores a claim."""
     return hmac.digest(key, b"citadel one-time join token", "sha256")

@@ -56,7 +56,7 @@ class Naming:
         return LeafNames(tuple(dict.fromkeys(names)), common_name, tuple(left_out.items()))
 
     def _vm_fault(self, name: str, state: State) -> str | None:
-        if name not in state.vm_names:
+        if name not in state.access.vm_names:
             return "it is not given to a VM, or no longer"
         return "a template could give it too" if any(each.could_give(name) for each in self.templates) else None
 
@@ -64,7 +64,7 @@ class Naming:
         host, owner = name.lower(), _owner(grant)
         if is_reserved(host, (*self.own_hosts, *stored_hosts(state)), self.istio_namespace):
             return "it is reserved"
-        if state.vm_names.get(host, owner) != owner:
+        if state.access.owner_of(host) not in (None, owner):
             return "it is given to another identity"
         # OpenSSL also holds a common name against the constraints, if it looks like a host.
         if "." in host and not all(allows(ca, x509.DNSName(host)) for ca in above):
@@ -74,7 +74,7 @@ class Naming:
 
 def has_vm_names(grant: Grant, state: State) -> bool:
     """Whether the state gives the identity each name that its credential carries."""
-    return all(state.vm_names.get(name) == _owner(grant) for name in grant.dns_names)
+    return all(state.access.owner_of(name) == _owner(grant) for name in grant.dns_names)
 
 
 def stored_hosts(state: State) -> list[str]:

@@ -48,7 +48,7 @@ class OidcAuthenticator:
         identity = await self._verify(token, credentials.peer, now)
         # The issuer may be a cluster, whose pods must not escape the denial of their node.
         pod, node = token.bound_to("pod"), token.bound_to("node")
-        if pod and not node and any(denial.kind == "node" for denial in in_force(state.denials, now)):
+        if pod and not node and any(denial.kind == "node" for denial in in_force(state.access.denials, now)):
             detail = f"a node is on the deny list, and the token of pod {pod!r:.300} does not say where it runs"
             raise Unauthenticated("denied", detail, "let this CA check it with its cluster, which knows the node")
         return Grant(identity, identity, "oidc", pod=pod, node=node)

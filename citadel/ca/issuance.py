@@ -22,7 +22,7 @@ from citadel.durations import utc_now
 from citadel.pki.csr import VerifiedCsr, verify_csr
 from citadel.pki.jwt_lint import JwtIntent
 from citadel.pki.jwt_svid import check_audiences
-from citadel.pki.keys import in_hsm, key_id
+from citadel.pki.keys import key_id
 from citadel.trust.join_tokens import Spend
 from citadel.trust.jwt_keys import jwt_terms
 from citadel.trust.rules import leaf_end
@@ -103,7 +103,10 @@ class Issuance:
         """Like `issue`, for a JWT-SVID."""
         while True:
             state, grant = await self._judge(request)
-            audiences, needs_hsm = check_audiences(request.audiences), any(in_hsm(key.key) for key in state.jwt_keys)
+            audiences, needs_hsm = (
+                check_audiences(request.audiences),
+                any(key.key.in_hsm for key in state.federation.jwt_keys),
+            )
             async with self._hsm_turn if needs_hsm else nullcontext():
                 now = self._clock()
                 if self._replica.current(now).state != state:
@@ -126,7 +129,7 @@ class Issuance:
         now = self._clock()
         state = self._replica.current(now).state
         request.grant = grant = await self._authenticator.admit(request.credentials, state, now)
-        check_not_denied(state.denials, grant, now)
+        check_not_denied(state.access.denials, grant, now)
         await self._pause()
         return state, grant
 
@@ -143,7 +146,7 @@ class Issuance:
         self, state: State, request: Request, grant: Grant, csr: VerifiedCsr, lifetime: timedelta
     ) -> Issued | None:
         """Returns None if `state` is no longer the replica's."""
-        peer, needs_hsm = request.credentials.peer, in_hsm(state.signing_key)
+        peer, needs_hsm = request.credentials.peer, state.signing_key.in_hsm
         audit = {"request_id": request.id, "peer": peer, "epoch": state.newest.number, **about_grant(grant)}
         if csr.uris not in ((), (audit["identity"],)):
             audit["csr_named"] = " ".join(csr.uris)[:MAX_TEXT]

@@ -37,7 +37,7 @@ from citadel.pki.certificates import certificates_pem, extension
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.jwt_lint import JwtIntent, lint_jwt
 from citadel.pki.jwt_svid import algorithms_for, claims_for
-from citadel.pki.keys import PrivateKey, PublicKey, check_key, generate_key, in_hsm, key_id, key_pem, signature_hash
+from citadel.pki.keys import KeyRef, PrivateKey, PublicKey, check_key, generate_key, key_id, key_pem, signature_hash
 from citadel.pki.lint import CrlIntent, Intent, Kind, lint, lint_crl, lint_leaf, lint_request
 from citadel.pki.material import Material
 from citadel.pki.names import host_name
@@ -58,8 +58,8 @@ class Issuer:
     Making one signs a trial leaf and verifies it as a client would, so that a broken signer is never put to use.
     """
 
-    def __init__(self, config: SigningConfig, reference: str, trust_domain: str, now: datetime) -> None:
-        self.config, self.in_hsm = config, in_hsm(reference)
+    def __init__(self, config: SigningConfig, reference: KeyRef, trust_domain: str, now: datetime) -> None:
+        self.config, self.in_hsm = config, reference.in_hsm
         # ztunnel reads only the first certificate of an element, and clients take the last as their whole trust store.
         elements = [*([link] for link in config.chain), config.bundle]
         self.reply_tail = tuple(certificates_pem(element).decode() for element in elements)
@@ -125,7 +125,7 @@ def sign_server(
     draft = LeafProfile(authority.signer).server(hosts, key.public_key(), Validity.between(now, end), spiffe_id)
     names = [*([x509.UniformResourceIdentifier(spiffe_id)] if spiffe_id else []), *map(host_name, hosts)]
     intent = _intent("endpoint" if spiffe_id else "server", authority.signer, key.public_key(), now, end, names)
-    leaf = _sign(draft, intent, _open(state.keys[authority.key_id], authority.signer), purpose)
+    leaf = _sign(draft, intent, _open(state.rotation.keys[authority.key_id], authority.signer), purpose)
     return ServerCertificate(leaf, certificates_pem((leaf, *serving_chain(state, now))), key_pem(key))
 
 
@@ -169,8 +169,8 @@ def sign_jwt(key: JwtKey, intent: JwtIntent, audit: Mapping[str, object]) -> str
     return _use_jwt_key(key_manager(key.key).open(key.key, key.public_key), intent, audit)
 
 
-def make_jwt_key(need: NewJwtKey, trust_domain: str, now: datetime) -> tuple[str, PublicKey]:
-    """Makes a key, and proves it with a token that is thrown away. Call `keep_jwt_key` once it is stored."""
+def make_jwt_key(need: NewJwtKey, trust_domain: str, now: datetime) -> tuple[KeyRef, PublicKey]:
+    """Makes a key, and proves it with a token that is thrown away. Call `keep_key` once it is stored."""
     check_audit_log()
     reference, key = key_manager(need.key_store).generate(need.key_store, need.key_type, "jwt")
     intent = JwtIntent(
@@ -186,12 +186,6 @@ def make_jwt_key(need: NewJwtKey, trust_domain: str, now: datetime) -> tuple[str
     return reference, key.public_key()
 
 
-def keep_jwt_key(key: JwtKey) -> None:
-    """Opens a stored key. Until then, an HSM offers it again in place of a new one."""
-    if in_hsm(key.key):
-        key_manager(key.key).open(key.key, key.public_key)
-
-
 def rehearse(need: Need) -> Signed:
     """Meets a need for a plan that is only shown. No CA key signs, and none is made in an HSM."""
     if isinstance(need, Reissue):
@@ -199,7 +193,7 @@ def rehearse(need: Need) -> Signed:
         reference, public_key = need.issuer_key, check_key(need.issuer.public_key())
     else:
         key_manager(need.key_store).reach(need.key_store)
-        reference, public_key = "", generate_key(need.key_type).public_key()
+        reference, public_key = KeyRef(), generate_key(need.key_type).public_key()
     return Signed(_rehearsed(*_draft_ca(need, public_key)), reference)
 
 
@@ -215,21 +209,21 @@ def make_request(need: NewRequest) -> KeyRequest:
     return request
 
 
-def keep_key(request: KeyRequest) -> None:
-    """Opens a stored request's key. Until then, an HSM offers it again in place of a new one."""
-    key_manager(request.key).open(request.key, check_key(request.csr.public_key()))
+def keep_key(reference: KeyRef, public_key: PublicKey) -> None:
+    """Opens a key that has been stored. Until then, an HSM offers it again in place of a new one."""
+    key_manager(reference).open(reference, public_key)
 
 
 def prove_files(material: Material, now: datetime, trust_domain: str) -> None:
     """Has a supplied key in an HSM sign a trial leaf, before the state comes to depend on it."""
     authority = material.authority
-    if in_hsm(material.key):
+    if material.key.in_hsm:
         # The files' dates are judged later, so the trial takes a time at which they are valid.
         start = max(certificate.not_valid_before_utc for certificate in authority.path)
         Issuer(SigningConfig(authority), material.key, trust_domain, now if start <= now < authority.expiry else start)
 
 
-def check_key_of(certificate: x509.Certificate, reference: str) -> bool:
+def check_key_of(certificate: x509.Certificate, reference: KeyRef) -> bool:
     """Checks without signing that the key is there and is the certificate's. Returns False if an HSM cannot say."""
     return key_manager(reference).compare(reference, check_key(certificate.public_key()))
 
@@ -321,5 +315,5 @@ def _intent(
     )
 
 
-def _open(reference: str, certificate: x509.Certificate) -> PrivateKey:
+def _open(reference: KeyRef, certificate: x509.Certificate) -> PrivateKey:
     return key_manager(reference).open(reference, check_key(certificate.public_key()))

@@ -132,7 +132,7 @@ def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
     kind, value = subject.chosen()
     state, key = asyncio.run(where.load()), denial_key(kind, value)
     # An entry keeps the trust domain that it was made with, and may be lifted by the name that the list shows.
-    if kind == "identity" and all(denial.value != value for denial in state.denials):
+    if kind == "identity" and all(denial.value != value for denial in state.access.denials):
         check_own_identity(state, value)
     without_denial(state, key, utc_now())  # a mistyped name is refused before the question
     say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
@@ -146,7 +146,7 @@ def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show the denials in force."""
     state, now = asyncio.run(where.load()), utc_now()
-    denials = in_force(state.denials, now)
+    denials = in_force(state.access.denials, now)
     if output is ListOutput.JSON:
         print_json([asdict(denial) for denial in denials])
     elif output is ListOutput.CSV:

@@ -117,7 +117,7 @@ def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) ->
 @with_option_groups
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each partner, and when its bundle was last refreshed."""
-    partners, now = asyncio.run(where.load()).partners, utc_now()
+    partners, now = asyncio.run(where.load()).federation.partners, utc_now()
     if output is ListOutput.CSV:
         print_csv(_CSV_FIELDS, map(partner_json, partners))
         return

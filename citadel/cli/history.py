@@ -13,8 +13,7 @@ from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import print_json
 from citadel.errors import CitadelError
 from citadel.ledger.actions import recorded_actions
-from citadel.trust.actions import count_missing, merged
-from citadel.trust.codec.actions import encode_action
+from citadel.trust.actions import action_fields, count_missing, merged
 from citadel.trust.state import Action, ActionKind, State
 
 _FIELDS = ("number", "at", "kind", "what", "actor", "actor_source", "reason")
@@ -50,15 +49,18 @@ def history(
     known = _all_known(asyncio.run(where.load()), where, ledger)
     actions = [each for each in known if kind in (None, each.kind) and (since is None or each.at >= since)]
     if output is ListOutput.JSON:
-        print_json([*map(encode_action, actions)])
+        print_json([*map(action_fields, actions)])
     elif output is ListOutput.CSV:
-        print_csv(_FIELDS, map(encode_action, actions))
+        print_csv(_FIELDS, map(action_fields, actions))
     elif not print_table(("when", "kind", "who", "what", "why"), map(_cells, actions)):
         print("Nothing matches." if known else "No action is recorded.")
 
 
 def _all_known(state: State, where: StateOptions, ledger: LedgerQueryOptions) -> list[Action]:
-    actions, cause = merged(state.actions), "the trust state keeps only the latest, and no ledger here has the rest"
+    actions, cause = (
+        merged(state.journal.history),
+        "the trust state keeps only the latest, and no ledger here has the rest",
+    )
     try:
         with ledger.open_if_kept(where.location) as database:
             actions = merged(actions, recorded_actions(database, state.id) if database else ())

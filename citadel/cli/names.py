@@ -21,7 +21,7 @@ names = typer.Typer(no_args_is_help=True, help="See and take back the DNS names 
 @with_option_groups
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each name, and the identity that it is given to."""
-    given = sorted(asyncio.run(where.load()).vm_names.items())
+    given = sorted((name, each.owner) for name, each in asyncio.run(where.load()).access.vm_names.items())
     records = [{"name": name, "account": owner} for name, owner in given]
     if output is ListOutput.JSON:
         print_json(records)
@@ -41,7 +41,7 @@ def remove(
     """Leave a name out of new certificates, so that it can be given to another identity."""
     state = asyncio.run(where.load())
     without_vm_name(state, name, utc_now())  # a mistyped name is refused before the question
-    say(f"{state.vm_names[name]} will no longer get the name {name}.", "bold")
+    say(f"{state.access.owner_of(name)} will no longer get the name {name}.", "bold")
     say("Certificates that have it keep it until they end. `citadel revoke` takes them back sooner.")
     procedure.confirm()
     procedure.store(where, "name", lambda latest, now: without_vm_name(latest, name, now))

@@ -27,13 +27,14 @@ from citadel.ledger.database import Database
 from citadel.ledger.queries import Search, find
 from citadel.ledger.revoking import as_revoked, hiding_gaps, look_up
 from citadel.pki.crl import crls_pem, is_from
+from citadel.report.revocation import reach
 from citadel.store.base import load, update
 from citadel.trust.denials import with_denial
 from citadel.trust.partners import check_own_identity
 from citadel.trust.revocation import entries
 from citadel.trust.revocation.coverage import Coverage
 from citadel.trust.revocation.planner import unlisted
-from citadel.trust.revocation.problems import reach, revocation_problems
+from citadel.trust.revocation.problems import revocation_problems
 from citadel.trust.state import Denial, RevokedLeaf, RevokedName, State
 
 _SIGNING_SECONDS = 5
@@ -158,7 +159,7 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         check_own_identity(state, value)
 
     def lookup(state: State, now: datetime) -> RevokedName:
-        return RevokedName(kind, value, now, max(now, *(epoch.horizon for epoch in state.epochs)))
+        return RevokedName(kind, value, now, max(now, *(epoch.horizon for epoch in state.rotation.epochs)))
 
     def query(database: Database) -> list[RevokedLeaf]:
         for gap in hiding_gaps(database, state):
@@ -174,7 +175,7 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
     else:
         say(f"The ledger has no valid certificate of the {kind} {value}: check the name with `citadel certs`.", "red")
     say("The ledger lags, so replicas go on looking for more for a while (--max-staleness, by default 10 minutes).")
-    if any(epoch.held for epoch in state.epochs):
+    if any(epoch.held for epoch in state.rotation.epochs):
         say(
             "istiod or another CA may have signed under this root. What it signed is in no ledger, and needs --serial.",
             "red",
@@ -190,14 +191,14 @@ def _by_name(request: Request, state: State, ledger: _Ledger, now: datetime) -> 
         if not request.no_deny:
             latest = with_denial(latest, Denial(kind, value, request.reason, now), now)
         latest = entries.with_revoked(latest, found or (), now, f"Revoked the {kind} {value} ({request.reason})")
-        return entries.with_lookup(latest, lookup(latest, now), now)
+        return entries.with_name(latest, lookup(latest, now), now)
 
     return change
 
 
 def _switching(request: Request, state: State, now: datetime) -> Change:
     until = entries.revoked_until(state)
-    if not until or until <= now or (request.withdraw and not state.revocations):
+    if not until or until <= now or (request.withdraw and not state.revocation.own):
         raise CitadelError("nothing is revoked, so Citadel has no CRLs to hand out or withdraw")
     if request.withdraw:
         say(
@@ -228,12 +229,12 @@ async def _store(where: StateOptions, procedure: Procedure, change: Change) -> N
 def crl(where: StateOptions) -> None:
     """Print Citadel's own CRLs and the supplied ones as PEM, whether or not proxies are given them."""
     state, now = asyncio.run(where.load()), utc_now()
-    own = state.revocations.crls if state.revocations else ()
+    own = state.revocation.own.crls if state.revocation.own else ()
     signers = [each.signer for each in entries.authorities_in_use(state, now)]
     replaced = [signer for signer in signers if any(is_from(each, signer) for each in own)]
-    supplied = (each for each in state.crls if not any(is_from(each, signer) for signer in replaced))
+    supplied = (each for each in state.revocation.supplied if not any(is_from(each, signer) for signer in replaced))
     sys.stdout.buffer.write(crls_pem((*own, *supplied)))
-    if not own and not state.crls:
+    if not own and not state.revocation.supplied:
         print("There are no CRLs: Citadel signs its own only while something is revoked.", file=sys.stderr)
     for problem in revocation_problems(state, now):
         print(f"warning: {problem}", file=sys.stderr)

@@ -29,9 +29,9 @@ from citadel.pki.certificates import certificates_pem, name_of
 from citadel.report.status import warnings
 from citadel.report.status_json import unstarted_json
 from citadel.store.backup import check_vacant, export_signer, prepare_restore
-from citadel.store.base import load
+from citadel.store.base import load, started
 from citadel.store.locations import RootNames, open_files
-from citadel.trust.codec import MAX_BYTES, decode, encode
+from citadel.trust.codec import FORMAT, MAX_BYTES, decode_stored
 from citadel.trust.holds import hold_for_export
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.planner import describe
@@ -49,7 +49,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
     if isinstance(state, Unstarted):
         return print_json(unstarted_json(state)) if output is Output.JSON else say(f"Not started: {waiting_for(state)}")
     problems, holders = warnings(state, now), None
-    if state.rotating or (state.split_until and now < state.split_until):
+    if state.rotating or (state.rotation.split_until and now < state.rotation.split_until):
         try:
             with ledger.open_if_kept(where.location) as database:
                 holders = count_holders(database, state, now) if database else None
@@ -131,11 +131,20 @@ def backup(
     if not isinstance(asyncio.run(where.load_document()), Unstarted):
         what = f"The trust state and its keys were copied to {to or 'standard output'}"
         asyncio.run(where.record("backup", what, reason))
-    document = encode(asyncio.run(where.load_document()))
+    document = asyncio.run(_stored_bytes(where))
     if to:
         write_file(to, document)
     else:
         sys.stdout.buffer.write(document)
+
+
+async def _stored_bytes(where: StateOptions) -> bytes:
+    """They are copied as they are, so that the release which wrote them can restore them."""
+    async with where.open() as (store, _):
+        reading = await store.read()
+        if reading.document is None:
+            started(store, None)
+        return reading.data
 
 
 @root.command()
@@ -156,10 +165,12 @@ def restore(
     if source is None and sys.stdin.isatty():
         raise CitadelError("no backup was given: pass --from FILE, or send it to standard input")
     data = read_file(source, MAX_BYTES) if source else sys.stdin.buffer.read(MAX_BYTES)
-    copy = decode(data, str(source or "the input"), "use another backup")
+    copy, is_outdated = decode_stored(data, str(source or "the input"), "use another backup")
 
     async def main() -> None:
         async with procedure.open(where, "restore") as (store, api):
+            if is_outdated:
+                say(f"It will be stored in format {FORMAT}, which replicas of an earlier release cannot read.", "bold")
             if isinstance(copy, Unstarted):
                 await check_vacant(store)
                 say(f"This backup is of a CA that had not started: {waiting_for(copy)}")

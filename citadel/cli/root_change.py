@@ -53,7 +53,7 @@ class RootProcedure(Procedure):
 
     async def carry_out(self, store: Store, shown: State, change: Change) -> None:
         def intentions(state: State) -> object:
-            return state.id, state.wanted, [epoch.number for epoch in state.epochs if epoch.held]
+            return state.id, state.target, [epoch.number for epoch in state.rotation.epochs if epoch.held]
 
         def as_agreed(state: State) -> State:
             if intentions(state) != intentions(shown):
@@ -70,10 +70,10 @@ class RootProcedure(Procedure):
 async def _await_upstream(store: Store, asked: State) -> State:
     """Returns the state once the upstream's answer is wanted, and raises at the first failure."""
     state, reported = asked, ""
-    while asked.renewal and state.renewal:
-        if state.renewal.failures > asked.renewal.failures:
+    while asked.renewal.job and state.renewal.job:
+        if state.renewal.job.failures > asked.renewal.job.failures:
             raise CitadelError(f"{waiting_for(state)}. Replicas keep trying")
-        if not state.renewal.problem and waiting_for(state) != reported:
+        if not state.renewal.job.problem and waiting_for(state) != reported:
             say(f"Waiting: {(reported := waiting_for(state))}")
         await asyncio.sleep(1)
         state = await load(store)
@@ -81,7 +81,7 @@ async def _await_upstream(store: Store, asked: State) -> State:
 
 
 async def _follow(store: Store, state: State) -> None:
-    began, wanted, reported = utc_now(), state.wanted.authority, None
+    began, wanted, reported = utc_now(), state.target.authority, None
     columns = BarColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as progress:
         bar = progress.add_task("")
@@ -91,7 +91,7 @@ async def _follow(store: Store, state: State) -> None:
             if blocker.obstacle == "signer":
                 raise CitadelError(blocker.text)
             waiting = f"Waiting: {blocker.text}" + (f" ({blocker.command})" if blocker.command else "")
-            if waiting != reported and (blocker.obstacle != "replica" or state.planning_problem):
+            if waiting != reported and (blocker.obstacle != "replica" or state.journal.planning_problem):
                 say(waiting + (f", until {format_time(blocker.until)}" if blocker.until else ""))
                 reported, began = waiting, now
             description = plain(f"next step {when(blocker.until, now)}" if blocker.until else waiting).plain
@@ -99,13 +99,13 @@ async def _follow(store: Store, state: State) -> None:
             progress.update(bar, description=description, total=total, completed=(now - began).total_seconds())
             await asyncio.sleep(1)
             try:
-                known, state = state.history, await load(store)
+                known, state = state.journal.timeline, await load(store)
             except CitadelError as error:
                 progress.update(bar, description=plain(error).plain)
                 continue
-            for event in (event for event in state.history if event not in known):
+            for event in (event for event in state.journal.timeline if event not in known):
                 say(f"{format_time(event.at)}  {event.text}")
-            if state.wanted.authority != wanted:
+            if state.target.authority != wanted:
                 raise CitadelError("someone has chosen another signer: see `citadel root status`")
     say("Done: the new signer signs, and only its roots are trusted.", "green")
 

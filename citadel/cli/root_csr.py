@@ -26,7 +26,7 @@ from citadel.cli.terminal import plain, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.certificates import label_of
-from citadel.pki.keys import describe_key, in_hsm
+from citadel.pki.keys import describe_key
 from citadel.pki.material import Material
 from citadel.pki.spiffe import check_trust_domain
 from citadel.pki.subjects import parse_subject
@@ -34,7 +34,7 @@ from citadel.store.base import Store, load, update, update_document
 from citadel.store.locations import Location, RootNames, published_roots
 from citadel.trust import requests
 from citadel.trust.adoption import ExistingMesh, requested_state
-from citadel.trust.state import JOIN_KEY_BYTES, KeyRequest, SharedSettings, State, Unstarted
+from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, KeyRequest, SharedSettings, State, Unstarted
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -86,7 +86,7 @@ class RequestOptions:
         for differs, fact in (
             (self.subject and self.subject != request.csr.subject, f"is for {requests.subject_of(request)}"),
             (self.key_type and self.key_type != key_type, f"has a {key_type} key"),
-            (self.key_store and not in_hsm(request.key), "has its key in the state"),
+            (self.key_store and not request.key.in_hsm, "has its key in the state"),
         ):
             if differs:
                 raise CitadelError(f"the pending request {fact}: pass --new-key to drop it and make another")
@@ -124,10 +124,14 @@ async def _pending_request(store: Store, options: RequestOptions, procedure: Pro
     found = (await store.read()).document
     document = found or Unstarted(options.domain_of(None))
     requests.check_no_upstream(document, "a signature by hand")
-    if document.request and not options.new_key:
-        return document.request
+    if document.renewal.request and not options.new_key:
+        return document.renewal.request
     if procedure.dry_run:
-        instead = f", in place of the one for {requests.subject_of(document.request)}" if document.request else ""
+        instead = (
+            f", in place of the one for {requests.subject_of(document.renewal.request)}"
+            if document.renewal.request
+            else ""
+        )
         typer.echo(plain(f"A new key and its request would be stored at {store}{instead}.").plain, err=True)
     procedure.end_if_dry_run(sys.stderr)
     return await _store_request(store, found, document, options.make(document))
@@ -137,14 +141,18 @@ async def _store_request(
     store: Store, found: State | Unstarted | None, before: State | Unstarted, request: KeyRequest
 ) -> KeyRequest:
     def change(latest: State | Unstarted | None) -> State | Unstarted:
-        if (latest and latest.request) != before.request or (found and not latest):
+        if (latest and latest.renewal.request) != before.renewal.request or (found and not latest):
             raise CitadelError("someone else changed the pending request meanwhile: look again, then try again")
         if isinstance(document := latest or before, State):
             return requests.with_request(document, request, utc_now())
-        return replace(document, request=request)
+        return document.having(replace(document.renewal, request=request))
 
     await update_document(store, change)
-    notes = [f"the earlier request, for {requests.subject_of(before.request)}, is dropped"] if before.request else []
+    notes = (
+        [f"the earlier request, for {requests.subject_of(before.renewal.request)}, is dropped"]
+        if before.renewal.request
+        else []
+    )
     if isinstance(before, State):
         notes += _namesake(before, request.csr.subject)
     else:
@@ -164,11 +172,12 @@ async def _withdraw(store: Store, procedure: Procedure) -> None:
         raise CitadelError(f"{store} holds nothing but the request: delete its state to withdraw it")
     state = await load(store)
     requests.check_no_upstream(state, "a withdrawal")
-    say(f"{requests.without_request(state, utc_now()).history[-1].text}, so no certificate for its key can be used.")
+    withdrawal = requests.without_request(state, utc_now()).journal.timeline[-1].text
+    say(f"{withdrawal}, so no certificate for its key can be used.")
     procedure.confirm()
 
     def change(latest: State) -> State:
-        if latest.request != state.request:
+        if latest.renewal.request != state.renewal.request:
             raise CitadelError("someone else changed the pending request meanwhile: look again, then try again")
         return requests.without_request(latest, utc_now())
 
@@ -207,7 +216,7 @@ class FirstSignerOptions:
         signed = requests.with_signed(shown, material)
         try:
             requested_state(
-                SharedSettings(domain), signed, (), secrets.token_bytes(JOIN_KEY_BYTES), published, utc_now()
+                SharedSettings(domain), signed, (), JoinKey(secrets.token_bytes(JOIN_KEY_BYTES)), published, utc_now()
             )
         except ExistingMesh as error:
             raise CitadelError(

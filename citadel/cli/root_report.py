@@ -9,13 +9,13 @@ from citadel.cli.terminal import console, plain, print_json, say, table, when
 from citadel.durations import format_time
 from citadel.ledger.holders import Holders
 from citadel.pki.certificates import label_of
-from citadel.pki.keys import describe_key, in_hsm
+from citadel.pki.keys import describe_key
 from citadel.report import status
+from citadel.report.revocation import revocation_summary
 from citadel.report.status_json import status_json
 from citadel.trust.partners import profile_of
 from citadel.trust.renewal import next_renewal
 from citadel.trust.requests import waiting_for
-from citadel.trust.revocation.problems import revocation_summary
 from citadel.trust.state import JwtKey, Partner, State
 from citadel.trust.targets import renewal_time
 
@@ -38,32 +38,32 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
     authority = state.newest.config.authority
     headline, colour = _PHASES[status.phase(state, now)]
     say(headline, "yellow" if warnings else colour)
-    custody = ", key in an HSM" if in_hsm(state.keys[authority.key_id]) else ""
+    custody = ", key in an HSM" if state.rotation.keys[authority.key_id].in_hsm else ""
     say(f"Signer: {label_of(authority.signer)}{custody}")
     say(f"State {state.id}, generation {state.generation}, trust domain {state.policy.trust_domain}")
     if waiting := waiting_for(state):
         say(f"Pending: {waiting}", "yellow")
     if summary := revocation_summary(state, now):
         say(summary, "yellow")
-    for number, key in enumerate(state.jwt_keys, 1):
-        say(_describe_jwt_key(key, state.jwt_keys[number:], now))
-    for partner in state.partners:
+    for number, key in enumerate(state.federation.jwt_keys, 1):
+        say(_describe_jwt_key(key, state.federation.jwt_keys[number:], now))
+    for partner in state.federation.partners:
         say(f"Partner {describe_partner(partner, now)}")
     for warning in warnings:
         say(f"Warning: {warning}", "bold red")
 
     say()
     say("Timeline", "bold")
-    for event in state.history[-_HISTORY_SHOWN:]:
+    for event in state.journal.timeline[-_HISTORY_SHOWN:]:
         _print_step("done", when(event.at, now), event.text, "dim")
     _print_forecast(state, now)
     for epoch in () if state.rotating else state.older_live(now):
         if epoch.config.authority.key_id != authority.key_id and not (epoch.held or epoch.published):
             _print_step("next", when(epoch.live_until(state.policy.margin), now), f"Epoch {epoch.number} ends")
-    if not state.rotating and (due := renewal_time(state.wanted, state.policy)):
-        how = "replaced by a new one" if state.wanted.generated else "renewed with its own key"
+    if not state.rotating and (due := renewal_time(state.target, state.policy)):
+        how = "replaced by a new one" if state.target.generated else "renewed with its own key"
         _print_step("next", when(due, now), f"The root is {how}, automatically")
-    if not state.renewal and (due := next_renewal(state)):
+    if not state.renewal.job and (due := next_renewal(state)):
         _print_step("next", when(due, now), f"{state.policy.upstream} is asked for a new intermediate, automatically")
     _print_blockers(state, now)
     if holders and holders.total:
@@ -82,14 +82,18 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
 
 def print_plan(before: State, after: State, now: datetime) -> None:
     say("Plan", "bold")
-    for event in after.history:
-        if event not in before.history:
+    for event in after.journal.timeline:
+        if event not in before.journal.timeline:
             _print_step("now ", format_time(now), event.text)
-    if after.moved_keys != before.moved_keys:
+    if after.rotation.moved_keys != before.rotation.moved_keys:
         step = "The signing key is read from its new place, once a replica has signed from there"
-        _print_step("now ", format_time(now), step if after.moved_keys else "The signing key stays where it is")
-    if after.crls != before.crls:
-        _print_step("now ", format_time(now), "The CRLs are replaced" if after.crls else "The CRLs are withdrawn")
+        _print_step(
+            "now ", format_time(now), step if after.rotation.moved_keys else "The signing key stays where it is"
+        )
+    if after.revocation.supplied != before.revocation.supplied:
+        _print_step(
+            "now ", format_time(now), "The CRLs are replaced" if after.revocation.supplied else "The CRLs are withdrawn"
+        )
     _print_forecast(after, now)
     if after == before:
         say("  This is the chosen signer already.")
@@ -97,18 +101,14 @@ def print_plan(before: State, after: State, now: datetime) -> None:
         say(f"Warning: {warning}", "bold red")
 
 
-def _awaits_emergency(state: State) -> bool:
-    return state.renewal is not None and state.renewal.urgency == "emergency"
-
-
 def _cut_short(state: State) -> list[str]:
     """Warns that an emergency also drops the root that an unfinished rotation was leaving."""
-    leaving = [root for root in state.newest.config.own_roots if root not in state.wanted.authority.roots]
+    leaving = [root for root in state.newest.config.own_roots if root not in state.target.authority.roots]
     return [
         f"a rotation is unfinished, so connections BREAK: {label_of(root)} is dropped too, and workloads that still "
         "have certificates under it are refused until they restart"
         for root in leaving
-        if _awaits_emergency(state)
+        if state.renewal.is_emergency
     ]
 
 
@@ -145,7 +145,7 @@ def describe_partner(partner: Partner, now: datetime) -> str:
 
 
 def _describe_jwt_key(key: JwtKey, later: tuple[JwtKey, ...], now: datetime) -> str:
-    name = f"JWT key {key.id[:8]} ({describe_key(key.public_key)}{', in an HSM' if in_hsm(key.key) else ''})"
+    name = f"JWT key {key.id[:8]} ({describe_key(key.public_key)}{', in an HSM' if key.key.in_hsm else ''})"
     if now < key.signs_from:
         return f"{name} is published, and signs from {when(key.signs_from, now)}"
     # A key's stored period may run on for a stale replica, but the others change to its successor at once.
@@ -155,14 +155,14 @@ def _describe_jwt_key(key: JwtKey, later: tuple[JwtKey, ...], now: datetime) -> 
 
 
 def _use_of(state: State, role: status.Role, certificate: x509.Certificate) -> str:
-    if role in ("root", "intermediate") and state.rotating and certificate not in state.extra_roots:
-        wanted = state.wanted.authority
+    if role in ("root", "intermediate") and state.rotating and certificate not in state.inputs.extra_roots:
+        wanted = state.target.authority
         return f"new {role}" if certificate in (*wanted.path, *wanted.roots) else f"old {role}"
     return role
 
 
 def _print_forecast(state: State, now: datetime) -> None:
-    if _awaits_emergency(state):  # It ends any rotation, whose steps would never be taken.
+    if state.renewal.is_emergency:  # It ends any rotation, whose steps would never be taken.
         step_text = "The new intermediate signs, and no other key is kept"
         _print_step("next", f"as soon as {state.policy.upstream} answers", step_text)
         return

@@ -30,15 +30,18 @@ from citadel.errors import CitadelError
 from citadel.pki.answers import SourcedCertificates
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
+from citadel.pki.keys import KeyRef
 from citadel.pki.material import Material
 from citadel.replica.inputs import load_certificates, load_material
+from citadel.report.revocation import hands_out_crls
 from citadel.store.base import load_document, started
 from citadel.store.locations import open_files
 from citadel.trust import renewal, requests, targets
+from citadel.trust.answers import rotate_to_signed
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
+from citadel.trust.emergency import after_emergency
 from citadel.trust.needs import Need, NewRoot, Signed
-from citadel.trust.revocation.problems import hands_out_crls
-from citadel.trust.state import JOIN_KEY_BYTES, State, Target, Unstarted
+from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, NewSigner, State, Target, Unstarted
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -127,9 +130,9 @@ class RotateOptions:
         """Refuses what would leave a corporate root by accident, or what the replicas would undo."""
         if self.sources and not self.emergency:
             requests.check_no_upstream(state, self.sources[0])
-        if not self.sources and not state.policy.upstream and state.wanted.corporate:
+        if not self.sources and not state.policy.upstream and state.target.corporate:
             raise CitadelError(
-                f"this mesh is under {name_of(state.wanted.authority.root)}, and no replica has --upstream. To renew, "
+                f"this mesh is under {name_of(state.target.authority.root)}, and no replica has --upstream. To renew, "
                 f"{requests.BY_HAND}{' --emergency' if self.emergency else ''}. To leave that root, pass --self-signed"
             )
 
@@ -159,7 +162,7 @@ class _Rotation:
     state: State
     options: RotateOptions
     procedure: RootProcedure
-    join_key: bytes | None
+    join_key: JoinKey | None
     """Set in an emergency."""
 
     async def to_files(self, api: "Api | None") -> Change:
@@ -173,7 +176,7 @@ class _Rotation:
         material, cross = self.options.answer(self.state, self.state.policy.trust_domain), self.options.cross()
 
         def change(state: State, now: datetime) -> State:
-            return requests.rotate_to_signed(state, material, now, cross=cross, emergency_join_key=self.join_key)
+            return rotate_to_signed(state, material, now, cross=cross, emergency_join_key=self.join_key)
 
         return self._proven(change, material)
 
@@ -181,7 +184,7 @@ class _Rotation:
         def change(state: State, now: datetime) -> State:
             if not state.policy.upstream:
                 raise CitadelError("no replica has --upstream any more: look again, then try again")
-            return renewal.ask_in_emergency(state, self.join_key, now) if self.join_key else renewal.ask(state, now)
+            return after_emergency(state, None, self.join_key, now) if self.join_key else renewal.ask(state, now)
 
         self._agree(change)
         return change
@@ -200,9 +203,9 @@ class _Rotation:
         self._agree(shown)
         return shown if is_harmless else moving_to(signer.meet(need))
 
-    def _moving_to(self, target: Target, key: str, crls: Crls | None = None) -> Change:
+    def _moving_to(self, target: Target, key: KeyRef, crls: Crls | None = None) -> Change:
         if join_key := self.join_key:
-            return lambda state, now: targets.emergency(state, target, key, crls, join_key, now)
+            return lambda state, now: after_emergency(state, NewSigner(target, key, crls), join_key, now)
         return lambda state, now: targets.want(state, target, key, crls, now, "Rotation asked for")
 
     def _proven(self, change: Change, material: Material) -> Change:
@@ -213,7 +216,7 @@ class _Rotation:
     def _agree(self, change: Change) -> None:
         before, after = self.state, change(self.state, utc_now())
         preface = _emergency(before, after) if self.join_key else _lost_key(before)
-        self.procedure.agree(before, after, _departure(before, after.wanted) + preface)
+        self.procedure.agree(before, after, _departure(before, after.target) + preface)
 
 
 @with_option_groups
@@ -235,7 +238,7 @@ def rotate(
             state = started(store, document)
             options.check_allowed(state)
             rotation = _Rotation(
-                state, options, procedure, secrets.token_bytes(JOIN_KEY_BYTES) if options.emergency else None
+                state, options, procedure, JoinKey(secrets.token_bytes(JOIN_KEY_BYTES)) if options.emergency else None
             )
             if options.to:
                 change = await rotation.to_files(api)
@@ -260,18 +263,18 @@ def _checked(material: Material) -> Material:
 
 
 def _emergency(before: State, after: State) -> str:
-    keeps_root = after.wanted.authority.root in before.newest.config.bundle and not after.wanted.authority.is_root
+    keeps_root = after.target.authority.root in before.newest.config.bundle and not after.target.authority.is_root
     effect = _CRLS_BREAK if hands_out_crls(after, utc_now()) else _NOTHING_BREAKS
     text = _EMERGENCY_UNDER_ONE_ROOT.format(effect=effect) if keeps_root else _EMERGENCY
-    if after.policy.upstream and not after.renewal:
+    if after.policy.upstream and not after.renewal.job:
         text += (
             f"- Replicas move back under {after.policy.upstream} as soon as it answers, and proxies then accept a "
             "stolen intermediate of it again. To stay away, first take --upstream off them.\n"
         )
-    if before.jwt_keys:
+    if before.federation.jwt_keys:
         text += "- Every JWT key is dropped at once. A verifier accepts their tokens until it fetches the keys again.\n"
-    if before.request and before.request.key_id == after.wanted.authority.key_id:
-        made = format_time(before.request.made)
+    if before.renewal.request and before.renewal.request.key_id == after.target.authority.key_id:
+        made = format_time(before.renewal.request.made)
         text += (
             f"- The new key has been stored since {made}. If it may be stolen too, use `citadel root csr --new-key`.\n"
         )
@@ -288,10 +291,10 @@ def _lost_key(state: State) -> str:
 
 
 def _departure(state: State, target: Target) -> str:
-    if state.wanted.generated or not target.generated:
+    if state.target.generated or not target.generated:
         return ""
     return (
-        f"This leaves the root {name_of(state.wanted.authority.root)} for a new self-signed one.\n"
+        f"This leaves the root {name_of(state.target.authority.root)} for a new self-signed one.\n"
         "Whatever trusts only that root, such as other clusters or the company's systems, will refuse this mesh.\n"
         "To stay under it, get new CA files from its owner and run `citadel root rotate --to FILES`.\n\n"
     )

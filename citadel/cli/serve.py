@@ -212,8 +212,8 @@ async def _keep_token(reconciler: Reconciler, path: Path) -> None:
     key, minted = b"", utc_now()
     while True:
         now, snapshot = utc_now(), reconciler.snapshot
-        if snapshot and (snapshot.state.join_key != key or abs(now - minted) > _TOKEN_LIFETIME / 2):
-            key, minted = snapshot.state.join_key, now
+        if snapshot and (snapshot.state.access.join_key != key or abs(now - minted) > _TOKEN_LIFETIME / 2):
+            key, minted = snapshot.state.access.join_key, now
             token = mint_join_token(key, _IDENTITY, _TOKEN_LIFETIME, now)
             await off_loop(path, partial(write_file, path, token.encode()))
         await asyncio.sleep(1)

@@ -88,8 +88,8 @@ def token(
     if names:
         state = procedure.store(where, "name", lambda latest, now: with_vm_names(latest, account, names, now))
     now = utc_now()
-    text = mint_join_token(state.join_key, identity, ttl, now, names, state.generation if once else None)
-    made = verify_join_token(state.join_key, text, identity.trust_domain, now).id
+    text = mint_join_token(state.access.join_key, identity, ttl, now, names, state.generation if once else None)
+    made = verify_join_token(state.access.join_key, text, identity.trust_domain, now).id
     about = f"{'One-time join' if once else 'Join'} token {made} for {account}, until {format_time(expiry_of(made))}"
     asyncio.run(where.record("token", about, procedure.reason))
     if sys.stderr and sys.stderr.isatty():  # Scripts may read both outputs as one.
@@ -101,11 +101,11 @@ def _withdraw(where: StateOptions, given: str, procedure: Procedure) -> None:
     state, now, name = asyncio.run(where.load()), utc_now(), given.lower()
     if name == "-":
         text = decode_text(sys.stdin.buffer.read(_MAX_TOKEN_BYTES)).strip()
-        shown = verify_join_token(state.join_key, text, state.policy.trust_domain, now)
+        shown = verify_join_token(state.access.join_key, text, state.policy.trust_domain, now)
         name, about = shown.id, f"It is for {shown.grant.identity}."
     elif JOIN_TOKEN_ID.fullmatch(name):
         unknown = "The latest actions do not show this ID, so check that it is copied right."
-        about = next((f"{each.what}." for each in state.actions if f"token {name} for" in each.what), unknown)
+        about = next((f"{each.what}." for each in state.journal.history if f"token {name} for" in each.what), unknown)
     else:  # What was given is not quoted, as it may be the token.
         raise CitadelError(
             "--withdraw takes an ID from `citadel history --kind token`, or - to read the token from standard input"
@@ -113,7 +113,7 @@ def _withdraw(where: StateOptions, given: str, procedure: Procedure) -> None:
     withdrawn(state, name, now)  # what cannot be stored is refused before the question
     say(f"The join token {name} will be refused.", "bold")
     say(about)
-    if used := state.ended_tokens.get(name):
+    if used := state.access.ended_tokens.get(name):
         say(f"It was used already, by request {Spend.parse(name, used).request}.", "bold red")
     say("Certificates that it has already been given stay valid, and can renew: `citadel revoke` takes them back.")
     procedure.confirm()

@@ -14,7 +14,7 @@ from citadel.pki.paths import check_dates
 from citadel.trust.admission import certificate_problems, trusted_roots
 from citadel.trust.adoption import adopted_state
 from citadel.trust.revocation.supplied import crl_cautions, crl_problems
-from citadel.trust.state import JOIN_KEY_BYTES, SharedSettings, State
+from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, SharedSettings, State
 from citadel.trust.targets import supplied_target, want
 
 
@@ -36,14 +36,16 @@ def examine(material: Material, policy: SharedSettings, before: State | None, no
             "`citadel serve` adopt it, which renews it with its own key"
         )
     check_dates(authority.path, now)
-    alone = adopted_state(policy, material, (), bytes(JOIN_KEY_BYTES), {}, now, trusted_roots(before) if before else ())
+    alone = adopted_state(
+        policy, material, (), JoinKey(JOIN_KEY_BYTES), {}, now, trusted_roots(before) if before else ()
+    )
     warnings = [*material.damage, *material.warnings, *certificate_problems(alone, now)]
     for ca in authority.path if not policy.server_names else ():
         if constrains(ca, x509.DNSName) or constrains(ca, x509.IPAddress):
             warnings.append(f"{name_of(ca)} constrains host names: give --hostname to have the CA's own checked")
     after = None
     if before:
-        if authority.digest in before.seen and authority != before.wanted.authority:
+        if authority.digest in before.inputs.applied_digests and authority != before.target.authority:
             warnings.append("these files have been at --cacerts before, so only `citadel root rotate --to` takes them")
         after = want(before, supplied_target(before, material), material.key, material.crls, now, "Check")
     if material.crls:

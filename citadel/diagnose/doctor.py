@@ -17,8 +17,8 @@ from citadel.publish.istiod import chain_in, hosts_of
 from citadel.publish.objects import Family, blocks_of
 from citadel.publish.settings import margin_problem
 from citadel.report import status
+from citadel.report.revocation import stock_obstacles
 from citadel.trust.revocation.coverage import Coverage
-from citadel.trust.revocation.problems import stock_obstacles
 from citadel.trust.state import State
 
 Verdict: TypeAlias = Literal["ok", "warning", "failed"]

@@ -26,7 +26,7 @@ from citadel.errors import CitadelError, Refusal, Unauthenticated
 from citadel.kube.client import Api, Json
 from citadel.kube.informer import key_of
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust.revocation.problems import count_revoked
+from citadel.report.revocation import count_revoked
 from citadel.trust.state import State
 
 
@@ -87,7 +87,7 @@ async def diagnose(
         await _check_impersonation(report, api, bearer, settings)
     if state:
         with report.checking("deny list", "nothing on it covers this request"):
-            check_not_denied(state.denials, Grant(own.identity, bearer.identity, "token", node=bearer.node), now)
+            check_not_denied(state.access.denials, Grant(own.identity, bearer.identity, "token", node=bearer.node), now)
     if state and (count := count_revoked(state, now)):
         # That stops no new certificate, but it may be why peers refuse a pod that has one.
         detail = (

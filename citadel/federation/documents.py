@@ -22,8 +22,10 @@ def documents(state: State) -> dict[str, dict[str, Any]]:
 
 def oidc_keys(state: State) -> dict[str, Any]:
     """These are apart from the SPIFFE bundle, as OIDC verifiers want `use: sig`, an algorithm, and no roots."""
-    about = ({"use": "sig", "kid": key.id, "alg": algorithms_for(key.public_key)[0]} for key in state.jwt_keys)
-    return {"keys": [each | jwk_of(key.public_key) for each, key in zip(about, state.jwt_keys, strict=True)]}
+    about = (
+        {"use": "sig", "kid": key.id, "alg": algorithms_for(key.public_key)[0]} for key in state.federation.jwt_keys
+    )
+    return {"keys": [each | jwk_of(key.public_key) for each, key in zip(about, state.federation.jwt_keys, strict=True)]}
 
 
 def _discovery(issuer: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ async def follow_partners(reconciler: Reconciler) -> None:
         while True:
             polls = {domain: task for domain, task in polls.items() if not task.done()}
             if snapshot := reconciler.snapshot:
-                for partner in snapshot.state.partners:
+                for partner in snapshot.state.federation.partners:
                     if partner.domain not in polls and is_due(partner, snapshot.state.policy, utc_now()):
                         polls[partner.domain] = group.create_task(_poll(reconciler, partner))
             await asyncio.sleep(random.uniform(0.5, 1.5) * _LOOK_SECONDS)

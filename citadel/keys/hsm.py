@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from citadel.errors import CannotSign, CitadelError
 from citadel.keys.hsm_session import in_session
 from citadel.keys.hsm_uri import HsmUri
-from citadel.pki.keys import KeyType, PrivateKey, PublicKey, check_key, signature_hash
+from citadel.pki.keys import KeyRef, KeyType, PrivateKey, PublicKey, check_key, signature_hash
 
 # isort: split
 import pkcs11  # after hsm_session, which says what to install when this is missing
@@ -33,7 +33,7 @@ _unused: dict[tuple[HsmUri, KeyType, str], tuple[HsmUri, PublicKey, float]] = {}
 class HsmKeys:
     """The `KeyManager` for keys in an HSM."""
 
-    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[str, PrivateKey]:
+    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[KeyRef, PrivateKey]:
         hsm = HsmUri.parse(key_store).without_key()
 
         def generate(session: Any) -> tuple[HsmUri, PublicKey, float]:
@@ -45,16 +45,16 @@ class HsmKeys:
             return made
 
         uri, public_key, _ = in_session(hsm, generate, _GENERATE_SECONDS)
-        return str(uri), _key(uri, public_key)
+        return KeyRef(uri), _key(uri, public_key)
 
-    def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
+    def open(self, reference: KeyRef, public_key: PublicKey) -> PrivateKey:
         uri = _key_uri(reference)
         for kind, (unused, _, _) in _unused.copy().items():
             if unused == uri:
                 _unused.pop(kind, None)
         return _key(uri, public_key)
 
-    def compare(self, reference: str, public_key: PublicKey) -> bool:
+    def compare(self, reference: KeyRef, public_key: PublicKey) -> bool:
         uri = _key_uri(reference)
         matches = in_session(uri, lambda session: _matches(session, uri, public_key), _SIGN_SECONDS)
         if matches is False:
@@ -65,7 +65,7 @@ class HsmKeys:
         in_session(HsmUri.parse(key_store), lambda session: None, seconds=1)
 
 
-def _key_uri(reference: str) -> HsmUri:
+def _key_uri(reference: KeyRef) -> HsmUri:
     uri = HsmUri.parse(reference)
     if uri.label is None and uri.id is None:
         raise CitadelError(f"{uri} names no key: add object= or id=")

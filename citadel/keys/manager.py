@@ -4,20 +4,20 @@ from functools import lru_cache
 from typing import Protocol
 
 from citadel.errors import CannotSign
-from citadel.pki.keys import KeyType, PrivateKey, PublicKey, generate_key, in_hsm, key_pem
+from citadel.pki.keys import KeyRef, KeyType, PrivateKey, PublicKey, generate_key, key_pem
 from citadel.pki.pem import parse_key
 
 
 class KeyManager(Protocol):
     """Makes and opens private CA keys. A call may block, and raises `Unavailable` if the keys cannot be reached."""
 
-    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[str, PrivateKey]:
+    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[KeyRef, PrivateKey]:
         """Returns a new key's reference, and the key."""
 
-    def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
+    def open(self, reference: KeyRef, public_key: PublicKey) -> PrivateKey:
         """Returns the key, ready to sign."""
 
-    def compare(self, reference: str, public_key: PublicKey) -> bool:
+    def compare(self, reference: KeyRef, public_key: PublicKey) -> bool:
         """Checks without signing that the key is this one. Returns False if only a signature could tell."""
 
     def reach(self, key_store: str) -> None:
@@ -27,17 +27,17 @@ class KeyManager(Protocol):
 class StateKeys:
     """Keys that are kept in the trust state."""
 
-    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[str, PrivateKey]:
+    def generate(self, key_store: str, key_type: KeyType, purpose: str = "root") -> tuple[KeyRef, PrivateKey]:
         key = generate_key(key_type)
-        return key_pem(key).decode(), key
+        return KeyRef(key_pem(key).decode()), key
 
-    def open(self, reference: str, public_key: PublicKey) -> PrivateKey:
+    def open(self, reference: KeyRef, public_key: PublicKey) -> PrivateKey:
         key = _parsed(reference)
         if key.public_key() != public_key:
             raise CannotSign("signer_invalid", "the stored key is not the key of the signer's certificate")
         return key
 
-    def compare(self, reference: str, public_key: PublicKey) -> bool:
+    def compare(self, reference: KeyRef, public_key: PublicKey) -> bool:
         self.open(reference, public_key)
         return True
 
@@ -47,7 +47,7 @@ class StateKeys:
 
 def key_manager(reference: str) -> KeyManager:
     """Returns the manager of a key's reference, or of a --key-store."""
-    if in_hsm(reference):
+    if KeyRef(reference).in_hsm:
         from citadel.keys.hsm import HsmKeys  # It needs the pkcs11 extra.
 
         return HsmKeys()

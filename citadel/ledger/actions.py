@@ -6,12 +6,13 @@ Its table is optional, since a replica may lack the right to make it.
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import Any
 
 from citadel.ledger.database import Database, LedgerError
 from citadel.ledger.entry import stored_time
-from citadel.trust.codec.actions import decode_action, encode_action
-from citadel.trust.state import Action
+from citadel.trust.actions import action_fields
+from citadel.trust.state import Action, Author
 
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS citadel_actions (state TEXT NOT NULL, acted_at BIGINT NOT NULL, "
@@ -24,7 +25,7 @@ def record_actions(database: Database, state_id: str, actions: Iterable[Action])
     with suppress(LedgerError), database.exclusively():
         database.execute(_TABLE)
     for action in actions:
-        text = json.dumps(encode_action(action), default=datetime.isoformat)
+        text = json.dumps(action_fields(action), default=datetime.isoformat)
         row = state_id, stored_time(action.at), action.number, text
         database.execute("INSERT INTO citadel_actions VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", row)
 
@@ -32,6 +33,13 @@ def record_actions(database: Database, state_id: str, actions: Iterable[Action])
 def recorded_actions(database: Database, state_id: str) -> list[Action]:
     rows = database.execute("SELECT action FROM citadel_actions WHERE state = ?", [state_id])
     try:
-        return [decode_action(json.loads(text)) for (text,) in rows]
+        return [_action(json.loads(text)) for (text,) in rows]
     except (ValueError, KeyError, TypeError):
         raise LedgerError(f"a row of citadel_actions in {database} is damaged") from None
+
+
+def _action(fields: dict[str, Any]) -> Action:
+    """Takes any kind and source, as a later release may have written the row."""
+    author = Author(str(fields["actor"]), fields["actor_source"], str(fields["reason"]))
+    at = datetime.fromisoformat(fields["at"]).astimezone(UTC)
+    return Action(int(fields["number"]), at, fields["kind"], str(fields["what"]), author)

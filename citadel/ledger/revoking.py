@@ -29,7 +29,7 @@ def look_up(database: Database, lookup: RevokedName, state: State, now: datetime
     search = Search(valid_at=now, until=None if is_denied else lookup.began + timedelta(milliseconds=1))
     if lookup.kind == "identity":
         named = SpiffeId.parse(lookup.value)
-        domains = dict.fromkeys((named.trust_domain, state.policy.trust_domain, *state.policy.aliases))
+        domains = dict.fromkeys((named.trust_domain, *state.policy.domains))
         searches = [replace(search, identity=str(SpiffeId(each, named.namespace, named.account))) for each in domains]
     elif lookup.kind == "namespace":
         searches = [replace(search, namespace=lookup.value)]
@@ -47,7 +47,7 @@ def look_up(database: Database, lookup: RevokedName, state: State, now: datetime
 
 def hiding_gaps(database: Database, state: State) -> list[Gap]:
     """Returns the gaps in which a valid leaf may have been issued. Retention removes only expired ones."""
-    first = min(epoch.opened for epoch in state.epochs)
+    first = min(epoch.opened for epoch in state.rotation.epochs)
     return [
         gap
         for gap in gaps_between(database, first, None)
@@ -67,4 +67,6 @@ def as_revoked(entries: Iterable[Entry], state: State, now: datetime) -> list[Re
 
 def _signers(state: State) -> dict[str, str]:
     """The key ID of each signer, by the fingerprint that the ledger has for it."""
-    return {fingerprint(epoch.config.authority.signer): epoch.config.authority.key_id for epoch in state.epochs}
+    return {
+        fingerprint(epoch.config.authority.signer): epoch.config.authority.key_id for epoch in state.rotation.epochs
+    }

@@ -9,7 +9,7 @@ from cryptography import x509
 from citadel.pki.assembly import Names, cautions, crosses_in, find_path
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import is_self_signed, name_of
-from citadel.pki.keys import key_id
+from citadel.pki.keys import KeyRef, key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, PartialRead
@@ -26,7 +26,7 @@ def read_answer(
     answer: SourcedCertificates,
     roots: SourcedCertificates,
     csr: x509.CertificateSigningRequest,
-    key: str,
+    key: KeyRef,
     trust_domain: str,
     now: datetime,
 ) -> Material:

@@ -26,9 +26,15 @@ class UnsupportedKey(CitadelError):
     """A key is of a kind or size that a mesh cannot use."""
 
 
-def in_hsm(reference: str) -> bool:
-    """Whether a key is named by its URI in an HSM, and not given as PEM."""
-    return reference.startswith(HSM_SCHEME)
+class KeyRef(str):
+    """A private key as the state holds it: its PEM, or its URI in an HSM."""
+
+    @property
+    def in_hsm(self) -> bool:
+        return self.startswith(HSM_SCHEME)
+
+    def __repr__(self) -> str:
+        return "KeyRef(...)"
 
 
 def generate_key(key_type: KeyType = "P-256") -> PrivateKey:

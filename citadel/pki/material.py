@@ -11,7 +11,7 @@ from citadel.pki.assembly import Names, cautions, crosses_in, find_path
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import certificates_pem, is_self_signed, name_of
 from citadel.pki.crl import Crls, crls_pem, revoked
-from citadel.pki.keys import in_hsm, key_pem
+from citadel.pki.keys import KeyRef, key_pem
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile, read_certificates, read_crls, read_key, salvage_certificates
 from citadel.text import decode_text
@@ -44,7 +44,7 @@ class Material:
     """A set of CA files: the signer with its path and roots, its key, and any CRLs."""
 
     authority: Authority
-    key: str = field(repr=False)
+    key: KeyRef
     """PEM, or the URI of a key in an HSM."""
     crls: Crls | None = None
     """None if there was no CRL file; empty if the file was."""
@@ -103,7 +103,7 @@ def read_material(
     return Material(authority, key, crls, roots.damage, warnings, sources, crosses_in(chain, authority))
 
 
-def istio_layout(authority: Authority, bundle: Certificates, key: str, crls: Crls) -> dict[str, bytes]:
+def istio_layout(authority: Authority, bundle: Certificates, key: KeyRef, crls: Crls) -> dict[str, bytes]:
     files = {
         _ISTIO.signer: certificates_pem([authority.signer]),
         _ISTIO.key: key.encode(),
@@ -136,12 +136,12 @@ def _whole(name: str, files: Mapping[str, bytes], passphrase: bytes | None) -> C
 
 def _key_and_signer(
     layout: _Layout, files: Mapping[str, bytes], candidates: Certificates, passphrase: bytes | None
-) -> tuple[str, x509.Certificate]:
-    text = decode_text(files[layout.key]).strip()
-    if in_hsm(text):
+) -> tuple[KeyRef, x509.Certificate]:
+    text = KeyRef(decode_text(files[layout.key]).strip())
+    if text.in_hsm:
         return text, candidates[0]  # Only the HSM can tell whether they match.
     key = read_key(layout.key, files[layout.key], passphrase)
     for certificate in candidates:
         if certificate.public_key() == key.public_key():
-            return key_pem(key).decode(), certificate
+            return KeyRef(key_pem(key).decode()), certificate
     raise BadFile(f"{layout.key} is not the key of {name_of(candidates[0])} in {layout.signer}: supply a matching pair")

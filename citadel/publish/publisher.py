@@ -76,7 +76,7 @@ class Publisher(Collector):
         snapshot = self._reconciler.snapshot
         if snapshot and snapshot.state.id in self._stamps_seen:
             return None
-        cause = self._lease.problem or self._secret.problem or (snapshot and snapshot.state.publication_problem)
+        cause = self._lease.problem or self._secret.problem or (snapshot and snapshot.state.journal.publication_problem)
         return f"istiod-tls has not been published yet{f': {cause}' if cause else ''}"
 
     def collect(self) -> Iterator[Metric]:

@@ -171,7 +171,7 @@ class Term:
 
 def _publish_alike(one: State, other: State) -> bool:
     def sources(state: State) -> tuple[object, ...]:
-        newest, crls = state.newest, (crls_to_publish(state), state.revocations and state.revocations.announced)
-        return state.id, state.policy.publishing, newest.number, newest.config, state.bridges, crls
+        newest, crls = state.newest, (crls_to_publish(state), state.revocation.own and state.revocation.own.announced)
+        return state.id, state.policy.publishing, newest.number, newest.config, state.rotation.bridges, crls
 
     return one is other or sources(one) == sources(other)

@@ -6,7 +6,7 @@ from citadel.ca.audit import about_certificate, audit_signature
 from citadel.durations import format_time
 from citadel.logs import audit_logger
 from citadel.pki.certificates import name_of
-from citadel.trust.codec.actions import encode_action
+from citadel.trust.actions import action_fields
 from citadel.trust.extra_roots import extra_root_problems
 from citadel.trust.revocation.entries import revoked_leaves
 from citadel.trust.state import State
@@ -17,23 +17,25 @@ log = structlog.get_logger()
 
 def audit_changes(before: State | None, state: State) -> None:
     """Records what is new in a state that a replica has read, which includes what commands signed elsewhere."""
-    known = before.history if before else state.history[:-1]
-    for event in state.history:
+    known = before.journal.timeline if before else state.journal.timeline[:-1]
+    for event in state.journal.timeline:
         if event not in known:
             _audit.info("trust", step=event.text, state=state.id, generation=state.generation)
     # A replica that starts copies them all, as none may have been running when they were stored.
-    for action in state.actions:
-        if not before or action not in before.actions:
-            _audit.info("action", **encode_action(action) | {"at": format_time(action.at)}, state=state.id)
+    for action in state.journal.history:
+        if not before or action not in before.journal.history:
+            _audit.info("action", **action_fields(action) | {"at": format_time(action.at)}, state=state.id)
     _audit_revocations(before, state)
-    wanted = state.wanted.authority
-    if before and before.wanted.authority != wanted:
+    wanted = state.target.authority
+    if before and before.target.authority != wanted:
         audit_signature("wanted", wanted.signer, wanted.key_id, **about_certificate(wanted.signer))
     known_problems = extra_root_problems(before) if before else []
     for problem in extra_root_problems(state):
         if problem not in known_problems:
             log.warning("extra roots", problem=problem)
-    if before and (dropped := [name_of(root) for root in before.extra_roots if root not in state.extra_roots]):
+    if before and (
+        dropped := [name_of(root) for root in before.inputs.extra_roots if root not in state.inputs.extra_roots]
+    ):
         log.warning("extra roots are no longer trusted", roots=dropped)
 
 

@@ -26,17 +26,17 @@ async def copy_history(reconciler: Reconciler, ledger: Location | None) -> None:
     while ledger:
         await asyncio.sleep(_RETRY_SECONDS if failing else _PAUSE_SECONDS)
         state = reconciler.snapshot.state if reconciler.snapshot else None
-        if not state or state.actions == copied:
+        if not state or state.journal.history == copied:
             continue
         try:
-            news = [action for action in state.actions if action not in copied]
+            news = [action for action in state.journal.history if action not in copied]
             await off_loop(ledger, partial(_copy, ledger, state.id, news))
         except CitadelError as error:
             if not failing:
                 log.warning("cannot copy the history to the ledger; the audit log has it", problem=str(error))
             failing = True
         else:
-            copied, failing = state.actions, False
+            copied, failing = state.journal.history, False
 
 
 def _copy(ledger: Location, state_id: str, actions: list[Action]) -> None:

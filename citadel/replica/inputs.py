@@ -24,7 +24,7 @@ from citadel.tasks import off_loop
 from citadel.text import decode_text
 from citadel.trust.extra_roots import with_extra_roots, without_barred
 from citadel.trust.revocation.supplied import with_crls
-from citadel.trust.state import Offer, State, Target
+from citadel.trust.state import CacertsStatus, State, Target
 from citadel.trust.targets import with_offer
 
 log = structlog.get_logger()
@@ -100,7 +100,7 @@ class InputFiles:
         roots = self._extra_roots
         if roots.value is None or roots.problem or roots.is_news:
             return False
-        return without_barred(state, roots.value) != state.extra_roots
+        return without_barred(state, roots.value) != state.inputs.extra_roots
 
     def apply(self, state: State, now: datetime, *, store_own_settings: bool) -> State:
         """Applies what this replica has seen change, and no more, so that two with different mounts take no turns."""
@@ -117,25 +117,29 @@ class InputFiles:
         if roots.value is not None and (roots.is_news or roots.problem or store_own_settings):
             try:
                 state = with_extra_roots(state, roots.value, now)
-                state = replace(state, extra_roots_empty=self._has_extra_roots and not roots.value)
+                state = state.having(replace(state.inputs, extra_roots_empty=self._has_extra_roots and not roots.value))
                 roots.is_news, roots.problem = True, ""
             except CitadelError as error:
                 if str(error) != roots.problem:
                     roots.reject(error)
         if cacerts is None:
-            return replace(state, offer=None) if self._first else state
+            return state.having(replace(state.inputs, cacerts=None)) if self._first else state
         material = cacerts.value
         # A refusal may lapse, as when a start date arrives. By then it must not overrule what was asked for since.
-        if material and (cacerts.is_news or (cacerts.problem and state.wanted == self._refused_under)):
+        if material and (cacerts.is_news or (cacerts.problem and state.target == self._refused_under)):
             try:
                 state = with_offer(state, material, now, witnessed=not self._first)
                 cacerts.is_news, cacerts.problem = True, ""
             except CitadelError as error:
-                self._refused_under = state.wanted
+                self._refused_under = state.target
                 if cacerts.is_news:
                     cacerts.reject(error)
         if cacerts.is_news:
-            state = replace(state, offer=Offer(material.authority.digest if material else "", cacerts.problem))
+            state = state.having(
+                replace(
+                    state.inputs, cacerts=CacertsStatus(material.authority.digest if material else "", cacerts.problem)
+                )
+            )
         return state
 
     def stored(self) -> None:

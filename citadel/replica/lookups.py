@@ -39,7 +39,7 @@ class Lookups:
 
     async def search(self, now: datetime) -> None:
         snapshot = self._reconciler.snapshot
-        lookups = snapshot.state.revocations.lookups if snapshot and snapshot.state.revocations else ()
+        lookups = snapshot.state.revocation.names if snapshot else ()
         try:
             for lookup in lookups:
                 state = self._reconciler.current(now).state
@@ -47,7 +47,7 @@ class Lookups:
                 self._answering_since = self._answering_since or now
                 done = now >= max(lookup.began + self._max_staleness, self._answering_since) + LEDGER_LAG
                 change = partial(
-                    _with_result, state, partial(with_found, lookup=lookup, leaves=found, now=now, done=done)
+                    _with_result, state, partial(with_found, name=lookup, leaves=found, now=now, done=done)
                 )
                 if change(state) != state:
                     await self._reconciler.update(change)
@@ -67,4 +67,4 @@ class Lookups:
 
 def _with_result(searched: State, change: Callable[[State], State], latest: State) -> State:
     """If a denial was lifted meanwhile, some of what was found may be rightful, and the next search decides."""
-    return change(latest) if latest.denials == searched.denials else latest
+    return change(latest) if latest.access.denials == searched.access.denials else latest

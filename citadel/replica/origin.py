@@ -18,7 +18,7 @@ from citadel.trust.adoption import Published, adopted_state, check_no_mesh, gene
 from citadel.trust.needs import Need, Signed
 from citadel.trust.renewal import answer_is_usable, failed
 from citadel.trust.requests import signed_material
-from citadel.trust.state import JOIN_KEY_BYTES, SharedSettings, State, Unstarted
+from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, SharedSettings, State, Unstarted
 from citadel.trust.targets import first_root
 
 log = structlog.get_logger()
@@ -50,7 +50,7 @@ class Origin:
         """
         published = {} if self.new_root else await self.published()
         extra_roots = await off_loop(self.extra_roots, partial(load_extra_roots, self.extra_roots))
-        files, join_key = self.cacerts, secrets.token_bytes(JOIN_KEY_BYTES)
+        files, join_key = self.cacerts, JoinKey(secrets.token_bytes(JOIN_KEY_BYTES))
         if not files and not self.new_root:
             files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
         if files:
@@ -59,7 +59,11 @@ class Origin:
             state = adopted_state(policy, material, extra_roots, join_key, published, now)
             log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])
             # The mesh's present CA comes first. A requested signer then follows it by an ordinary rotation.
-            return replace(state, request=unstarted.request, renewal=unstarted.renewal) if unstarted else state
+            return (
+                state.having(replace(state.renewal, request=unstarted.renewal.request, job=unstarted.renewal.job))
+                if unstarted
+                else state
+            )
         if unstarted is None:
             check_no_mesh(published)
             root = await asyncio.to_thread(meet, first_root(policy, now))
@@ -72,6 +76,6 @@ class Origin:
             await asyncio.to_thread(prove, signed_material(unstarted), now)
             return requested_state(policy, unstarted, extra_roots, join_key, published, now)
         except CitadelError as error:
-            if unstarted.renewal is None or isinstance(error, Unavailable):
+            if unstarted.renewal.job is None or isinstance(error, Unavailable):
                 raise
             return failed(unstarted, f"its answer is refused: {error}", policy, now, final=True)

@@ -15,45 +15,34 @@ import structlog
 from citadel.ca.signer import (
     Issuer,
     check_key_of,
-    keep_jwt_key,
-    make_jwt_key,
     meet,
-    meet_if_possible,
     prove_files,
-    sign_crl,
 )
 from citadel.ca.snapshot import Snapshot
 from citadel.durations import format_duration, utc_now
-from citadel.errors import CitadelError, Refusal, Unavailable, unexpected
+from citadel.errors import CannotSign, CitadelError, Refusal, Unavailable, unexpected
 from citadel.replica.changes import audit_changes
 from citadel.replica.inputs import InputFiles
 from citadel.replica.origin import Origin
 from citadel.replica.spending import Spender
+from citadel.replica.stepping import KEY_WAIT_SECONDS, take_step
 from citadel.store.base import Conflict, Reading, Store, Stored, update
 from citadel.trust.actions import with_change_recorded
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
-from citadel.trust.crossing import ONLY_AN_EMERGENCY
-from citadel.trust.denials import lost_denials
 from citadel.trust.holds import check_same_mesh, with_policy
 from citadel.trust.join_tokens import Spend, without_expired_tokens
-from citadel.trust.jwt_keys import jwt_key_need, with_jwt_key, without_ended_jwt_keys
-from citadel.trust.needs import until_met
-from citadel.trust.own_bundle import with_bundle_marked
-from citadel.trust.planner import plan
 from citadel.trust.recovery import recovered_state
-from citadel.trust.renewal import for_upstream, with_answer_taken
+from citadel.trust.renewal import for_upstream
 from citadel.trust.requests import waiting_for
-from citadel.trust.revocation.planner import ReplicaView, plan_crls
+from citadel.trust.revocation.planner import ReplicaView
 from citadel.trust.revocation.supplied import with_crls_rejudged
 from citadel.trust.rules import allowed_lifetime, leaf_end, raise_horizon
-from citadel.trust.state import Author, SharedSettings, SigningConfig, State, Unstarted
-from citadel.trust.targets import with_moved_key
+from citadel.trust.state import Author, SharedSettings, State, Unstarted
 
 log = structlog.get_logger()
 
 _PASS_SECONDS = 1.0
 _PASS_WAIT_SECONDS = 3.0
-_KEY_WAIT_SECONDS = 10.0
 _ROLLOUT = timedelta(minutes=5)
 _SHORTEST_ABSENCE = timedelta(seconds=5)
 _HSM_CHECK_INTERVAL = timedelta(seconds=10)
@@ -85,6 +74,8 @@ class Reconciler:
         self.snapshot: Snapshot | None = None
         self.problem = ""
         """Why the last pass failed."""
+        self.is_otherwise_ready: Callable[[], bool] = lambda: True
+        self._is_outdated = False
         self._planning_problem = ""
         self._clock_problem: str | None = None
         self._clock_check = ClockCheck()
@@ -155,7 +146,13 @@ class Reconciler:
             leaf_end(state, lifetime, now)
         except Refusal as refusal:
             return str(refusal)
-        return str(snapshot.issuer) if isinstance(snapshot.issuer, Refusal) else None
+        if isinstance(snapshot.issuer, Refusal):
+            return str(snapshot.issuer)
+        return (
+            "the trust state is in an earlier format, which this replica has yet to raise"
+            if self._is_outdated
+            else None
+        )
 
     async def update(self, change: Callable[[State], State]) -> State:
         state = await update(self._store, change)
@@ -199,6 +196,9 @@ class Reconciler:
         )
         self._checked_time(stored.state, reading)
         await self._use(stored.state, started)
+        self._is_outdated = reading.is_outdated and stored is reading.stored
+        if self._is_outdated and not self._may_raise_format():
+            return
 
         if self._unstored_after == stored.version:
             # A step that cannot be stored would be signed again on every pass, so a plain write must succeed first.
@@ -208,10 +208,8 @@ class Reconciler:
         store_own_settings = not self._introduced or self._overruled(stored.state, now)
         state = with_crls_rejudged(stored.state, now)
         state = with_policy(state, self._policy, now) if store_own_settings else state
-        state = with_bundle_marked(
-            await self._planned(self.inputs.apply(state, now, store_own_settings=store_own_settings), now)
-        )
-        if state.wanted.authority != stored.state.wanted.authority:
+        state = await self._planned(self.inputs.apply(state, now, store_own_settings=store_own_settings), now)
+        if state.target.authority != stored.state.target.authority:
             state = with_change_recorded(stored.state, state, "rotation", Author(socket.gethostname(), "replica"), now)
         # A horizon never comes down, so under a doubtful clock only a request may raise it.
         if room:
@@ -219,10 +217,10 @@ class Reconciler:
         if not self._clock_check.doubt:
             state = without_expired_tokens(state, now)
             state = stamped(stored.state, raise_horizon(state, state.policy.lifetime, now), now)
-        if state != stored.state or not self._introduced:
+        if state != stored.state or not self._introduced or self._is_outdated:
             if _signed_parts(state) != _signed_parts(stored.state):
                 self._unstored_after = stored.version
-            stored = await self._write(state, stored)
+            stored, self._is_outdated = await self._write(state, stored), False
             await self._use(stored.state, started)
         self._introduced = True
         if not self._clock_check.doubt:
@@ -230,6 +228,14 @@ class Reconciler:
         if store_own_settings:
             self._overruled_since = None
         self.inputs.stored()
+
+    def _may_raise_format(self) -> bool:
+        """Older replicas cannot read what this one writes, so it must be able to take their place.
+
+        A signer that has expired is no reason to wait, as only a write can replace it.
+        """
+        issuer = self.snapshot.issuer if self.snapshot else None
+        return isinstance(issuer, CannotSign) or (isinstance(issuer, Issuer) and self.is_otherwise_ready())
 
     async def _write(self, state: State, over: Stored[State]) -> Stored[State]:
         return await self._store.write(replace(state, generation=state.generation + 1), over.version)
@@ -273,7 +279,7 @@ class Reconciler:
         first = await self._origin.first_state(self._policy, unstarted, meet, self._prove, now)
         if isinstance(first, State):
             return await self._store.write(first, reading.version)
-        if first != reading.document:
+        if first != reading.document or reading.is_outdated:
             await self._store.write(first, reading.version)
         self._unstarted = first
         raise CitadelError(f"there is no signer yet: {waiting_for(first)}")
@@ -286,38 +292,28 @@ class Reconciler:
                 f"{self._store} now holds another trust state ({stored.state.id}, not {known.id}): if that is meant, "
                 "restart this replica; if not, delete it, and this replica writes the old one back"
             )
+        if stored and self._is_outdated:  # An earlier format has no tombstones, so what it lacks is not lost.
+            return stored
         if recovered := recovered_state(known, stored.state if stored else None, now):
-            if reading.unstarted and not reading.unstarted.state.renewal:  # `root csr` ran while the state was gone.
-                recovered = replace(recovered, request=reading.unstarted.state.request, renewal=None)
+            if reading.unstarted and not (by_hand := reading.unstarted.state.renewal).job:
+                recovered = recovered.having(by_hand)  # `root csr` ran while the state was gone.
             return await self._store.write(recovered, reading.version)
         assert stored, "a state that is missing is always recovered"
-        for denial in lost_denials(stored.state, known, now):
-            log.warning("a denial went while this replica was away; check that it was lifted", denial=denial.value)
         return stored
 
     async def _planned(self, state: State, now: datetime) -> State:
         """Takes the steps that are due. If one fails, the present signer goes on and the cause is stored."""
-        problem, in_doubt = "", bool(self._clock_check.doubt)
         absence = max(state.policy.margin / 2, _SHORTEST_ABSENCE)
         was_away = self._in_step_at is None or self._uptime() - self._in_step_at > absence
-        for step in (
-            _with_proven_keys,
-            with_answer_taken,
-            partial(_with_own_crls, view=ReplicaView(self._max_staleness, in_doubt, was_away)),
-            partial(_proven_plan, clock_in_doubt=in_doubt),
-            partial(_with_jwt_keys, max_staleness=self._max_staleness, clock_in_doubt=in_doubt),
-        ):
-            try:
-                async with asyncio.timeout(_KEY_WAIT_SECONDS):
-                    state = await asyncio.to_thread(step, state, now)
-            except (CitadelError, TimeoutError) as error:
-                problem = str(error) or "a signing key did not answer in time"
-            except Exception as error:
-                if (problem := unexpected(error)) != self._planning_problem:
-                    log.error("unexpected failure", exc_info=error)
+        stepped = await take_step(state, now, ReplicaView(self._max_staleness, bool(self._clock_check.doubt), was_away))
+        state, failure, problem = stepped.state, stepped.failure, ""
+        if isinstance(failure, CitadelError):
+            problem = str(failure)
+        elif failure and (problem := unexpected(failure)) != self._planning_problem:
+            log.error("unexpected failure", exc_info=failure)
         # Replicas that fail in different words must not take turns at writing them.
-        if not problem or not state.planning_problem or _wording(problem) != _wording(self._planning_problem):
-            state = replace(state, planning_problem=problem)
+        if not problem or not state.journal.planning_problem or _wording(problem) != _wording(self._planning_problem):
+            state = state.having(replace(state.journal, planning_problem=problem))
         self._planning_problem = _reported(self._planning_problem, problem, "planning the next step")
         return state
 
@@ -333,7 +329,7 @@ class Reconciler:
             return
         self._issuer_known.clear()
         try:
-            async with asyncio.timeout(_KEY_WAIT_SECONDS):
+            async with asyncio.timeout(KEY_WAIT_SECONDS):
                 if isinstance(issuer, Issuer):
                     await asyncio.to_thread(check_key_of, config.authority.signer, state.signing_key)
                 else:
@@ -346,50 +342,9 @@ class Reconciler:
         self._issuer_known.set()
 
 
-def _proven_plan(state: State, now: datetime, *, clock_in_doubt: bool) -> State:
-    """Plans, but opens an epoch or drops a key only once the signer that is left has signed here.
-
-    Its key may be in an HSM that only the operator can reach, or that has been lost since it took over.
-    """
-    planned = until_met(partial(plan, state, now, clock_in_doubt=clock_in_doubt), meet_if_possible)
-    config = planned.newest.config
-    drops_a_key = state.keys.keys() - planned.keys.keys() and now < config.authority.expiry
-    if planned.newest.number != state.newest.number or drops_a_key:
-        try:
-            Issuer(config, planned.signing_key, planned.policy.trust_domain, now)
-        except Unavailable as refusal:
-            if refusal.reason == "token_unavailable" and planned.signing_key == state.signing_key and planned.rotating:
-                raise CitadelError(f"it needs the signer's key: {refusal.detail}; {ONLY_AN_EMERGENCY}") from None
-            raise
-    return planned
-
-
-def _with_own_crls(state: State, now: datetime, *, view: ReplicaView) -> State:
-    return until_met(partial(plan_crls, state, now, view), sign_crl)
-
-
-def _with_jwt_keys(state: State, now: datetime, *, max_staleness: timedelta, clock_in_doubt: bool) -> State:
-    for key in state.jwt_keys:
-        keep_jwt_key(key)
-    if clock_in_doubt:  # A key would be dropped too soon, or given a turn that never comes.
-        return state
-    state = without_ended_jwt_keys(state, now, max_staleness)
-    if need := jwt_key_need(state, now):
-        return with_jwt_key(state, *make_jwt_key(need, state.policy.trust_domain, now), now, max_staleness)
-    return state
-
-
 def _signed_parts(state: State) -> object:
-    return state.newest.config, state.keys, state.jwt_keys, state.revocations.crls if state.revocations else ()
-
-
-def _with_proven_keys(state: State, now: datetime) -> State:
-    """Takes the new reference of each key that has moved, once it has signed here."""
-    for authority in (state.wanted.authority, *(epoch.config.authority for epoch in state.epochs)):
-        if reference := state.moved_keys.get(authority.key_id):
-            Issuer(SigningConfig(authority), reference, state.policy.trust_domain, now)
-            state = with_moved_key(state, authority, now)
-    return state
+    own = state.revocation.own
+    return state.newest.config, state.rotation.keys, state.federation.jwt_keys, own.crls if own else ()
 
 
 def _reported(before: str, problem: str, event: str) -> str:

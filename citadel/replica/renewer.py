@@ -13,6 +13,7 @@ import structlog
 from citadel.ca.signer import keep_key, make_request
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, unexpected
+from citadel.pki.keys import check_key
 from citadel.replica.inputs import load_certificates
 from citadel.replica.reconciler import Reconciler
 from citadel.store.base import Store, update_document
@@ -81,16 +82,18 @@ class Renewer:
         document = await self._update(self._may_claim, lambda latest: renewal.claimed(latest, until, self._clock()))
 
         def is_ours(latest: State | Unstarted) -> bool:
-            return latest.renewal is not None and latest.renewal.claimed_until == until
+            return latest.renewal.job is not None and latest.renewal.job.claimed_until == until
 
-        assert document.renewal
+        assert document.renewal.job
         kept, self._kept = self._kept, None
         if kept and kept.stands(document) and self._clock() < kept.until:
-            self._kept = replace(kept, failures=document.renewal.failures)
+            self._kept = replace(kept, failures=document.renewal.job.failures)
         # The key is made after the claim, so that replicas which race leave no spare ones in an HSM.
         try:
             async with asyncio.timeout(self._settings.timeout.total_seconds()):
-                outcome = await self._ask(document if document.request else await self._with_key(document, is_ours))
+                outcome = await self._ask(
+                    document if document.renewal.request else await self._with_key(document, is_ours)
+                )
         except Undecided as waiting:
             outcome = partial(renewal.undecided, text=str(waiting), policy=self._policy)
         except Unreadable as error:
@@ -101,8 +104,8 @@ class Renewer:
             final = isinstance(error, Rejected)
             outcome = partial(renewal.failed, problem=self._describe(error), policy=self._policy, final=final)
         stored = await self._update(is_ours, lambda latest: outcome(latest, now=self._clock()))
-        if stored.renewal and stored.renewal.failures > document.renewal.failures:
-            log.error("asking the upstream failed", upstream=self._settings.name, problem=stored.renewal.problem)
+        if stored.renewal.job and stored.renewal.job.failures > document.renewal.job.failures:
+            log.error("asking the upstream failed", upstream=self._settings.name, problem=stored.renewal.job.problem)
 
     async def _with_key(self, document: State | Unstarted, is_ours: Callable[[Any], bool]) -> State | Unstarted:
         need = requests.request_need(document, self._policy, self._clock())
@@ -111,7 +114,7 @@ class Renewer:
 
     async def _ask(self, document: State | Unstarted) -> Callable[..., State | Unstarted]:
         request, path = requests.pending(document), self._settings.roots
-        await asyncio.to_thread(keep_key, request)
+        await asyncio.to_thread(keep_key, request.key, check_key(request.csr.public_key()))
         # The pins are read first, so that a mistake in them costs no signature.
         pinned = await off_loop(path, partial(load_certificates, path)) if path else ()
         renewal.check_worth_asking(document, pinned, self._policy, self._clock())

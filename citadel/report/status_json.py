@@ -9,11 +9,12 @@ from cryptography import x509
 
 from citadel.pki.bundles import Bundle
 from citadel.pki.certificates import fingerprint
-from citadel.pki.keys import describe_key, in_hsm, key_id
+from citadel.pki.keys import describe_key, key_id
 from citadel.report import status
+from citadel.report.revocation import revocations_json
 from citadel.trust.partners import profile_of
+from citadel.trust.renewal import renews_at
 from citadel.trust.requests import upstream_of, waiting_for
-from citadel.trust.revocation.problems import revocations_json
 from citadel.trust.state import JwtKey, Partner, State, Unstarted
 from citadel.trust.stolen import serial_of, unrevoked
 
@@ -26,10 +27,10 @@ def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> di
         "trust_domain": state.policy.trust_domain,
         "phase": status.phase(state, now),
         "signer": certificate_json(state.newest.config.authority.signer),
-        "wanted": certificate_json(state.wanted.authority.signer),
-        "renews_at": status.renews_at(state),
-        "can_abort": state.previous is not None,
-        "done": [asdict(event) for event in state.history],
+        "wanted": certificate_json(state.target.authority.signer),
+        "renews_at": renews_at(state),
+        "can_abort": state.rotation.previous is not None,
+        "done": [asdict(event) for event in state.journal.timeline],
         "to_come": [asdict(step) for step in steps],
         "waiting_for": [asdict(blocker) for blocker in status.blockers(state, now)],
         "certificates": [{"role": role, **certificate_json(each)} for role, each in status.certificates(state)],
@@ -46,8 +47,8 @@ def status_json(state: State, steps: Iterable[status.Step], now: datetime) -> di
         ],
         "stolen": [{**certificate_json(each), "serial": serial_of(each)} for each in unrevoked(state, now)],
         "revocations": revocations_json(state, now),
-        "partners": [partner_json(partner) for partner in state.partners],
-        "jwt_keys": [_jwt_key_json(key) for key in state.jwt_keys],
+        "partners": [partner_json(partner) for partner in state.federation.partners],
+        "jwt_keys": [_jwt_key_json(key) for key in state.federation.jwt_keys],
         **_request_json(state),
     }
 
@@ -58,7 +59,7 @@ def unstarted_json(unstarted: Unstarted) -> dict[str, Any]:
 
 
 def _request_json(document: State | Unstarted) -> dict[str, Any]:
-    request, renewal = document.request, document.renewal
+    request, renewal = document.renewal.request, document.renewal.job
     return {
         "upstream": upstream_of(document) or None,
         "request": request
@@ -66,7 +67,7 @@ def _request_json(document: State | Unstarted) -> dict[str, Any]:
             "subject": request.csr.subject.rfc4514_string(),
             "key": describe_key(request.csr.public_key()),
             "key_id": request.key_id,
-            "in_hsm": in_hsm(request.key),
+            "in_hsm": request.key.in_hsm,
             "made": request.made,
             "signed": request.signed is not None,
         },
@@ -100,7 +101,7 @@ def partner_json(partner: Partner) -> dict[str, Any]:
 
 def _jwt_key_json(key: JwtKey) -> dict[str, Any]:
     dates = {"signs_from": key.signs_from, "signs_until": key.signs_until, "expires": key.expires}
-    return {"key_id": key.id, "key": describe_key(key.public_key), "in_hsm": in_hsm(key.key), **dates}
+    return {"key_id": key.id, "key": describe_key(key.public_key), "in_hsm": key.key.in_hsm, **dates}
 
 
 def certificate_json(certificate: x509.Certificate) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def _content(state: State, max_staleness: timedelta, now: datetime) -> TrustUpda
         crls_until=ceil(handout.until.timestamp()) if handout.until else 0,
         margin_seconds=ceil(state.policy.margin.total_seconds()),
         max_staleness_seconds=ceil(max_staleness.total_seconds()),
-        jwt_keys=bundle_bytes(Bundle(jwt_keys=jwt_keys_of(state))) if state.jwt_keys else b"",
+        jwt_keys=bundle_bytes(Bundle(jwt_keys=jwt_keys_of(state))) if state.federation.jwt_keys else b"",
         # The sequence number and the hint are left out, so that only a change of keys is news.
         partners={domain: bundle_bytes(Bundle(b.roots, b.jwt_keys)) for domain, b in trusted_bundles(state).items()},
     )

@@ -15,10 +15,11 @@ from citadel.logs import log_lines_lost
 from citadel.pki.certificates import fingerprint
 from citadel.replica.reconciler import Reconciler
 from citadel.report import status
+from citadel.report.revocation import count_revoked
 from citadel.server.tls import OwnCertificate
 from citadel.trust.renewal import next_renewal
 from citadel.trust.requests import upstream_of
-from citadel.trust.revocation.problems import count_revoked, revocation_problems
+from citadel.trust.revocation.problems import revocation_problems
 from citadel.trust.revocation.supplied import crl_problems
 from citadel.trust.state import State, Unstarted
 from citadel.trust.stolen import unrevoked
@@ -163,7 +164,7 @@ def _expiries(state: State, now: datetime) -> Iterator[Metric]:
         labels=["role", "subject", "fingerprint"],
     )
     # An upstream's signers are always near their end, and would set off the alerts on intermediates.
-    renewed = (state.wanted.authority.signer, authority.signer) if next_renewal(state) else ()
+    renewed = (state.target.authority.signer, authority.signer) if next_renewal(state) else ()
     for role, certificate in status.certificates(state):
         shown = "renewed" if role == "intermediate" and certificate in renewed else role
         labels = [shown, certificate.subject.rfc4514_string(), fingerprint(certificate)[:16]]
@@ -193,7 +194,7 @@ def _rotation(state: State, now: datetime) -> Iterator[Metric]:
 
 
 def _upstream(document: State | Unstarted, now: datetime) -> Iterator[Metric]:
-    renewal = document.renewal
+    renewal = document.renewal.job
     failed_at = renewal.failed_at.timestamp() if renewal and renewal.failed_at else 0
     yield _gauge(
         "upstream_failures", "Attempts at the upstream that failed in a row.", renewal.failures if renewal else 0
@@ -207,7 +208,7 @@ def _upstream(document: State | Unstarted, now: datetime) -> Iterator[Metric]:
 
 
 def _partners(state: State) -> Iterator[Metric]:
-    followed = [partner for partner in state.partners if partner.url]
+    followed = [partner for partner in state.federation.partners if partner.url]
     failing = {partner.domain: bool(partner.problem) for partner in followed}
     refreshed = {partner.domain: partner.refreshed.timestamp() if partner.refreshed else 0 for partner in followed}
     yield _by("partner_failing", "1 if the last poll of a partner's endpoint failed.", "trust_domain", failing)

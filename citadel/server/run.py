@@ -24,7 +24,6 @@ from citadel.federation.settings import EndpointSettings
 from citadel.ledger.location import locate
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
-from citadel.pki.keys import in_hsm
 from citadel.publish.settings import PublishSettings
 from citadel.replica.history import copy_history
 from citadel.replica.lookups import Lookups
@@ -135,8 +134,8 @@ class _Readiness:
     checks: list[Callable[[], str | None]] = field(default_factory=list)
     not_listening: str | None = "the CA is starting"
 
-    def __call__(self) -> str | None:
-        return next(filter(None, (check() for check in self.checks)), self.not_listening)
+    def __call__(self, but: object = None) -> str | None:
+        return next(filter(None, (check() for check in self.checks if check != but)), self.not_listening)
 
 
 @asynccontextmanager
@@ -148,6 +147,7 @@ async def running_ca(
     registry, unready = CollectorRegistry(), _Readiness()
     reconciler, own = _reconciler(settings, api), OwnCertificate(settings.hostnames)
     unready.checks += [reconciler.unready, lambda: own.unready(utc_now()), log_problem]
+    reconciler.is_otherwise_ready = lambda: not unready(but=reconciler.unready)
     ProcessCollector(registry=registry)
     registry.register(TrustMetrics(reconciler, own, unready))
     registry.register(lobby)
@@ -224,7 +224,7 @@ async def _renewing(
 
 
 def _signs_in_hsm(reconciler: Reconciler) -> bool:
-    return reconciler.snapshot is not None and in_hsm(reconciler.snapshot.state.signing_key)
+    return reconciler.snapshot is not None and reconciler.snapshot.state.signing_key.in_hsm
 
 
 def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:

@@ -191,7 +191,7 @@ class TrustStreams(Collector):
             now = utc_now()
             state = self._reconciler.current(now).state
             grant = await self._authenticator.admit(credentials, state, now)
-            check_not_denied(state.denials, grant, now)
+            check_not_denied(state.access.denials, grant, now)
             if self._reconciler.current(utc_now()).state.generation == state.generation:
                 return grant, state.generation
 
@@ -213,7 +213,7 @@ class TrustStreams(Collector):
         """Applies the deny list without waiting for `review`, which can be held up by the API server."""
         for stream in self._open:
             try:
-                check_not_denied(state.denials, stream.grant, now)
+                check_not_denied(state.access.denials, stream.grant, now)
             except Refusal as refusal:
                 stream.end(refusal)
 

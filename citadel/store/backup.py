@@ -42,5 +42,5 @@ async def export_signer(store: Store, files: Files) -> None:
     """Writes the signer and its key in Istio's layout. The epoch is held first, as another CA can then sign in it."""
     state = await update(store, lambda latest: hold_for_export(latest, utc_now()))
     config = state.newest.config
-    key = state.keys[config.authority.key_id]
+    key = state.rotation.keys[config.authority.key_id]
     await files.create(istio_layout(config.authority, config.bundle, key, crls_in_force(state)))

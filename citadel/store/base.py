@@ -3,13 +3,14 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Generic, Protocol
 
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.trust.clock import MAX_CLOCK_SKEW
+from citadel.trust.codec import decode_stored
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import Document, State, Unstarted
 
@@ -37,12 +38,16 @@ class Reading:
     """The time according to the store, if it has a clock of its own."""
     unstarted: Stored[Unstarted] | None = None
     """What is there in place of a state."""
+    data: bytes = field(default=b"", repr=False)
+    is_outdated: bool = False
+    """It is in an earlier format, which replicas of an earlier release may still need."""
 
     @classmethod
-    def of(cls, document: State | Unstarted, version: str, clock: datetime | None = None) -> "Reading":
+    def of(cls, data: bytes, location: str, version: str, clock: datetime | None = None) -> "Reading":
+        document, is_outdated = decode_stored(data, location)
         if isinstance(document, State):
-            return cls(Stored(document, version), clock)
-        return cls(None, clock, Stored(document, version))
+            return cls(Stored(document, version), clock, None, data, is_outdated)
+        return cls(None, clock, Stored(document, version), data, is_outdated)
 
     @property
     def document(self) -> State | Unstarted | None:
@@ -105,6 +110,7 @@ async def update_document(
         reading = await store.read()
         if problem := reading.clock_problem(clock()):
             raise CitadelError(problem)
+        check_changeable(store, reading)
         changed = change(reading.document)
         try:
             if changed == reading.document:
@@ -115,6 +121,15 @@ async def update_document(
         except Conflict:
             await asyncio.sleep(random.uniform(0, 0.02 * (attempt + 1)))
     raise Conflict(f"{store} keeps changing under other writers: try again")
+
+
+def check_changeable(store: Store, reading: Reading) -> None:
+    """Only a replica raises the format, so that a newer command on a laptop cannot stop a running mesh."""
+    if reading.is_outdated:
+        raise CitadelError(
+            f"{store} is in the format of an earlier release, whose replicas would stop if this one changed it: "
+            "upgrade the replicas first, or use the command of their release"
+        )
 
 
 def started(store: Store, document: State | Unstarted | None) -> State:

@@ -15,7 +15,7 @@ from citadel.pki.certificates import certificates_pem
 from citadel.pki.material import FILE_NAMES
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.tasks import off_loop
-from citadel.trust.codec import MAX_BYTES, decode, encode_for_storage
+from citadel.trust.codec import MAX_BYTES, encode_for_storage
 from citadel.trust.state import Document, State
 
 STATE_FILE = "state.json"
@@ -35,7 +35,7 @@ class FolderStore:
 
     async def read(self) -> Reading:
         data = await asyncio.to_thread(self._read)
-        return Reading(None) if data is None else Reading.of(decode(data, str(self._file)), _version(data))
+        return Reading(None) if data is None else Reading.of(data, str(self._file), _version(data))
 
     async def write(self, state: Document, version: str | None) -> Stored[Document]:
         roots = certificates_pem(state.newest.config.bundle) if isinstance(state, State) else None

@@ -8,7 +8,7 @@ from citadel.kube.client import TIMEOUT, Api, ApiError, Json, Reply
 from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.store.folder import ROOTS_FILE, STATE_FILE
-from citadel.trust.codec import DamagedState, decode, encode_for_storage
+from citadel.trust.codec import DamagedState, encode_for_storage
 from citadel.trust.state import Document
 
 _ISTIO_ROOT_TYPE = "istio.io/ca-root"
@@ -41,7 +41,7 @@ class SecretStore(_Secret):
         document = _decoded(reply.body).get(STATE_FILE)
         if document is None:
             raise DamagedState(f"{self} has no key {STATE_FILE}, and is left as it is: give --state another name")
-        return Reading.of(decode(document, str(self)), reply.body["metadata"]["resourceVersion"], reply.date)
+        return Reading.of(document, str(self), reply.body["metadata"]["resourceVersion"], reply.date)
 
     async def write(self, state: Document, version: str | None) -> Stored[Document]:
         files = {STATE_FILE: encode_for_storage(state)}

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from datetime import datetime
+from typing import Any
 
 from citadel.trust.state import Action, ActionKind, Author, State
 
@@ -14,19 +15,19 @@ _MAX_BYTES = 24 << 10  # The record shares a Secret with the horizon, which must
 
 def with_action(state: State, kind: ActionKind, what: str, author: Author, now: datetime) -> State:
     author = replace(author, actor=_one_line(author.actor))
-    number = max((action.number for action in state.actions), default=0) + 1
-    return replace(state, actions=_latest([*state.actions, Action(number, now, kind, _one_line(what), author)]))
+    number = max((action.number for action in state.journal.history), default=0) + 1
+    return state.having(
+        replace(
+            state.journal, history=latest([*state.journal.history, Action(number, now, kind, _one_line(what), author)])
+        )
+    )
 
 
 def with_change_recorded(before: State | None, after: State, kind: ActionKind, author: Author, now: datetime) -> State:
     """Records a change in the words of the notes that it left in the timeline."""
-    known = before.history if before else after.history[:-1]
-    notes = [event.text for event in after.history if event not in known]
+    known = before.journal.timeline if before else after.journal.timeline[:-1]
+    notes = [event.text for event in after.journal.timeline if event not in known]
     return with_action(after, kind, ". ".join(notes) or "The trust state was changed", author, now)
-
-
-def with_lost_actions(state: State, other: State) -> State:
-    return replace(state, actions=_latest(merged(state.actions, other.actions)))
 
 
 def merged(*records: Iterable[Action]) -> list[Action]:
@@ -40,11 +41,18 @@ def count_missing(actions: Iterable[Action]) -> int:
     return max(numbers, default=0) - len(numbers)
 
 
-def _latest(actions: list[Action]) -> tuple[Action, ...]:
-    actions = actions[-MAX_ACTIONS:]
-    while sum(len(json.dumps([each.what, each.author.actor, each.author.reason])) for each in actions) > _MAX_BYTES:
-        del actions[0]
-    return tuple(actions)
+def latest(actions: Iterable[Action]) -> tuple[Action, ...]:
+    """Returns those that the state keeps. Numbers rise whatever the clock does, so they say which are the latest."""
+    kept = sorted(set(actions), key=astuple)[-MAX_ACTIONS:]
+    while sum(len(json.dumps([each.what, each.author.actor, each.author.reason])) for each in kept) > _MAX_BYTES:
+        del kept[0]
+    return tuple(kept)
+
+
+def action_fields(action: Action) -> dict[str, Any]:
+    """Returns an action as the ledger, the audit log and `citadel history` have it."""
+    author = {"actor": action.author.actor, "actor_source": action.author.source, "reason": action.author.reason}
+    return {"number": action.number, "at": action.at, "kind": action.kind, "what": action.what, **author}
 
 
 def _one_line(text: str) -> str:

@@ -31,7 +31,7 @@ _SOON = timedelta(days=30)
 
 def trusted_roots(state: State) -> Certificates:
     """Returns the roots that workloads are given, or will be."""
-    return tuple(dict.fromkeys((*state.wanted.authority.roots, *state.newest.config.bundle)))
+    return tuple(dict.fromkeys((*state.target.authority.roots, *state.newest.config.bundle)))
 
 
 def check_material(material: Material, policy: SharedSettings, trusted: Certificates) -> None:
@@ -64,7 +64,7 @@ def new_faults(before: State, after: State, now: datetime) -> list[Fault]:
 
 def check_first_state(state: State, trusted: Certificates, now: datetime) -> None:
     for fault in _fatal(_faults_in(state, now, trusted), state.policy):
-        source = "--extra-roots" if fault.certificate in state.extra_roots else "the CA's root file"
+        source = "--extra-roots" if fault.certificate in state.inputs.extra_roots else "the CA's root file"
         raise CitadelError(f"{source}: {fault.text}")
 
 
@@ -82,7 +82,7 @@ def check_crossed(path: Certificates, roots: Certificates, policy: SharedSetting
 
 
 def certificate_problems(state: State, now: datetime) -> list[str]:
-    wanted = state.wanted
+    wanted = state.target
     cross = wanted.cross if state.rotating else None
     faults = (
         *_faults_in(state, now),
@@ -105,11 +105,13 @@ def _unexcused(of_paths: Iterable[Fault], of_roots: Iterable[Fault], trusted: Ce
 
 def _faults_in(state: State, now: datetime, trusted: Certificates = ()) -> list[Fault]:
     configs = [
-        SigningConfig(state.wanted.authority),
+        SigningConfig(state.target.authority),
         *(e.config for e in state.live(now) if now < e.config.authority.expiry),
     ]
     authorities = list(dict.fromkeys(config.authority for config in configs))
-    bundle = tuple(dict.fromkeys((*(root for config in configs for root in config.own_roots), *state.extra_roots)))
+    bundle = tuple(
+        dict.fromkeys((*(root for config in configs for root in config.own_roots), *state.inputs.extra_roots))
+    )
     crossed = [
         Authority((*config.chain, root), (root,))
         for config in configs
@@ -127,8 +129,8 @@ def _faults_in(state: State, now: datetime, trusted: Certificates = ()) -> list[
 
 def _ending_copies(state: State, now: datetime, until: datetime) -> Iterator[Fault]:
     """Looks only at the roots that are to stay. The old copy of a renewed root goes by itself."""
-    wanted = state.wanted.authority
-    return ending_copies(wanted.path, (*wanted.roots, *state.extra_roots), now, until)
+    wanted = state.target.authority
+    return ending_copies(wanted.path, (*wanted.roots, *state.inputs.extra_roots), now, until)
 
 
 def _path_faults(authority: Authority, policy: SharedSettings) -> Iterator[Fault]:

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from citadel.errors import CitadelError
 from citadel.pki.certificates import name_of, same_authority
+from citadel.pki.keys import KeyRef
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates, InvalidPath, check_dates, signer_path
 from citadel.pki.pem import read_certificates
@@ -15,7 +16,18 @@ from citadel.trust.needs import Signed
 from citadel.trust.planner import describe
 from citadel.trust.requests import signed_material, with_origin
 from citadel.trust.revocation.supplied import with_crls
-from citadel.trust.state import Epoch, SharedSettings, SigningConfig, State, Target, Unstarted
+from citadel.trust.state import (
+    Access,
+    Epoch,
+    Inputs,
+    JoinKey,
+    Rotation,
+    SharedSettings,
+    SigningConfig,
+    State,
+    Target,
+    Unstarted,
+)
 from citadel.trust.targets import generated_target
 
 Published = Mapping[str, bytes]
@@ -39,7 +51,7 @@ def check_no_mesh(published: Published) -> None:
 
 
 def generated_state(
-    policy: SharedSettings, root: Signed, extra_roots: Certificates, join_key: bytes, now: datetime
+    policy: SharedSettings, root: Signed, extra_roots: Certificates, join_key: JoinKey, now: datetime
 ) -> State:
     return _first_state(policy, *generated_target(root), extra_roots, (), join_key, now)
 
@@ -48,7 +60,7 @@ def adopted_state(
     policy: SharedSettings,
     material: Material,
     extra_roots: Certificates,
-    join_key: bytes,
+    join_key: JoinKey,
     published: Published,
     now: datetime,
     trusted: Certificates = (),
@@ -64,14 +76,15 @@ def adopted_state(
         state, published, "supply the CA that the mesh uses, with any other roots as --extra-roots; or pass --new-root"
     )
     state = state.with_epoch(replace(state.newest, held=True))
-    return replace(with_crls(state, material.crls, now), seen=(material.digest, authority.digest))
+    state = state.having(replace(state.inputs, applied_digests=(material.digest, authority.digest)))
+    return with_crls(state, material.crls, now)
 
 
 def requested_state(
     policy: SharedSettings,
     unstarted: Unstarted,
     extra_roots: Certificates,
-    join_key: bytes,
+    join_key: JoinKey,
     published: Published,
     now: datetime,
 ) -> State:
@@ -80,7 +93,10 @@ def requested_state(
     state = adopted_state(policy, material, extra_roots, join_key, published, now)
     # No other CA has this key, so there is something to hold only if a mesh was there before.
     state = state.with_epoch(replace(state.newest, held=bool(published)))
-    return replace(state, wanted=with_origin(state.wanted, unstarted.renewal, now), seen=())
+    return state.having(
+        replace(state.rotation, target=with_origin(state.target, unstarted.renewal.job, now)),
+        replace(state.inputs, applied_digests=()),
+    )
 
 
 def check_matches(state: State, published: Published, fix: str) -> None:
@@ -103,10 +119,10 @@ def check_matches(state: State, published: Published, fix: str) -> None:
 def _first_state(
     policy: SharedSettings,
     target: Target,
-    key: str,
+    key: KeyRef,
     extra_roots: Certificates,
     trusted: Certificates,
-    join_key: bytes,
+    join_key: JoinKey,
     now: datetime,
 ) -> State:
     config = SigningConfig(target.authority, extra_roots=extra_roots)
@@ -114,12 +130,10 @@ def _first_state(
         id=hashlib.sha256(join_key).hexdigest()[:16],
         generation=1,
         policy=policy,
-        wanted=target,
-        epochs=(Epoch(1, config, opened=now, horizon=now),),
-        keys={target.authority.key_id: key},
-        join_key=join_key,
-        extra_roots=extra_roots,
         written=now,
+        rotation=Rotation(target, (Epoch(1, config, opened=now, horizon=now),), {target.authority.key_id: key}),
+        access=Access(join_key),
+        inputs=Inputs(extra_roots),
     )
     check_first_state(state, trusted, now)
     return state.noting(now, f"{'Generated' if target.generated else 'Adopted'}: {describe(state.newest)}")

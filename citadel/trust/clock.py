@@ -31,7 +31,7 @@ class Doubt:
     """The uptime at which the clock began to show this time."""
     boot: datetime
     """The wall clock less the uptime. It moves only when the clock is set."""
-    written: datetime | None
+    written: datetime
     """The state's time of writing as the doubt began."""
     is_jump: bool
     """Whether the replica saw the clock being set, or found it so far ahead that no leaf can be left."""
@@ -51,15 +51,15 @@ class ClockCheck:
         boot, doubt = now - uptime, self.doubt
         if self.boot and _agree(boot, self.boot):
             return ClockCheck(self.boot)
-        behind = state.written is not None and now < state.written - MAX_CLOCK_SKEW
+        behind = now < state.written - MAX_CLOCK_SKEW
         if self.boot is None and (vouched_for or not (behind or is_silent(state, now))):
             return ClockCheck(boot)
         if doubt is None or not _agree(boot, doubt.boot):
-            is_jump = bool(self.boot or doubt) or now - state.last_written > _LONGEST_PLAUSIBLE_GAP
+            is_jump = bool(self.boot or doubt) or now - state.written > _LONGEST_PLAUSIBLE_GAP
             doubt = Doubt(self._cause(state, now, boot), uptime, boot, state.written, is_jump)
 
         # Only an operator, or a replica that believes its clock, writes a new time into the state.
-        confirmed = state.written is not None and state.written != doubt.written and _agree(state.written, now)
+        confirmed = state.written != doubt.written and _agree(state.written, now)
         # After one reach, every ordinary leaf from before the step has ended, whichever time is right.
         patience = state.policy.reach if self.boot else min(state.policy.reach, _BELIEVE_A_GAP_AFTER)
         if confirmed or uptime - doubt.since >= patience:
@@ -71,12 +71,12 @@ class ClockCheck:
         if self.boot:
             way = "forward" if boot > self.boot else "back"
             return f"the clock was set {way} by {format_duration(boot - self.boot)}, to {format_time(now)}"
-        return f"the clock says {format_time(now)}, and the state was last written at {format_time(state.last_written)}"
+        return f"the clock says {format_time(now)}, and the state was last written at {format_time(state.written)}"
 
 
 def is_silent(state: State, now: datetime) -> bool:
     """Whether no replica has vouched for the time lately: none ran, or the clock has jumped."""
-    return now - state.last_written > LONGEST_SILENCE
+    return now - state.written > LONGEST_SILENCE
 
 
 def confirm_clock(state: State, now: datetime) -> State:
@@ -88,8 +88,8 @@ def stamped(before: State, after: State, now: datetime) -> State:
 
     The time is not lowered for a small difference, or replicas whose clocks differ would take turns at writing it.
     """
-    behind_by = now - after.last_written
-    if after.written is None or behind_by > MAX_CLOCK_SKEW or behind_by < -LONGEST_SILENCE:
+    behind_by = now - after.written
+    if behind_by > MAX_CLOCK_SKEW or behind_by < -LONGEST_SILENCE:
         return replace(after, written=now)
     return after if after == before else replace(after, written=max(now, after.written))
 

@@ -39,9 +39,9 @@ def find_cross(
     policy = state.policy
     strangers = [epoch for epoch in others if acceptance_lapses(SigningConfig(authority), [epoch], policy, now)]
     obstacle = "Citadel does not have the key of a root that every workload trusts, and no --cross-cert was given"
-    if state.wanted.cross and authority == state.wanted.authority:
+    if state.target.cross and authority == state.target.authority:
         try:
-            return _operators_cross(state, state.wanted.cross, strangers, now)
+            return _operators_cross(state, state.target.cross, strangers, now)
         except NoCrossing as why:
             obstacle = str(why)
 
@@ -90,7 +90,7 @@ def check_supplied_cross(state: State, cross: x509.Certificate, authority: Autho
 
 def enclosed_cross(state: State, material: Material) -> x509.Certificate | None:
     """Returns a cross-certificate that came with the chain and would do as --cross-cert. The longest-lived wins."""
-    crls, roots = (*state.crls, *(material.crls or ())), state.newest.config.own_roots
+    crls, roots = (*state.revocation.supplied, *(material.crls or ())), state.newest.config.own_roots
     for cross in sorted(material.crosses, key=lambda each: each.not_valid_after_utc, reverse=True):
         if not any(issued_by(cross, root) and cross in revoked(crls, (cross, root)) for root in roots):
             with suppress(CitadelError):
@@ -113,14 +113,14 @@ def with_bridge(state: State, leaving: Authority, now: datetime, supplies: Suppl
         except InvalidPath:
             return state
         bridge = supplied(need, supplies).certificate
-        older = [other for other in state.bridges if not same_authority(other, bridge)]
-        return replace(state, bridges=(bridge, *older)[:MAX_BRIDGES])
+        older = [other for other in state.rotation.bridges if not same_authority(other, bridge)]
+        return state.having(replace(state.rotation, bridges=(bridge, *older)[:MAX_BRIDGES]))
     return state
 
 
 def can_bridge(state: State, leaving: Authority, now: datetime) -> bool:
     """Says whether the CA's own TLS chain will still lead to the root of `leaving` once the wanted signer is alone."""
-    wanted = state.wanted.authority
+    wanted = state.target.authority
     with suppress(InvalidPath):
         signer_path(wanted.signer, wanted.intermediates, [leaving.root], state.policy.trust_domain, None)
         return True
@@ -135,7 +135,7 @@ def serving_chain(state: State, now: datetime) -> Certificates:
     """Returns the chain for the CA's own TLS certificate: that of a leaf, then bridges to earlier roots."""
     config = state.newest.config
     chain, top = list(config.chain), config.signed_cross or config.authority.root
-    for bridge in state.bridges:
+    for bridge in state.rotation.bridges:
         repeats = any(bridge.issuer == link.subject for link in (*chain, config.authority.root))
         if bridge.subject == top.issuer and now < bridge.not_valid_after_utc and not repeats:
             chain.append(top := bridge)
@@ -154,7 +154,7 @@ def _operators_cross(
     state: State, cross: x509.Certificate, strangers: Sequence[Epoch], now: datetime
 ) -> x509.Certificate:
     """Returns the supplied cross-certificate if it lasts as long as the old leaves, since Citadel cannot renew it."""
-    config, policy = SigningConfig(state.wanted.authority, cross), state.policy
+    config, policy = SigningConfig(state.target.authority, cross), state.policy
     for epoch in strangers:
         lapse = acceptance_lapses(config, [epoch], policy, now)
         if lapse == now:
@@ -176,4 +176,4 @@ def _cross_need(state: State, authority: Authority, issuer: Authority, now: date
         named = extension(below, x509.AuthorityKeyIdentifier)
         if named and named.authority_cert_serial_number is not None:
             raise InvalidPath(f"{name_of(below)} names its root by serial number")
-    return Reissue(authority.root, issuer.root, state.keys[issuer.key_id], state.surely_past(now), end)
+    return Reissue(authority.root, issuer.root, state.rotation.keys[issuer.key_id], state.surely_past(now), end)

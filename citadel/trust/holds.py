@@ -4,7 +4,6 @@ from dataclasses import fields, replace
 from datetime import datetime
 
 from citadel.errors import CitadelError
-from citadel.pki.keys import in_hsm
 from citadel.trust.state import Epoch, JwtPolicy, SharedSettings, State
 
 _HARMLESS = "no rotation waits for this: "
@@ -19,7 +18,7 @@ def release(state: State, now: datetime) -> State:
     epoch = oldest_held(state, now)
     if epoch is None:
         raise CitadelError("nothing is on hold, so there is nothing to release")
-    latest = max(now, state.written or now)  # a clock that is behind must not shorten the wait
+    latest = max(now, state.written)  # a clock that is behind must not shorten the wait
     released = replace(epoch, held=False, horizon=max(epoch.horizon, latest + state.policy.lifetime))
     return state.with_epoch(released).noting(now, f"Epoch {epoch.number} is released")
 
@@ -31,16 +30,11 @@ def release_all(state: State, now: datetime) -> State:
     return state
 
 
-def hold_all(state: State, now: datetime, cause: str) -> State:
-    """Holds every epoch of a recovered state, since nobody knows what was issued after this copy was made."""
-    return replace(state, epochs=tuple(replace(epoch, held=True) for epoch in state.epochs)).noting(now, cause)
-
-
 def hold_for_export(state: State, now: datetime) -> State:
     """Holds the newest epoch, since whoever is given its key can sign leaves that the horizon does not bound."""
     if state.rotating:
         raise CitadelError("a rotation is under way, which istiod could not carry on: let it finish, or abort it")
-    if in_hsm(state.keys[state.wanted.authority.key_id]):
+    if state.rotation.keys[state.target.authority.key_id].in_hsm:
         raise CitadelError("the key never leaves its HSM: first rotate to CA files, with --to")
     return state.with_epoch(replace(state.newest, held=True)).noting(now, "The signing key was exported")
 
@@ -52,18 +46,20 @@ def mark_published(state: State, epoch_number: int, now: datetime, refusal: str 
     """
     epochs = tuple(
         replace(epoch, published=False, replaced=now) if epoch.published and epoch.number < epoch_number else epoch
-        for epoch in state.epochs
+        for epoch in state.rotation.epochs
     )
-    if (record := state.revocations) and record.unpublished:
-        settles = record.settles and max(record.settles, now + state.policy.margin)
-        state = replace(state, revocations=replace(record, unpublished=False, settles=settles))
-    return replace(state, epochs=epochs, publication_problem="").with_publication_problem(
-        refusal and _HARMLESS + refusal
-    )
+    if (record := state.revocation.own) and record.unpublished:
+        propagated_at = record.propagated_at and max(record.propagated_at, now + state.policy.margin)
+        state = state.having(
+            replace(state.revocation, own=replace(record, unpublished=False, propagated_at=propagated_at))
+        )
+    return state.having(
+        replace(state.rotation, epochs=epochs), replace(state.journal, publication_problem="")
+    ).with_publication_problem(refusal and _HARMLESS + refusal)
 
 
 def publishing_is_blocked(state: State) -> bool:
-    return bool(state.publication_problem) and not state.publication_problem.startswith(_HARMLESS)
+    return bool(state.journal.publication_problem) and not state.journal.publication_problem.startswith(_HARMLESS)
 
 
 def mark_unpublished(state: State, now: datetime) -> State:
@@ -94,7 +90,7 @@ def with_policy(state: State, policy: SharedSettings, now: datetime) -> State:
     if not policy.publishing:
         state = mark_published(state, state.newest.number, now)
     if state.policy.crl_file and not policy.crl_file:
-        state = replace(state, crls=(), crls_judged=None)
+        state = state.having(replace(state.revocation, supplied=(), checked_at=None))
     return replace(state, policy=policy).noting(now, f"A replica changed the settings: {', '.join(changes)}")
 
 

@@ -60,46 +60,38 @@ def expiry_of(token: str) -> datetime:
 def withdrawn(state: State, token: str, now: datetime) -> State:
     if now >= expiry_of(token):
         raise CitadelError(f"that token expired at {format_time(expiry_of(token))}, so it needs no withdrawal")
-    if state.ended_tokens.get(token) == WITHDRAWN:
+    if state.access.ended_tokens.get(token) == WITHDRAWN:
         raise CitadelError(
             "that token was withdrawn already, and works no more. `citadel revoke` ends what it was given"
         )
-    if token not in state.ended_tokens:
+    if token not in state.access.ended_tokens:
         _check_count(state)
-    changed = replace(state, ended_tokens={**state.ended_tokens, token: WITHDRAWN})
+    changed = state.having(replace(state.access, ended_tokens={**state.access.ended_tokens, token: WITHDRAWN}))
     return check_room(changed).noting(now, f"The join token {token} is withdrawn")
 
 
 def spent(state: State, spends: Iterable[Spend]) -> State:
     """Gives each one-time token that has not ended to its first spend, as far as there is room."""
-    ended = dict(state.ended_tokens)
+    ended = dict(state.access.ended_tokens)
     for spend in spends:
         if spend.token not in ended:
             _check_count(state)
             if len(ended) < MAX_ENDED:
                 ended[spend.token] = str(spend)
-    return state if ended == state.ended_tokens else check_room(replace(state, ended_tokens=ended))
+    return (
+        state
+        if ended == state.access.ended_tokens
+        else check_room(state.having(replace(state.access, ended_tokens=ended)))
+    )
 
 
 def without_expired_tokens(state: State, now: datetime) -> State:
-    kept = {token: by for token, by in state.ended_tokens.items() if now < expiry_of(token) + _KEPT_PAST_EXPIRY}
-    return state if kept == state.ended_tokens else replace(state, ended_tokens=kept)
-
-
-def with_lost_endings(state: State, other: State, now: datetime) -> State:
-    """Takes over what another copy of the state knows. No ending is ever undone, so a missing one was lost."""
-    if other.restored > state.restored:  # That mark ends every one-time token from before the restore.
-        state = replace(state, restored=other.restored)
-    lost = {
-        token: by
-        for token, by in other.ended_tokens.items()
-        if (token not in state.ended_tokens or by == WITHDRAWN != state.ended_tokens[token]) and now < expiry_of(token)
-    }
-    return replace(state, ended_tokens={**state.ended_tokens, **lost}) if lost else state
+    kept = {token: by for token, by in state.access.ended_tokens.items() if now < expiry_of(token) + _KEPT_PAST_EXPIRY}
+    return state if kept == state.access.ended_tokens else state.having(replace(state.access, ended_tokens=kept))
 
 
 def _check_count(state: State) -> None:
-    if len(state.ended_tokens) >= MAX_ENDED:
+    if len(state.access.ended_tokens) >= MAX_ENDED:
         raise CitadelError(
             f"{MAX_ENDED} join tokens are spent or withdrawn, which is the limit: wait until some have expired, "
             "and give tokens a shorter --ttl"

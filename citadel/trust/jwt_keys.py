@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from citadel.errors import InvalidRequest, Unavailable
-from citadel.pki.keys import PublicKey, describe_key, in_hsm
+from citadel.pki.keys import KeyRef, PublicKey, describe_key
 from citadel.trust.needs import NewJwtKey
 from citadel.trust.state import JwtKey, State
 from citadel.trust.targets import successor
@@ -18,7 +18,7 @@ def jwt_terms(state: State, now: datetime) -> tuple[JwtKey, str, datetime]:
     """Returns the key, the issuer and the end of a token that is signed now."""
     if (policy := state.policy.jwt) is None:
         raise InvalidRequest("jwt_disabled", "this CA issues no JWT-SVIDs", "start it with --jwt-issuer")
-    for key in reversed(state.jwt_keys):
+    for key in reversed(state.federation.jwt_keys):
         if key.signs_from <= now < key.signs_until:
             return key, policy.issuer, min(now + policy.lifetime, key.expires)
     fix = "see `citadel root status`, and let this replica write the state"
@@ -30,12 +30,12 @@ def jwt_key_need(state: State, now: datetime) -> NewJwtKey | None:
     if (policy := state.policy.jwt) is None:
         return None
     need = NewJwtKey(policy.key_type, successor(state, now).key_store)
-    if not state.jwt_keys:
+    if not state.federation.jwt_keys:
         return need
-    last = state.jwt_keys[-1]
+    last = state.federation.jwt_keys[-1]
     is_outdated = (
         describe_key(last.public_key) != need.key_type
-        or (need.key_store and not in_hsm(last.key))
+        or (need.key_store and not last.key.in_hsm)
         or last.expires < last.signs_until + policy.lifetime
         or last.signs_until > now + policy.key_lifetime + state.policy.slack
     )
@@ -44,9 +44,11 @@ def jwt_key_need(state: State, now: datetime) -> NewJwtKey | None:
     return need if now >= last.signs_from and (is_due or is_outdated) else None
 
 
-def with_jwt_key(state: State, reference: str, public_key: PublicKey, now: datetime, max_staleness: timedelta) -> State:
+def with_jwt_key(
+    state: State, reference: KeyRef, public_key: PublicKey, now: datetime, max_staleness: timedelta
+) -> State:
     """Adds a key. The first signs at once. Any other waits until verifiers have had time to fetch it."""
-    policy, keys = state.policy.jwt, state.jwt_keys
+    policy, keys = state.policy.jwt, state.federation.jwt_keys
     assert policy, "a key is made only for a need"
     start = now + state.policy.partner_wait if keys else state.surely_past(now)
     if keys:
@@ -59,18 +61,27 @@ def with_jwt_key(state: State, reference: str, public_key: PublicKey, now: datet
         keys = (*keys[:-1], last)
     until = max(start, now) + policy.key_lifetime
     added = JwtKey(reference, public_key, start, until, until + policy.lifetime)
-    return replace(state, jwt_keys=(*keys, added)).noting(now, f"JWT key {added.id[:8]} is published")
+    return state.having(replace(state.federation, jwt_keys=(*keys, added))).noting(
+        now, f"JWT key {added.id[:8]} is published"
+    )
 
 
 def without_ended_jwt_keys(state: State, now: datetime, max_staleness: timedelta) -> State:
     """Drops the keys whose last token has ended. The newest stays while JWTs are on, as verifiers know no other."""
     if not state.policy.jwt:
         end = now + max_staleness
-        state = replace(state, jwt_keys=tuple(_stopped(key, end) for key in state.jwt_keys if key.signs_from <= end))
-    kept = state.jwt_keys[-1:] if state.policy.jwt else ()
-    for key in state.jwt_keys:
+        state = state.having(
+            replace(
+                state.federation,
+                jwt_keys=tuple(_stopped(key, end) for key in state.federation.jwt_keys if key.signs_from <= end),
+            )
+        )
+    kept = state.federation.jwt_keys[-1:] if state.policy.jwt else ()
+    for key in state.federation.jwt_keys:
         if key not in kept and now >= key.expires + state.policy.margin:
-            state = replace(state, jwt_keys=tuple(other for other in state.jwt_keys if other != key))
+            state = state.having(
+                replace(state.federation, jwt_keys=tuple(other for other in state.federation.jwt_keys if other != key))
+            )
             state = state.noting(now, f"The last token of JWT key {key.id[:8]} has ended; the key is dropped")
     return state
 

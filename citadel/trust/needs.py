@@ -1,15 +1,15 @@
 """What the planner needs signed. It holds no key, so it returns a need, and is run again with the result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from cryptography import x509
 
 from citadel.errors import Refusal
-from citadel.pki.keys import KeyType
-from citadel.trust.state import State
+from citadel.pki.keys import KeyRef, KeyType, PublicKey
+from citadel.trust.state import SigningConfig
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Reissue:
 
     root: x509.Certificate
     issuer: x509.Certificate
-    issuer_key: str = field(repr=False)
+    issuer_key: KeyRef
     start: datetime
     end: datetime
     adds_crl_sign: bool = False
@@ -54,7 +54,7 @@ class NewCrl:
     """A signer's CRL."""
 
     issuer: x509.Certificate
-    issuer_key: str = field(repr=False)
+    issuer_key: KeyRef
     number: int
     entries: tuple[tuple[int, datetime], ...]
     """Each serial, and when it was revoked."""
@@ -71,19 +71,33 @@ class NewJwtKey:
 
 
 @dataclass(frozen=True, slots=True)
+class KeptJwtKey:
+    """A stored JWT key, opened so that its HSM does not offer it again in place of a new one."""
+
+    key: KeyRef
+    public_key: PublicKey = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A leaf that is thrown away, to show that a key can sign under a config."""
+
+    config: SigningConfig
+    key: KeyRef
+
+
+@dataclass(frozen=True, slots=True)
 class Signed:
     """A need that was met."""
 
     certificate: x509.Certificate
-    key: str = field(repr=False)
+    key: KeyRef
     """The reference of the key that signed it."""
 
 
 Need: TypeAlias = NewRoot | Reissue
 Supplies: TypeAlias = Mapping[Need, Signed | Refusal]
 """The needs that have been tried so far. A refusal says why a key could not sign."""
-_Need = TypeVar("_Need")
-_Met = TypeVar("_Met")
 
 
 class Unmet(Exception):
@@ -98,12 +112,4 @@ def supplied(need: Need, supplies: Supplies) -> Signed:
         raise Unmet(need)
     if isinstance(result := supplies[need], Refusal):
         raise result
-    return result
-
-
-def until_met(planner: Callable[[Mapping[_Need, _Met]], State | _Need], meet: Callable[[_Need], _Met]) -> State:
-    """Runs the planner again and again, meeting each need that it returns, until it returns a state."""
-    supplies: dict[_Need, _Met] = {}
-    while not isinstance(result := planner(supplies), State):
-        supplies[result] = meet(result)
     return result

@@ -10,7 +10,7 @@ from citadel.trust.state import DEFAULT_REFRESH_HINT, BundleMark, State
 
 
 def own_bundle(state: State, *, extra_roots: bool = True) -> Bundle:
-    config, mark = state.newest.config, state.bundle_mark
+    config, mark = state.newest.config, state.federation.bundle_mark
     return Bundle(
         roots=config.bundle if extra_roots else config.own_roots,
         jwt_keys=jwt_keys_of(state),
@@ -21,16 +21,18 @@ def own_bundle(state: State, *, extra_roots: bool = True) -> Bundle:
 
 
 def jwt_keys_of(state: State) -> dict[str, PublicKey]:
-    return {key.id: key.public_key for key in state.jwt_keys}
+    return {key.id: key.public_key for key in state.federation.jwt_keys}
 
 
 def with_bundle_marked(state: State) -> State:
     """Records the write that changes the bundle, so that its sequence number then stands still."""
-    if not state.policy.refresh_hint or (state.bundle_mark and state.bundle_mark.digest == _digest(state)):
+    if not state.policy.refresh_hint or (
+        state.federation.bundle_mark and state.federation.bundle_mark.digest == _digest(state)
+    ):
         return state
-    return replace(state, bundle_mark=BundleMark(_digest(state), state.generation + 1))
+    return state.having(replace(state.federation, bundle_mark=BundleMark(_digest(state), state.generation + 1)))
 
 
 def _digest(state: State) -> str:
-    rest = " ".join([str(state.policy.refresh_hint), *(key.id for key in state.jwt_keys)])
+    rest = " ".join([str(state.policy.refresh_hint), *(key.id for key in state.federation.jwt_keys)])
     return hashlib.sha256(certificates_pem(state.newest.config.bundle) + rest.encode()).hexdigest()[:32]

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.bundles import BadBundle, Bundle, bundle_bytes
-from citadel.pki.certificates import earliest_expiry, name_of
 from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.spiffe import SpiffeId, trust_domain_of
 from citadel.pki.verdict import root_faults
+from citadel.trust import tombstones
 from citadel.trust.codec import check_room
 from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, SharedSettings, State
 
@@ -24,7 +23,7 @@ _MAX_PROBLEM = 500
 
 
 def find_partner(state: State, domain: str) -> Partner | None:
-    return next((partner for partner in state.partners if partner.domain == domain), None)
+    return next((partner for partner in state.federation.partners if partner.domain == domain), None)
 
 
 def profile_of(partner: Partner) -> str:
@@ -48,7 +47,7 @@ def check_own_identity(state: State, identity: str) -> None:
 def trusted_bundles(state: State) -> dict[str, Bundle]:
     """Returns the partners' bundles by domain. One whose domain has since become a name of ours counts for nothing."""
     ours = state.policy.domains
-    return {each.domain: each.bundle for each in state.partners if each.bundle and each.domain not in ours}
+    return {each.domain: each.bundle for each in state.federation.partners if each.bundle and each.domain not in ours}
 
 
 def with_partner(state: State, partner: Partner, now: datetime) -> State:
@@ -56,7 +55,7 @@ def with_partner(state: State, partner: Partner, now: datetime) -> State:
     domain, before = partner.domain, find_partner(state, partner.domain)
     if domain in state.policy.domains:
         raise CitadelError(f"{domain} is this mesh's own trust domain: trust more roots for it with --extra-roots")
-    if not before and len(state.partners) >= MAX_PARTNERS:
+    if not before and len(state.federation.partners) >= MAX_PARTNERS:
         raise CitadelError(f"at most {MAX_PARTNERS} partners can be added: remove one first")
     if partner.bundle:
         partner = replace(partner, bundle=usable_bundle(partner.bundle, now))
@@ -69,16 +68,20 @@ def with_partner(state: State, partner: Partner, now: datetime) -> State:
             "the endpoint cannot be verified without the partner's roots: give them with --bundle; or, if it shows a "
             "web certificate, leave --endpoint-id out"
         )
-    others = tuple(other for other in state.partners if other.domain != domain)
-    text = f"The partner {domain} is {'changed' if before else 'added'}"
-    return check_room(replace(state, partners=(*others, partner)).noting(now, text))
+    federation, text = state.federation, f"The partner {domain} is {'changed' if before else 'added'}"
+    changed = tombstones.after(now, before.changed if before else federation.removed_partners.get(domain))
+    partners = (*(other for other in federation.partners if other != before), replace(partner, changed=changed))
+    removed = tombstones.reviving(federation.removed_partners, domain)
+    return check_room(state.having(replace(federation, partners=partners, removed_partners=removed)).noting(now, text))
 
 
 def without_partner(state: State, domain: str, now: datetime) -> State:
-    if not find_partner(state, domain):
+    if not (partner := find_partner(state, domain)):
         raise CitadelError(f"{domain} is not a partner: see `citadel federate list`")
-    others = tuple(other for other in state.partners if other.domain != domain)
-    return replace(state, partners=others).noting(now, f"The partner {domain} is removed")
+    others = tuple(other for other in state.federation.partners if other != partner)
+    removed = tombstones.removing(state.federation.removed_partners, domain, partner.changed, now)
+    changed = state.having(replace(state.federation, partners=others, removed_partners=removed))
+    return changed.noting(now, f"The partner {domain} is removed")
 
 
 def usable_bundle(bundle: Bundle, now: datetime) -> Bundle:
@@ -137,18 +140,19 @@ def with_poll(state: State, before: Partner, result: Bundle | CitadelError, now:
     """Stores what a poll found, unless another replica or an operator has changed the partner since it began."""
     if find_partner(state, before.domain) != before:
         return state
+    polled = replace(before, polled=now, polls=before.polls + 1)
     try:
         if isinstance(result, CitadelError):
             raise result
         result = usable_bundle(_in_sequence(before, result), now)
-        changed = _replacing(state, replace(before, bundle=result, polled=now, refreshed=now, problem=""))
+        changed = _replacing(state, replace(polled, bundle=result, refreshed=now, problem=""))
         if not before.bundle or (before.bundle.roots, before.bundle.jwt_keys) != (result.roots, result.jwt_keys):
             counts = f"roots: {len(result.roots)}, JWT keys: {len(result.jwt_keys)}"
             counts += f"; {about_skipped(result)}" if result.skipped else ""
             changed = changed.noting(now, f"The partner {before.domain} has a new bundle ({counts})")
         return check_room(changed)
     except CitadelError as error:
-        return _replacing(state, replace(before, polled=now, problem=str(error)[:_MAX_PROBLEM]))
+        return _replacing(state, replace(polled, problem=str(error)[:_MAX_PROBLEM]))
 
 
 def _in_sequence(partner: Partner, bundle: Bundle) -> Bundle:
@@ -164,26 +168,10 @@ def _in_sequence(partner: Partner, bundle: Bundle) -> Bundle:
     return bundle
 
 
-def partner_problems(state: State, now: datetime) -> list[str]:
-    problems = []
-    for partner in state.partners:
-        if partner.domain in state.policy.domains:
-            problems.append(f"the partner {partner.domain} is also a name of this mesh, and is ignored: remove it")
-        if partner.problem:
-            since = f"since {format_time(partner.refreshed)}" if partner.refreshed else "yet"
-            problems.append(f"the partner {partner.domain} has not been refreshed {since}: {partner.problem}")
-        if partner.bundle and not (partner.bundle.roots or partner.bundle.jwt_keys):
-            problems.append(f"the bundle of the partner {partner.domain} has no key, so nothing of it is trusted")
-        problems += [
-            f"{name_of(root)} of the partner {partner.domain} is also in --extra-roots, where it vouches for this "
-            "mesh's identities too: remove it there"
-            for root in shared_roots(partner, state.extra_roots)
-        ]
-        roots = partner.bundle.roots if partner.bundle else ()
-        if roots and all(earliest_expiry([root]) <= now for root in roots):
-            problems.append(f"every root of the partner {partner.domain} has expired, such as {name_of(roots[-1])}")
-    return problems
-
-
 def _replacing(state: State, changed: Partner) -> State:
-    return replace(state, partners=tuple(changed if each.domain == changed.domain else each for each in state.partners))
+    return state.having(
+        replace(
+            state.federation,
+            partners=tuple(changed if each.domain == changed.domain else each for each in state.federation.partners),
+        )
+    )

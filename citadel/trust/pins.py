@@ -44,7 +44,7 @@ def read_pinned(
 
 def check_pins(document: State | Unstarted, given: Certificates, policy: SharedSettings, now: datetime) -> None:
     """Refuses roots of which none could be above a usable intermediate."""
-    barred = document.barred if isinstance(document, State) else ()
+    barred = document.rotation.barred if isinstance(document, State) else ()
     obstacles = [_obstacle(root, barred, policy, now) for root in given]
     if obstacles and all(obstacles):
         raise CitadelError(f"no root in {_FLAG} can be used, so nothing is asked: {obstacles[0]}")
@@ -54,10 +54,10 @@ def _present_root(document: State | Unstarted) -> x509.Certificate | None:
     """A new mesh has none, and nor has one that signs with a root: to name an upstream is to ask for its root."""
     if isinstance(document, Unstarted):
         return None
-    if not document.wanted.authority.is_root:
-        return document.wanted.authority.root
+    if not document.target.authority.is_root:
+        return document.target.authority.root
     # An emergency that left the upstream's root is no reason to take whichever root it offers next.
-    return document.stolen[-1][-1] if document.stolen else None
+    return document.rotation.stolen[-1][-1] if document.rotation.stolen else None
 
 
 def _copies(root: x509.Certificate, offered: Certificates) -> Certificates:

@@ -28,8 +28,6 @@ _MAX_RETIRED = 64
 
 def plan(state: State, now: datetime, supplies: Supplies, *, clock_in_doubt: bool = False) -> State | Need:
     """Returns the state after every step that is due, or else the first thing that must be signed for them."""
-    # A publisher of an earlier release may have stored a problem after publishing was turned off.
-    state = state.with_publication_problem(state.publication_problem)
     try:
         if clock_in_doubt:
             return _plan_in_doubt(state, now, supplies)
@@ -43,18 +41,18 @@ def _plan_in_doubt(state: State, now: datetime, supplies: Supplies) -> State:
     """Takes only the steps that do no harm if `now` turns out to be far ahead. None counts on a leaf having ended."""
     if now < state.newest.config.authority.expiry:
         unsure = [epoch for epoch in state.older_live(state.surely_past(now)) if not epoch.held]
-        if any(epoch.config.authority.expiry <= now for epoch in state.epochs):
+        if any(epoch.config.authority.expiry <= now for epoch in state.rotation.epochs):
             return state
         # Holding them for this one step makes the planner keep all that their leaves would need.
         state = advance(_holding(state, unsure, held=True), now, supplies)
         return _holding(state, unsure, held=False)
-    if state.rotating or not state.wanted.authority.is_root:
+    if state.rotating or not state.target.authority.is_root:
         return state
     # The renewed root is valid at either time, so it can take the place of its old copy.
     state = with_target(
         state, *renewed_target(state, supplied(renewal(state, now), supplies)), now, "The root has expired"
     )
-    renewed = replace(state.newest.config, authority=state.wanted.authority)
+    renewed = replace(state.newest.config, authority=state.target.authority)
     return state.with_epoch(replace(state.newest, config=renewed))
 
 
@@ -65,7 +63,7 @@ def advance(state: State, now: datetime, supplies: Supplies | None) -> State:
     if policy.refresh_hint:
         # A partner holds this epoch's roots until it has polled, just as a proxy does until it has renewed.
         outgoing = replace(outgoing, horizon=max(outgoing.horizon, now + policy.partner_wait))
-    others = [epoch for epoch in (*state.epochs[:-1], outgoing) if now < epoch.live_until(policy.margin)]
+    others = [epoch for epoch in (*state.rotation.epochs[:-1], outgoing) if now < epoch.live_until(policy.margin)]
     for config, note in _configs(state, others, now, supplies):
         if config == newest.config:
             return state
@@ -74,7 +72,7 @@ def advance(state: State, now: datetime, supplies: Supplies | None) -> State:
         if _only_renews_cross(state, config):
             return state.with_epoch(replace(newest, config=config))
         opened = Epoch(newest.number + 1, config, opened=now, horizon=now)
-        state = replace(state, epochs=(*state.epochs[:-1], outgoing, opened))
+        state = state.having(replace(state.rotation, epochs=(*state.rotation.epochs[:-1], outgoing, opened)))
         return state.noting(now, describe(opened) + note)
     return state
 
@@ -87,14 +85,23 @@ def describe(epoch: Epoch) -> str:
 
 
 def without_unused_keys(state: State) -> State:
-    needed = {state.wanted.authority.key_id, *(epoch.config.authority.key_id for epoch in state.epochs)}
-    previous = state.previous if state.previous and state.previous.authority.key_id in needed else None
-    return replace(
-        state,
-        keys={name: key for name, key in state.keys.items() if name in needed},
-        moved_keys={name: key for name, key in state.moved_keys.items() if name in needed},
-        previous=previous,
-        generated=tuple(name for name in state.generated if name in needed),
+    needed = {
+        state.target.authority.key_id,
+        *(epoch.config.authority.key_id for epoch in state.rotation.epochs),
+    }
+    previous = (
+        state.rotation.previous
+        if state.rotation.previous and state.rotation.previous.authority.key_id in needed
+        else None
+    )
+    return state.having(
+        replace(
+            state.rotation,
+            keys={name: key for name, key in state.rotation.keys.items() if name in needed},
+            moved_keys={name: key for name, key in state.rotation.moved_keys.items() if name in needed},
+            previous=previous,
+            generated=tuple(name for name in state.rotation.generated if name in needed),
+        )
     )
 
 
@@ -106,19 +113,19 @@ def _holding(state: State, epochs: Sequence[Epoch], *, held: bool) -> State:
 
 def _replaced_by(state: State, now: datetime) -> State:
     """Corrects the date of an epoch that was replaced while the clock was ahead, or rotations would wait for it."""
-    for epoch in state.epochs:
+    for epoch in state.rotation.epochs:
         if epoch.replaced and epoch.replaced > now + MAX_CLOCK_SKEW:
             state = state.with_epoch(replace(epoch, replaced=now))
     return state
 
 
 def _renew_when_due(state: State, now: datetime, supplies: Supplies) -> State:
-    due = renewal_time(state.wanted, state.policy)
+    due = renewal_time(state.target, state.policy)
     if due is None or now < due:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
     # A mesh that is on its way to an upstream gets no other root meanwhile.
-    if state.wanted.generated and not state.policy.upstream and now < state.wanted.authority.expiry:
+    if state.target.generated and not state.policy.upstream and now < state.target.authority.expiry:
         target, key = generated_target(supplied(successor(state, now), supplies))
     else:
         target, key = renewed_target(state, supplied(renewal(state, now), supplies))
@@ -129,7 +136,7 @@ def _configs(
     state: State, others: Sequence[Epoch], now: datetime, supplies: Supplies | None
 ) -> Iterator[tuple[SigningConfig, str]]:
     """Yields the possible signing configs, nearest to the target first, each with a note on why it is no nearer."""
-    wanted = state.wanted
+    wanted = state.target
     signers = [epoch.config.authority for epoch in reversed(others)]
     announced = wanted.authority.roots
     note = ""
@@ -141,12 +148,15 @@ def _configs(
         signers.insert(0, wanted.authority)
 
     for authority in dict.fromkeys(signers):
-        guests = tuple(root for root in announced if root not in authority.roots)
-        config = SigningConfig(authority, None, guests, state.extra_roots)
+        transition_roots = tuple(root for root in announced if root not in authority.roots)
+        config = SigningConfig(authority, None, transition_roots, state.inputs.extra_roots)
         # A cross-signed epoch comes last: the root that another one needs may already vouch for it.
         for epoch in sorted(others, key=lambda epoch: epoch.config.cross is not None):
             if not accepts(config.own_roots, epoch, state.policy, now):
-                config = replace(config, guests=tuple(dict.fromkeys((*config.guests, epoch.config.authority.root))))
+                config = replace(
+                    config,
+                    transition_roots=tuple(dict.fromkeys((*config.transition_roots, epoch.config.authority.root))),
+                )
         config = _in_order_of(state.newest.config, config)
         yield config, note
         if acceptance_lapses(config, others, state.policy, now):
@@ -158,7 +168,11 @@ def _configs(
 
 def _in_order_of(current: SigningConfig, config: SigningConfig) -> SigningConfig:
     """Keeps the current order of roots, since the same roots in another order are no reason for a new epoch."""
-    return replace(config, guests=current.guests) if set(config.guests) == set(current.guests) else config
+    return (
+        replace(config, transition_roots=current.transition_roots)
+        if set(config.transition_roots) == set(current.transition_roots)
+        else config
+    )
 
 
 def _only_renews_cross(state: State, config: SigningConfig) -> bool:
@@ -176,8 +190,8 @@ def _only_renews_cross(state: State, config: SigningConfig) -> bool:
 def _retire(state: State, now: datetime, supplies: Supplies) -> State:
     """Forgets the epochs that are over, and the keys that neither are wanted nor sign for a live epoch."""
     before, live = state, state.live(now)
-    needed = {state.wanted.authority.key_id, *(epoch.config.authority.key_id for epoch in live)}
-    ended = [epoch for epoch in state.epochs if epoch.config.authority.key_id not in needed]
+    needed = {state.target.authority.key_id, *(epoch.config.authority.key_id for epoch in live)}
+    ended = [epoch for epoch in state.rotation.epochs if epoch.config.authority.key_id not in needed]
     for name, last in {epoch.config.authority.key_id: epoch for epoch in ended}.items():
         authority = last.config.authority
         # A root that never stood alone was aborted, and no client can have started with only that one.
@@ -193,6 +207,6 @@ def _retire(state: State, now: datetime, supplies: Supplies) -> State:
             now, f"The last certificate from {label_of(authority.signer)} has expired, so its key is deleted"
         )
     left = [key_id(epoch.config.authority.root.public_key()) for epoch in ended]
-    retired = tuple(dict.fromkeys((*state.retired, *left)))[-_MAX_RETIRED:]
-    stolen = tuple(path for path in state.stolen if now < path[0].not_valid_after_utc)
-    return without_unused_keys(replace(state, epochs=live, retired=retired, stolen=stolen))
+    retired = tuple(dict.fromkeys((*state.rotation.retired, *left)))[-_MAX_RETIRED:]
+    stolen = tuple(path for path in state.rotation.stolen if now < path[0].not_valid_after_utc)
+    return without_unused_keys(state.having(replace(state.rotation, epochs=live, retired=retired, stolen=stolen)))

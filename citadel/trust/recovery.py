@@ -1,53 +1,75 @@
 """Getting a state back: from a backup, or from a replica's copy when the stored one is lost or has diverged."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from datetime import datetime
 
 from citadel.pki.pem import read_certificates
-from citadel.trust.actions import with_lost_actions
 from citadel.trust.adoption import Published
-from citadel.trust.denials import has_moved_past, with_lost_denials
-from citadel.trust.holds import hold_all
-from citadel.trust.join_tokens import with_lost_endings
 from citadel.trust.planner import without_unused_keys
-from citadel.trust.revocation.entries import with_lost_revocations, withdrawn
 from citadel.trust.revocation.supplied import with_crls_rejudged
+from citadel.trust.sections import SECTIONS, federation, rotation
 from citadel.trust.state import Epoch, SigningConfig, State
+
+
+def rank(state: State) -> tuple[object, ...]:
+    """Rises with every write. Of two diverged copies, the one on which more depends ranks higher.
+
+    An emergency that waits for its signer needs no rank, as the sections carry it over. The last parts break ties.
+    """
+    progress = state.rotation.fresh_starts, state.newest.number, state.newest.horizon
+    return *progress, state.generation, state.written, [*map(astuple, reversed(state.journal.timeline))]
+
+
+def merged(one: State, other: State, now: datetime) -> State:
+    """Returns what two copies know together. It has the rank of the higher, so copies may meet in any order."""
+    state, other = (other, one) if rank(other) > rank(one) else (one, other)
+    for section in SECTIONS:
+        state = section.merge(state, other, now)
+    return replace(state, emergencies=max(state.emergencies, other.emergencies))
 
 
 def recovered_state(known: State, stored: State | None, now: datetime) -> State | None:
     """Returns what a replica that knows `known` must write back, or None if the store has lost nothing."""
-    if stored is None or stored.progress < known.progress:
-        recovered = hold_all(known, now, "The stored state was lost, and a replica wrote it back")
-        if stored:
-            recovered = with_lost_revocations(with_lost_denials(recovered, stored, now), stored, now)
-            recovered = with_lost_actions(with_lost_endings(recovered, stored, now), stored)
+    if stored == known:
+        return None
+    state = merged(stored or known, known, now)
+    if stored is None or rank(known) > rank(stored):
+        # Other replicas may have issued since this one last read, as after a backup.
+        state = rotation.after_restore(state, now).noting(now, "The stored state was lost, and a replica wrote it back")
+        missed = _denials_beyond(state, known)
+    elif state == merged(stored, stored, now):
+        return None
     else:
-        recovered = stored if has_moved_past(stored, known) else with_lost_denials(stored, known, now)
-        recovered = with_lost_endings(with_lost_revocations(recovered, known, now), known, now)
-        if recovered is stored:
-            return None
-        recovered = with_lost_actions(recovered, known)
+        state = state.noting(now, "Changes that only a replica's copy of the state had are kept")
+        missed = _denials_beyond(state, stored)
+    if missed:
+        state = state.noting(now, f"Denials that only one copy of the state had are kept: {missed}")
     generation = max(known.generation, stored.generation if stored else 0) + 1
-    return replace(recovered, generation=generation, bundle_mark=None)
+    return federation.after_restore(replace(state, generation=generation), now)
 
 
 def restored_state(backup: State, published: Published, now: datetime) -> State:
-    """Returns the state to store for a backup, with its epochs held."""
-    state = backup = with_crls_rejudged(backup, now)
-    theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
-    wanted = SigningConfig(backup.wanted.authority, extra_roots=backup.extra_roots)
-    if wanted.authority.root in theirs and theirs <= set(wanted.bundle):
-        # Any rotation in the backup has since ended. Taking it up again would bring a retired root back into trust.
-        def needed(epoch: Epoch) -> bool:
-            return set(epoch.config.own_roots) <= theirs
-
-        epochs = tuple(filter(needed, backup.epochs))
-        if not needed(backup.newest):
-            epochs = (*epochs, Epoch(backup.newest.number + 1, wanted, opened=now, horizon=now))
-        state = without_unused_keys(replace(backup, epochs=epochs))
+    """Returns the state to store for a backup."""
+    state = _caught_up(with_crls_rejudged(backup, now), published, now)
     # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
-    generation = max(backup.generation + 1, int(now.timestamp() * 1000))
-    # Signers that the backup does not know of may have leaves in use, and its CRLs would have those refused.
-    state = hold_all(withdrawn(state, now), now, "Restored from a backup")
-    return replace(state, generation=generation, restored=generation, bundle_mark=None)
+    state = replace(state, generation=max(backup.generation + 1, int(now.timestamp() * 1000)))
+    for section in SECTIONS:
+        state = section.after_restore(state, now)
+    return state
+
+
+def _caught_up(backup: State, published: Published, now: datetime) -> State:
+    """Ends a rotation that the mesh has since finished. Taking it up again would bring a retired root back."""
+    theirs = {root for location, data in published.items() for root in read_certificates(location, data)}
+    target = SigningConfig(backup.target.authority, extra_roots=backup.inputs.extra_roots)
+    if target.authority.root not in theirs or not theirs <= set(target.bundle):
+        return backup
+    epochs = tuple(epoch for epoch in backup.rotation.epochs if set(epoch.config.own_roots) <= theirs)
+    if backup.newest not in epochs:
+        epochs = (*epochs, Epoch(backup.newest.number + 1, target, opened=now, horizon=now))
+    return without_unused_keys(backup.having(replace(backup.rotation, epochs=epochs)))
+
+
+def _denials_beyond(state: State, copy: State) -> str:
+    names = [f"{each.kind} {each.value}" for each in state.access.denials if each not in copy.access.denials]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -23,9 +23,8 @@ from citadel.trust import requests
 from citadel.trust.admission import check_size, trusted_roots
 from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.pins import check_pins, read_pinned
-from citadel.trust.state import Document, Renewal, SharedSettings, State, Unstarted
-from citadel.trust.stolen import stolen_after
-from citadel.trust.targets import check_room_for_epoch
+from citadel.trust.state import Document, Renewal, RenewalJob, SharedSettings, State, Unstarted
+from citadel.trust.targets import check_room_for_epoch, renewal_time
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=2), timedelta(minutes=5)
 _UNDECIDED_PAUSE = timedelta(seconds=30)
@@ -47,7 +46,7 @@ class KeptAnswer:
 
     def stands(self, document: State | Unstarted) -> bool:
         """Whether it is still the upstream's last word, and no command has asked for another."""
-        renewal, request = document.renewal, document.request
+        renewal, request = document.renewal.job, document.renewal.request
         if not (renewal and request and request.csr == self.csr) or renewal.undecided:
             return False
         return renewal.failures == self.failures or (renewal.failures == self.failures + 1 and bool(renewal.retry_at))
@@ -57,23 +56,30 @@ def for_upstream(unstarted: Unstarted | None, policy: SharedSettings) -> Unstart
     """Returns what a replica with --upstream stores where there is no state."""
     if unstarted and requests.upstream_of(unstarted) == policy.upstream:
         return unstarted
-    return Unstarted(policy.trust_domain, renewal=Renewal(policy.upstream, "now"))
+    return Unstarted(policy.trust_domain, Renewal(job=RenewalJob(policy.upstream, "now")))
 
 
 def next_renewal(state: State) -> datetime | None:
     """Returns when the upstream is next asked, if the wanted signer came from it."""
-    return state.wanted.renews_at if state.policy.upstream and state.wanted.upstream == state.policy.upstream else None
+    return state.target.renews_at if state.policy.upstream and state.target.upstream == state.policy.upstream else None
 
 
-def due(document: State | Unstarted, now: datetime) -> Renewal | None:
+def renews_at(state: State) -> datetime | None:
+    """Returns when the target is replaced or renewed unasked, if it ever is."""
+    return next_renewal(state) or renewal_time(state.target, state.policy)
+
+
+def due(document: State | Unstarted, now: datetime) -> RenewalJob | None:
     """Returns the renewal that is under way, or should be."""
-    if isinstance(document, Unstarted) or (document.renewal and document.renewal.upstream == document.policy.upstream):
-        return document.renewal
+    if isinstance(document, Unstarted) or (
+        document.renewal.job and document.renewal.job.upstream == document.policy.upstream
+    ):
+        return document.renewal.job
     if not document.policy.upstream:
         return None
     if (at := next_renewal(document)) is None:
-        return Renewal(document.policy.upstream, "now")
-    return Renewal(document.policy.upstream, "scheduled") if now >= at else None
+        return RenewalJob(document.policy.upstream, "now")
+    return RenewalJob(document.policy.upstream, "scheduled") if now >= at else None
 
 
 def may_claim(document: State | Unstarted, upstream: str, term: timedelta, now: datetime) -> bool:
@@ -81,7 +87,7 @@ def may_claim(document: State | Unstarted, upstream: str, term: timedelta, now: 
     renewal = due(document, now)
     if renewal is None or renewal.upstream != upstream:
         return False
-    if renewal == document.renewal and document.request and document.request.signed:
+    if renewal == document.renewal.job and document.renewal.request and document.renewal.request.signed:
         return False
     return not _is_ahead(renewal.claimed_until, term, now)
 
@@ -90,7 +96,7 @@ def must_pause(
     document: State | Unstarted, policy: SharedSettings, started: datetime, kept: KeptAnswer | None, now: datetime
 ) -> bool:
     """A replica that `started` after the last failure does not wait out the pause, as its settings may mend it."""
-    renewal = document.renewal
+    renewal = document.renewal.job
     if not (renewal and renewal.retry_at and renewal == due(document, now)):
         return False
     failed_at = renewal.failed_at
@@ -107,57 +113,61 @@ def claimed(document: Document, until: datetime, now: datetime) -> Document:
     renewal = due(document, now)
     assert renewal, "`may_claim` is asked first"
     # A request that was made for someone else may have been signed by them, or be of a form that this one refuses.
-    request = document.request if renewal == document.renewal else None
-    return replace(document, request=request, renewal=replace(renewal, claimed_until=until))
+    request = document.renewal.request if renewal == document.renewal.job else None
+    return document.having(replace(document.renewal, request=request, job=replace(renewal, claimed_until=until)))
 
 
 def order_name(document: State | Unstarted) -> str:
-    assert document.renewal
-    return f"citadel-{requests.pending(document).key_id[:16]}-{document.renewal.order}"
+    assert document.renewal.job
+    return f"citadel-{requests.pending(document).key_id[:16]}-{document.renewal.job.order}"
 
 
 def check_worth_asking(
     document: State | Unstarted, pinned: Certificates, policy: SharedSettings, now: datetime
 ) -> None:
     """Raises if no answer could be used."""
-    if isinstance(document, State) and not _is_emergency(document):
+    if isinstance(document, State) and not document.renewal.is_emergency:
         check_room_for_epoch(document)
     check_pins(document, pinned, policy, now)
 
 
 def keeping(document: State | Unstarted, answer: Certificates, now: datetime) -> KeptAnswer:
-    assert document.renewal
-    return KeptAnswer(answer, requests.pending(document).csr, document.renewal.failures, now + _respite(document, now))
+    assert document.renewal.job
+    return KeptAnswer(
+        answer, requests.pending(document).csr, document.renewal.job.failures, now + _respite(document, now)
+    )
 
 
 def answered(
     document: Document, answer: Certificates, pinned: Certificates, policy: SharedSettings, now: datetime
 ) -> Document:
     """Stores the upstream's answer if it can serve, and else the failure."""
-    assert document.renewal
+    assert document.renewal.job
     try:
         material = read_pinned(document, SourcedCertificates("its answer", answer), pinned, policy.trust_domain, now)
         check_size(material, trusted_roots(document) if isinstance(document, State) else ())
         _check_life(material.authority, policy, now)
     except CitadelError as error:
         return refused(document, str(error), now)
-    document = replace(document, renewal=replace(document.renewal, claimed_until=None, retry_at=None, undecided=""))
+    document = document.having(
+        replace(document.renewal, job=replace(document.renewal.job, claimed_until=None, retry_at=None, undecided=""))
+    )
     return requests.with_signed(document, requests.with_known_roots(document, material))
 
 
 def undecided(document: Document, text: str, policy: SharedSettings, now: datetime) -> Document:
-    assert document.renewal
+    assert document.renewal.job
     retry_at = now + min(_UNDECIDED_PAUSE, _longest_pause(policy))
-    renewal = replace(document.renewal, claimed_until=None, retry_at=retry_at, undecided=text[:_MAX_PROBLEM])
-    return replace(document, renewal=renewal)
+    renewal = replace(document.renewal.job, claimed_until=None, retry_at=retry_at, undecided=text[:_MAX_PROBLEM])
+    return document.having(replace(document.renewal, job=renewal))
 
 
 def failed(document: Document, problem: str, policy: SharedSettings, now: datetime, *, final: bool) -> Document:
     """Stores a failure and when to try again. The key stays, so that failures do not fill an HSM with keys."""
-    assert document.renewal
-    if document.request and document.request.signed:
+    assert document.renewal.job
+    if document.renewal.request and document.renewal.request.signed:
         return refused(document, problem, now)
-    return _with_failure(document, problem, now, _pause(document.renewal.failures + 1, policy), final)
+    return _with_failure(document, problem, now, _pause(document.renewal.job.failures + 1, policy), final)
 
 
 def refused(document: Document, problem: str, now: datetime) -> Document:
@@ -168,7 +178,7 @@ def refused(document: Document, problem: str, now: datetime) -> Document:
 
 
 def _with_failure(document: Document, problem: str, now: datetime, pause: timedelta, final: bool) -> Document:
-    before = document.renewal
+    before = document.renewal.job
     assert before
     renewal = replace(
         before,
@@ -180,15 +190,21 @@ def _with_failure(document: Document, problem: str, now: datetime, pause: timede
         failed_at=now,
         problem=problem[:_MAX_PROBLEM],
     )
-    return replace(document, request=document.request and replace(document.request, signed=None), renewal=renewal)
+    return document.having(
+        replace(
+            document.renewal,
+            request=document.renewal.request and replace(document.renewal.request, signed=None, cross=None),
+            job=renewal,
+        )
+    )
 
 
 def answer_is_usable(document: State | Unstarted, now: datetime) -> bool:
     """Whether an answer is stored, and may be taken up now."""
-    if not (document.request and document.request.signed):
+    if not (document.renewal.request and document.renewal.request.signed):
         return False
-    start = _start(document.request.signed)
-    if isinstance(document, State) and document.renewal and document.renewal.urgency == "scheduled":
+    start = _start(document.renewal.request.signed)
+    if isinstance(document, State) and document.renewal.job and document.renewal.job.urgency == "scheduled":
         # Some CAs do not backdate, and a peer with a slow clock would refuse what has only just begun.
         lifetime = document.policy.lifetime
         start = max(
@@ -197,75 +213,14 @@ def answer_is_usable(document: State | Unstarted, now: datetime) -> bool:
     return now >= start
 
 
-def with_answer_taken(state: State, now: datetime) -> State:
-    """Wants the stored answer once it is ripe. A renewal from an upstream that is no longer named is dropped."""
-    renewal = state.renewal
-    if renewal and renewal.upstream != state.policy.upstream:
-        return _abandoned(state, renewal, now)
-    if not answer_is_usable(state, now):
-        return state
-    # The command that asked for an emergency has already replaced the join key.
-    join_key = state.join_key if _is_emergency(state) else None
-    try:
-        return requests.rotate_to_signed(
-            state, requests.signed_material(state), now, renewal=renewal, emergency_join_key=join_key
-        )
-    except CitadelError as error:
-        if renewal is None:
-            raise
-        return refused(state, f"its answer is refused: {error}", now)
-
-
 def ask(state: State, now: datetime) -> State:
     """Has the replicas renew at once, without waiting out a pause."""
-    renewal = due(state, now) or Renewal(state.policy.upstream, "now")
-    request = state.request if renewal == state.renewal else None
+    renewal = due(state, now) or RenewalJob(state.policy.upstream, "now")
+    request = state.renewal.request if renewal == state.renewal.job else None
     renewal = replace(renewal, urgency="emergency" if renewal.urgency == "emergency" else "now", retry_at=None)
-    return replace(state, request=request, renewal=renewal).noting(now, f"{renewal.upstream} is to be asked now")
-
-
-def ask_in_emergency(state: State, join_key: bytes, now: datetime) -> State:
-    """Starts again with a new key, as a pending one was in the state too. The present signer goes on meanwhile."""
-    request, upstream = state.request, state.policy.upstream
-    return replace(
-        state,
-        request=None,
-        renewal=Renewal(upstream, "emergency"),
-        join_key=join_key,
-        jwt_keys=(),
-        barred=(*state.barred, request.key_id) if request else state.barred,
-        stolen=stolen_after(state, now),
-    ).noting(now, f"Emergency: join tokens stop working, and {upstream} is asked for a new intermediate")
-
-
-def renewal_problems(state: State, now: datetime) -> list[str]:
-    renewal, signer, policy = state.renewal, state.newest.config.authority, state.policy
-    left = (
-        f"the signer has {format_duration(signer.expiry - now)} left"
-        if now < signer.expiry
-        else "the signer has expired"
+    return state.having(replace(state.renewal, request=request, job=renewal)).noting(
+        now, f"{renewal.upstream} is to be asked now"
     )
-    problems = []
-    if renewal and renewal.problem:
-        problems.append(f"asking {renewal.upstream} failed (attempt {renewal.failures}), and {left}: {renewal.problem}")
-    if renewal and renewal.urgency == "emergency":
-        problems.append(f"an emergency waits for {renewal.upstream}, and the stolen signer signs until it answers")
-    if state.wanted.upstream and not policy.upstream:
-        problems.append(f"no replica has --upstream, so nothing renews the intermediate, and {left}")
-    if (at := next_renewal(state)) and state.wanted.authority.expiry - at < policy.reach:
-        problems.append(
-            f"{name_of(state.wanted.authority.signer)} is so short-lived that a change of root could not finish before "
-            f"it expires: have the upstream grant {format_duration(2 * policy.reach)} or more"
-        )
-    return problems
-
-
-def _abandoned(state: State, renewal: Renewal, now: datetime) -> State:
-    """An emergency outlasts a change of upstream, since the stolen signer must still go."""
-    upstream = state.policy.upstream
-    if renewal.urgency != "emergency":
-        return replace(state, request=None, renewal=None).noting(now, f"{renewal.upstream} is no longer asked")
-    return replace(state, request=None, renewal=Renewal(upstream, "emergency")) if upstream else state
 
 
 def _check_life(authority: Authority, policy: SharedSettings, now: datetime) -> None:
@@ -283,10 +238,6 @@ def _start(authority: Authority) -> datetime:
     return max(certificate.not_valid_before_utc for certificate in authority.path)
 
 
-def _is_emergency(state: State) -> bool:
-    return state.renewal is not None and state.renewal.urgency == "emergency"
-
-
 def _is_ahead(moment: datetime | None, at_most: timedelta, now: datetime) -> bool:
     # A later one was written under a wrong clock, and must not hold the renewal up.
     return moment is not None and now < moment <= now + at_most + MAX_CLOCK_SKEW
@@ -296,7 +247,7 @@ def _respite(document: State | Unstarted, now: datetime) -> timedelta:
     """How long a refused answer stands. It shrinks with the signer's life, to find a mended upstream in time."""
     if isinstance(document, Unstarted):
         return _LONGEST_RESPITE
-    left = timedelta(0) if _is_emergency(document) else document.newest.config.authority.expiry - now
+    left = timedelta(0) if document.renewal.is_emergency else document.newest.config.authority.expiry - now
     return min(max(left / 2, _SHORTEST_RESPITE), _LONGEST_RESPITE)
 
 

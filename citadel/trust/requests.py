@@ -8,7 +8,6 @@ from cryptography import x509
 from citadel.durations import format_time
 from citadel.errors import CitadelError
 from citadel.pki.answers import SourcedCertificates, read_answer, roots_in
-from citadel.pki.assembly import crosses_in
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import folded, name_of
 from citadel.pki.material import Material
@@ -17,7 +16,7 @@ from citadel.trust import targets
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import enclosed_cross
 from citadel.trust.needs import NewRequest
-from citadel.trust.state import Document, KeyRequest, Renewal, SharedSettings, State, Target, Unstarted
+from citadel.trust.state import Document, KeyRequest, RenewalJob, SharedSettings, State, Target, Unstarted
 
 BY_HAND = "run `citadel root csr`, have that signed, and run `citadel root rotate --signed FILE`"
 
@@ -31,7 +30,7 @@ def request_need(document: State | Unstarted, policy: SharedSettings, now: datet
 def upstream_of(document: State | Unstarted) -> str:
     if isinstance(document, State):
         return document.policy.upstream
-    return document.renewal.upstream if document.renewal else ""
+    return document.renewal.job.upstream if document.renewal.job else ""
 
 
 def check_no_upstream(document: State | Unstarted, what: str) -> None:
@@ -41,24 +40,26 @@ def check_no_upstream(document: State | Unstarted, what: str) -> None:
 
 
 def with_request(document: Document, request: KeyRequest, now: datetime) -> Document:
-    changed = replace(document, request=request)
+    changed = document.having(replace(document.renewal, request=request))
     if isinstance(changed, State):
         noted = changed.noting(now, f"A request is made for {subject_of(request)}")
         # A renewal's request is small, and is the way out for a state that its signer's chain has filled.
-        return noted if noted.renewal else check_room(noted)
+        return noted if noted.renewal.job else check_room(noted)
     return changed
 
 
 def without_request(state: State, now: datetime) -> State:
-    if state.request is None:
+    if state.renewal.request is None:
         raise CitadelError("no request is pending, so there is nothing to withdraw")
-    return replace(state, request=None).noting(now, f"The request for {subject_of(state.request)} is withdrawn")
+    return state.having(replace(state.renewal, request=None)).noting(
+        now, f"The request for {subject_of(state.renewal.request)} is withdrawn"
+    )
 
 
 def pending(document: State | Unstarted) -> KeyRequest:
-    if document.request is None:
+    if document.renewal.request is None:
         raise CitadelError(f"no request is pending, so Citadel has no key for this certificate: {BY_HAND}")
-    return document.request
+    return document.renewal.request
 
 
 def by_hand(
@@ -69,7 +70,7 @@ def by_hand(
     now: datetime,
 ) -> Material:
     """Reads what an operator brings back. `roots` are all trusted. Without them, a root that is in use will do."""
-    chosen = document.wanted.authority if isinstance(document, State) and not document.request else None
+    chosen = document.target.authority if isinstance(document, State) and not document.renewal.request else None
     if chosen and not chosen.is_root and chosen.signer in answer.certificates:
         raise CitadelError(f"{name_of(chosen.signer)} is the chosen signer already. To renew it, {BY_HAND}")
     request, known = pending(document), _own_roots(document)
@@ -90,52 +91,27 @@ def with_signed(document: Document, material: Material) -> Document:
     request = pending(document)
     if request.key_id != material.authority.key_id:
         raise CitadelError("another request has replaced the one that this certificate is for: see `citadel root csr`")
-    signed: Authority = material.authority
-    # A request has no place of its own for a cross-certificate, so it waits among the roots for `signed_material`.
-    if isinstance(document, State) and (cross := enclosed_cross(document, material)):
-        signed = Authority(signed.path, (*signed.roots, cross))
-    return replace(document, request=replace(request, signed=signed))
+    cross = enclosed_cross(document, material) if isinstance(document, State) else None
+    return document.having(replace(document.renewal, request=replace(request, signed=material.authority, cross=cross)))
 
 
 def signed_material(document: State | Unstarted) -> Material:
     request = pending(document)
     signed = request.signed
     assert signed, "callers ask only once an answer is stored"
-    crosses = tuple(each for each in crosses_in(signed.roots, signed) if each not in _own_roots(document))
-    authority = Authority(signed.path, tuple(root for root in signed.roots if root not in crosses))
     sources = dict.fromkeys((*signed.path, *signed.roots), "the signed chain")
-    return Material(authority, request.key, sources=sources, crosses=crosses)
+    return Material(signed, request.key, sources=sources, crosses=(request.cross,) if request.cross else ())
 
 
-def with_origin(target: Target, renewal: Renewal | None, now: datetime) -> Target:
+def with_origin(target: Target, renewal: RenewalJob | None, now: datetime) -> Target:
     if renewal is None:
         return replace(target, corporate=True)
     renews_at = targets.half_life(target.authority, now)
     return replace(target, corporate=True, upstream=renewal.upstream, renews_at=renews_at)
 
 
-def rotate_to_signed(
-    state: State,
-    material: Material,
-    now: datetime,
-    *,
-    renewal: Renewal | None = None,
-    cross: x509.Certificate | None = None,
-    emergency_join_key: bytes | None = None,
-) -> State:
-    """Wants the certificate that came back, which ends the request. Without a `renewal`, it came by hand."""
-    state = with_signed(state, material)
-    target = with_origin(targets.supplied_target(state, material, cross), renewal, now)
-    state = replace(state, request=None, renewal=None)
-    if emergency_join_key:
-        return targets.emergency(state, target, material.key, None, emergency_join_key, now)
-    cause = f"Signed by {renewal.upstream}" if renewal else "Signed by hand"
-    return targets.want(state, target, material.key, None, now, cause)
-
-
 def shares_a_subject(state: State, subject: x509.Name) -> bool:
-    authorities = (state.wanted.authority, *(epoch.config.authority for epoch in state.epochs))
-    return any(folded(authority.signer.subject) == folded(subject) for authority in authorities)
+    return any(folded(authority.signer.subject) == folded(subject) for authority in state.rotation.authorities)
 
 
 def subject_of(request: KeyRequest) -> str:
@@ -144,7 +120,7 @@ def subject_of(request: KeyRequest) -> str:
 
 def waiting_for(document: State | Unstarted) -> str:
     """Says what a request or a renewal waits for, or nothing if there is neither."""
-    request, renewal = document.request, document.renewal
+    request, renewal = document.renewal.request, document.renewal.job
     if request and request.signed:
         return f"the certificate for {subject_of(request)} has come, and a running replica will take it up"
     if renewal and renewal.problem:
@@ -162,4 +138,4 @@ def waiting_for(document: State | Unstarted) -> str:
 
 
 def _own_roots(document: State | Unstarted) -> Certificates:
-    return document.wanted.authority.roots if isinstance(document, State) else ()
+    return document.target.authority.roots if isinstance(document, State) else ()

@@ -1,25 +1,38 @@
-"""The trust state: the target that the operator wants, and every epoch whose leaves may still be in use."""
+"""The trust state: the values of its seven sections, which are at the end, and of their parts."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
-from typing import Literal, TypeAlias, TypeVar
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from cryptography import x509
 
 from citadel.pki.authority import Authority
 from citadel.pki.bundles import Bundle
 from citadel.pki.crl import Crls
-from citadel.pki.keys import KeyType, PublicKey, key_id
+from citadel.pki.keys import KeyRef, KeyType, PublicKey, key_id
 from citadel.pki.paths import Certificates
 
-MAX_HISTORY = 20
+MAX_TIMELINE = 20
 JOIN_KEY_BYTES = 32
 JOIN_TOKEN_ID = re.compile(r"[0-9a-f]{8,9}-[0-9a-f]{12}")
 DEFAULT_REFRESH_HINT = timedelta(minutes=5)
 # The federation standard advises publishing a key for three to five refresh periods before it is used.
 _POLLS_AWAITED = 5
+_LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
+
+Tombstones: TypeAlias = Mapping[str, datetime]
+"""For each name that was removed from a list: an entry for it that is no later than this is dead in every copy."""
+
+
+class JoinKey(bytes):
+    """The secret that signs join tokens."""
+
+    def __repr__(self) -> str:
+        return "JoinKey(...)"
+
+    __str__ = __repr__
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +133,7 @@ class SigningConfig:
 
     authority: Authority
     cross: x509.Certificate | PlannedCross | None = None
-    guests: Certificates = ()
+    transition_roots: Certificates = ()
     """Roots trusted only for the length of a rotation."""
     extra_roots: Certificates = ()
     """Others' roots. No rule counts on them, so they change without a new epoch."""
@@ -135,7 +148,7 @@ class SigningConfig:
 
     @property
     def own_roots(self) -> Certificates:
-        return (*self.authority.roots, *self.guests)
+        return (*self.authority.roots, *self.transition_roots)
 
     @property
     def bundle(self) -> Certificates:
@@ -143,7 +156,7 @@ class SigningConfig:
 
     @property
     def stands_alone(self) -> bool:
-        return not self.cross and not self.guests
+        return not self.cross and not self.transition_roots
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,7 +218,7 @@ class Action:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class CacertsStatus:
     """What a replica last found at --cacerts."""
 
     digest: str = ""
@@ -222,6 +235,15 @@ class Denial:
     reason: str
     added: datetime
     expires: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class VmName:
+    """The giving of a DNS name."""
+
+    owner: str
+    """NAMESPACE/ACCOUNT."""
+    given: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,20 +269,27 @@ class RevokedName:
 
 
 @dataclass(frozen=True, slots=True)
-class Revocations:
-    """What Citadel has revoked, and its own CRLs. It lasts from a `citadel revoke` until proxies have no CRL again."""
+class CrlOrder:
+    """An operator's latest word on Citadel's own CRLs."""
 
-    judged: datetime
-    """The time by which the publisher judges what is handed out. Replicas move it on when that matters."""
-    leaves: tuple[RevokedLeaf, ...] = ()
-    lookups: tuple[RevokedName, ...] = ()
-    crls: Crls = ()
-    sole_issuer: tuple[str, ...] = ()
-    """The key IDs of the roots under which no unknown CA signs."""
+    at: datetime
     withdrawn: bool = False
+    sole_issuer: tuple[str, ...] = ()
+    """The key IDs of the roots under which no unknown CA is said to sign."""
+
+
+@dataclass(frozen=True, slots=True)
+class OwnCrls:
+    """Citadel's CRLs, and how far they have spread. It lasts from a `citadel revoke` until proxies have none again."""
+
+    checked_at: datetime
+    """The time by which the publisher judges what is handed out. Replicas move it on when that matters."""
+    crls: Crls = ()
+    unshared: tuple[str, ...] = ()
+    """The key IDs of the roots that only Citadel signed under when they were last looked at."""
     announced: str = ""
     """The digest of the wanted authority, once the sets that are handed out allow for it. Empty if none is."""
-    settles: datetime | None = None
+    propagated_at: datetime | None = None
     """When proxies will have had time to receive that news. None once they have."""
     unpublished: bool = False
     """The publisher has yet to confirm that news."""
@@ -274,11 +303,13 @@ class Revocations:
 class KeyRequest:
     """A new key, and the CSR that asks another CA to make it an intermediate."""
 
-    key: str = field(repr=False)
+    key: KeyRef
     csr: x509.CertificateSigningRequest
     made: datetime
     signed: Authority | None = None
     """What came back, checked, until a replica takes it up."""
+    cross: x509.Certificate | None = None
+    """A cross-certificate for its root that came with it."""
 
     @property
     def key_id(self) -> str:
@@ -289,7 +320,7 @@ Urgency: TypeAlias = Literal["scheduled", "now", "emergency"]
 
 
 @dataclass(frozen=True, slots=True)
-class Renewal:
+class RenewalJob:
     """The job of getting an intermediate from an upstream. It lasts until the answer is wanted."""
 
     upstream: str
@@ -310,7 +341,7 @@ class Renewal:
 class JwtKey:
     """A key for JWT-SVIDs. It is published from when it is stored until after it `expires`."""
 
-    key: str = field(repr=False)
+    key: KeyRef
     public_key: PublicKey
     signs_from: datetime
     signs_until: datetime
@@ -338,6 +369,10 @@ class Partner:
     refreshed: datetime | None = None
     """When a poll last succeeded."""
     problem: str = ""
+    changed: datetime = _LONG_AGO
+    """When an operator added it or last changed it."""
+    polls: int = 0
+    """Since then. Replicas' clocks differ, so this tells the later of two polls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -349,119 +384,227 @@ class BundleMark:
 
 
 @dataclass(frozen=True, slots=True)
-class Unstarted:
-    """Stands in the place of the trust state while another CA signs the first signer."""
+class Rotation:
+    """Who signs and is to sign, the keys for that, and what has been left behind."""
 
-    trust_domain: str
-    request: KeyRequest | None = None
-    renewal: Renewal | None = None
+    target: Target
+    epochs: tuple[Epoch, ...]
+    """Oldest first, and never empty."""
+    keys: Mapping[str, KeyRef]
+    """By key ID."""
+    previous: Target | None = None
+    moved_keys: Mapping[str, KeyRef] = field(default_factory=dict)
+    """New references to `keys`. Each replaces the old one only once a replica has signed with it."""
+    generated: tuple[str, ...] = ()
+    """Those of `keys` that belong to roots which Citadel generated, and which are no longer the target."""
+    bridges: Certificates = ()
+    """Long-lived cross-certificates for the CA's own TLS chain, newest first."""
+    retired: tuple[str, ...] = ()
+    """The key IDs of roots that this CA has signed under and left, newest last."""
+    barred: tuple[str, ...] = ()
+    """The keys dropped in an emergency."""
+    stolen: tuple[Certificates, ...] = ()
+    """The path of each intermediate that was dropped in an emergency and has not expired, newest last."""
+    split_until: datetime | None = None
+    """When the last leaf from before the latest emergency ends."""
+    fresh_starts: int = 0
+    """Rises when an emergency has replaced every signing key."""
+
+    @property
+    def authorities(self) -> tuple[Authority, ...]:
+        """The signers of the epochs, and the target."""
+        return tuple(dict.fromkeys((*(epoch.config.authority for epoch in self.epochs), self.target.authority)))
 
 
 @dataclass(frozen=True, slots=True)
-class State:
-    """Everything that the replicas of one CA share."""
+class Inputs:
+    """What replicas found in the files that they follow."""
 
-    id: str
-    generation: int
-    policy: SharedSettings
-    wanted: Target
-    epochs: tuple[Epoch, ...]
-    """Oldest first, and never empty."""
-    keys: Mapping[str, str] = field(repr=False)
-    """The reference of each signing key, by its ID: PEM, or a PKCS#11 URI."""
-    join_key: bytes = field(repr=False)
-    previous: Target | None = None
     extra_roots: Certificates = ()
-    bridges: Certificates = ()
-    """Long-lived cross-certificates for the CA's own TLS chain, newest first."""
-    crls: Crls = ()
-    crls_judged: datetime | None = None
-    """When the CRLs' dates were last judged. Without it, the CRLs need only cover this CA's own paths."""
-    barred: tuple[str, ...] = ()
-    """The keys dropped in an emergency."""
-    split_until: datetime | None = None
-    """When the last leaf from before the latest emergency ends."""
-    seen: tuple[str, ...] = ()
-    """Digests of the --cacerts contents that have already counted."""
-    offer: Offer | None = None
-    publication_problem: str = ""
-    denials: tuple[Denial, ...] = ()
-    history: tuple[Event, ...] = ()
-    written: datetime | None = None
-    """When a replica that believed its clock last wrote the state, or an operator confirmed the time."""
-    moved_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """New references to `keys`. Each replaces the old one only once a replica has signed with it."""
-    retired: tuple[str, ...] = ()
-    """The key IDs of roots that this CA has signed under and left, newest last."""
     extra_roots_empty: bool = False
     """A replica was given --extra-roots, and found nothing in the file."""
-    planning_problem: str = ""
-    """Why a replica could not take the next step."""
+    applied_digests: tuple[str, ...] = ()
+    """Those of the --cacerts contents that have already counted."""
+    cacerts: CacertsStatus | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Renewal:
+    """The next signer, while another CA signs it."""
+
     request: KeyRequest | None = None
-    renewal: Renewal | None = None
-    stolen: tuple[Certificates, ...] = ()
-    """The path of each intermediate that was dropped in an emergency, and has not expired."""
-    revocations: Revocations | None = None
-    generated: tuple[str, ...] = ()
-    """Those of `keys` that belong to roots which Citadel generated, and which are no longer wanted."""
-    partners: tuple[Partner, ...] = ()
-    jwt_keys: tuple[JwtKey, ...] = ()
-    """Oldest first."""
-    vm_names: Mapping[str, str] = field(default_factory=dict)
-    """The NAMESPACE/ACCOUNT that each DNS name is given to."""
-    bundle_mark: BundleMark | None = None
-    actions: tuple[Action, ...] = ()
-    """The latest ones, oldest first."""
+    job: RenewalJob | None = None
+    """Set if an upstream is asked, and not a person."""
+
+    @property
+    def is_emergency(self) -> bool:
+        return self.job is not None and self.job.urgency == "emergency"
+
+
+@dataclass(frozen=True, slots=True)
+class Revocation:
+    """What is revoked, and the CRLs that say so."""
+
+    leaves: tuple[RevokedLeaf, ...] = ()
+    names: tuple[RevokedName, ...] = ()
+    searched: Tombstones = field(default_factory=dict)
+    """Of `names`."""
+    order: CrlOrder | None = None
+    """It counts only while there are `own` CRLs."""
+    own: OwnCrls | None = None
+    supplied: Crls = ()
+    checked_at: datetime | None = None
+    """When the supplied CRLs' dates were last judged. Without it, they need only cover this CA's own paths."""
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """Who gets no certificate, and how workloads outside Kubernetes get theirs."""
+
+    join_key: JoinKey
+    denials: tuple[Denial, ...] = ()
+    lifted: Tombstones = field(default_factory=dict)
+    """Of `denials`."""
+    vm_names: Mapping[str, VmName] = field(default_factory=dict)
+    """By DNS name."""
+    removed_names: Tombstones = field(default_factory=dict)
     ended_tokens: Mapping[str, str] = field(default_factory=dict)
     """For each join token that has ended early, by its ID: how it was spent, or nothing if it is withdrawn."""
     restored: int = 0
     """The generation at which the state last came back from a backup, which knows nothing of later spends."""
 
-    @property
-    def newest(self) -> Epoch:
-        return self.epochs[-1]
+    def owner_of(self, dns_name: str) -> str | None:
+        return self.vm_names[dns_name].owner if dns_name in self.vm_names else None
+
+
+@dataclass(frozen=True, slots=True)
+class Federation:
+    """What is exchanged with those outside the mesh."""
+
+    partners: tuple[Partner, ...] = ()
+    removed_partners: Tombstones = field(default_factory=dict)
+    jwt_keys: tuple[JwtKey, ...] = ()
+    """Oldest first."""
+    bundle_mark: BundleMark | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Journal:
+    """What has happened, and what replicas report."""
+
+    timeline: tuple[Event, ...] = ()
+    history: tuple[Action, ...] = ()
+    """The latest actions, oldest first."""
+    planning_problem: str = ""
+    """Why a replica could not take the next step."""
+    publication_problem: str = ""
+
+
+Section: TypeAlias = Rotation | Inputs | Renewal | Revocation | Access | Federation | Journal
+
+
+@dataclass(frozen=True, slots=True)
+class Unstarted:
+    """Stands in the place of the trust state while another CA signs the first signer."""
+
+    trust_domain: str
+    renewal: Renewal = Renewal()
+
+    def having(self, renewal: Renewal) -> "Unstarted":
+        return replace(self, renewal=renewal)
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """Everything that the replicas of one CA share. Each section's rules are in `sections/`, under its name."""
+
+    id: str
+    generation: int
+    policy: SharedSettings
+    written: datetime
+    """When a replica that believed its clock last wrote the state, or an operator confirmed the time."""
+    rotation: Rotation
+    access: Access
+    inputs: Inputs = Inputs()
+    renewal: Renewal = Renewal()
+    revocation: Revocation = Revocation()
+    federation: Federation = Federation()
+    journal: Journal = Journal()
+    emergencies: int = 0
+    """Rises when one is asked for."""
+
+    def having(self, *sections: Section) -> "State":
+        """Returns the state with these sections in place of its own."""
+        changes: dict[str, Any] = {type(section).__name__.lower(): section for section in sections}
+        return replace(self, **changes)
 
     @property
-    def signing_key(self) -> str:
+    def target(self) -> Target:
+        return self.rotation.target
+
+    @property
+    def newest(self) -> Epoch:
+        return self.rotation.epochs[-1]
+
+    @property
+    def signing_key(self) -> KeyRef:
         """The reference of the key that signs leaves."""
-        return self.keys[self.newest.config.authority.key_id]
+        return self.rotation.keys[self.newest.config.authority.key_id]
 
     @property
     def rotating(self) -> bool:
         config = self.newest.config
-        return config.authority != self.wanted.authority or not config.stands_alone
-
-    @property
-    def progress(self) -> tuple[int, int, datetime, int]:
-        """A rank that rises with every write. Of two diverged copies, the one on which more depends ranks higher."""
-        return len(self.barred), self.newest.number, self.newest.horizon, self.generation
-
-    @property
-    def last_written(self) -> datetime:
-        """When the state was last written. The first release does not store that, so its latest note stands in."""
-        return self.written or (self.history[-1].at if self.history else self.newest.opened)
+        return config.authority != self.target.authority or not config.stands_alone
 
     def surely_past(self, now: datetime) -> datetime:
         """Returns a moment that has passed even if the clock has jumped ahead. New CA certificates start from it."""
-        return min(now, self.last_written)
+        return min(now, self.written)
 
     def older_live(self, now: datetime) -> tuple[Epoch, ...]:
-        return tuple(epoch for epoch in self.epochs[:-1] if now < epoch.live_until(self.policy.margin))
+        return tuple(epoch for epoch in self.rotation.epochs[:-1] if now < epoch.live_until(self.policy.margin))
 
     def live(self, now: datetime) -> tuple[Epoch, ...]:
         return (*self.older_live(now), self.newest)
 
     def with_epoch(self, changed: Epoch) -> "State":
-        return replace(self, epochs=tuple(changed if e.number == changed.number else e for e in self.epochs))
+        return self.having(
+            replace(
+                self.rotation, epochs=tuple(changed if e.number == changed.number else e for e in self.rotation.epochs)
+            )
+        )
 
     def with_publication_problem(self, problem: str) -> "State":
         """Records what blocks the publisher, unless publishing has been turned off: nothing would then clear it."""
         problem = problem if self.policy.publishing else ""
-        return self if problem == self.publication_problem else replace(self, publication_problem=problem)
+        return (
+            self
+            if problem == self.journal.publication_problem
+            else self.having(replace(self.journal, publication_problem=problem))
+        )
 
     def noting(self, now: datetime, text: str) -> "State":
-        """Adds a line to the history. A note is no evidence that the clock is right, so `last_written` stays."""
-        return replace(self, written=self.last_written, history=(*self.history, Event(now, text))[-MAX_HISTORY:])
+        """Adds a line to the timeline."""
+        return self.having(replace(self.journal, timeline=(*self.journal.timeline, Event(now, text))[-MAX_TIMELINE:]))
+
+
+@dataclass(frozen=True, slots=True)
+class NewSigner:
+    """What signs after an emergency."""
+
+    target: Target
+    key: KeyRef
+    crls: Crls | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Emergency:
+    """What the sections are told of an emergency. It is not stored."""
+
+    before: State
+    signer: NewSigner | None
+    """None while the upstream is yet to supply one."""
+    join_key: JoinKey
+    now: datetime
 
 
 Document = TypeVar("Document", State, Unstarted)

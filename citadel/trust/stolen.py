@@ -10,29 +10,28 @@ from citadel.pki.crl import revoked
 from citadel.pki.paths import Certificates
 from citadel.trust.state import State
 
-_MAX_STOLEN = 32
+MAX_STOLEN = 32
 
 
 def intermediates_in(state: State, now: datetime) -> list[Certificates]:
     """Returns the path of each unexpired intermediate whose key the state holds."""
-    authorities = (*(epoch.config.authority for epoch in state.epochs), state.wanted.authority)
-    answered = [state.request.signed] if state.request and state.request.signed else []
-    paths = (each.path for each in (*authorities, *answered) if not each.is_root and now < each.expiry)
+    answered = [state.renewal.request.signed] if state.renewal.request and state.renewal.request.signed else []
+    paths = (each.path for each in (*state.rotation.authorities, *answered) if not each.is_root and now < each.expiry)
     return list(dict.fromkeys(paths))
 
 
 def stolen_after(state: State, now: datetime) -> tuple[Certificates, ...]:
     """Returns the intermediates that an emergency gives up. One whose root goes too counts, as the mesh may return."""
-    return tuple(dict.fromkeys((*state.stolen, *intermediates_in(state, now))))[-_MAX_STOLEN:]
+    return tuple(dict.fromkeys((*state.rotation.stolen, *intermediates_in(state, now))))[-MAX_STOLEN:]
 
 
 def unrevoked(state: State, now: datetime) -> list[x509.Certificate]:
     return [
         path[0]
-        for path in state.stolen
+        for path in state.rotation.stolen
         if now < path[0].not_valid_after_utc
         and _leads_to(path, state.newest.config.bundle)
-        and not revoked(state.crls, path)
+        and not revoked(state.revocation.supplied, path)
     ]
 
 

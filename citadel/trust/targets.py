@@ -11,13 +11,12 @@ from citadel.keys.hsm_uri import HsmUri
 from citadel.pki.authority import Authority
 from citadel.pki.certificates import label_of, name_of, same_authority
 from citadel.pki.crl import Crls, gaps, revoked
-from citadel.pki.keys import in_hsm, key_id
+from citadel.pki.keys import KeyRef, key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
-from citadel.trust.admission import check_change, check_material, new_faults, trusted_roots
+from citadel.trust.admission import check_change, check_material, trusted_roots
 from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross, enclosed_cross
-from citadel.trust.extra_roots import without_barred
 from citadel.trust.needs import NewRoot, Reissue, Signed
 from citadel.trust.revocation.supplied import (
     check_still_in_force,
@@ -25,10 +24,8 @@ from citadel.trust.revocation.supplied import (
     revoked_crosses,
     with_crls,
     with_crls_rejudged,
-    with_emergency_crls,
 )
-from citadel.trust.state import Epoch, SharedSettings, SigningConfig, State, Target
-from citadel.trust.stolen import stolen_after
+from citadel.trust.state import SharedSettings, State, Target
 
 MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
@@ -40,13 +37,13 @@ def first_root(policy: SharedSettings, now: datetime) -> NewRoot:
 
 def successor(state: State, now: datetime) -> NewRoot:
     """Returns the need for a root to follow the wanted signer. A key in an HSM is succeeded by another there."""
-    need, key = first_root(state.policy, now), state.keys[state.wanted.authority.key_id]
-    if in_hsm(key) and not need.key_store:
+    need, key = first_root(state.policy, now), state.rotation.keys[state.target.authority.key_id]
+    if key.in_hsm and not need.key_store:
         need = replace(need, key_store=str(HsmUri.parse(key).without_key()))
     return replace(need, start=state.surely_past(now))
 
 
-def generated_target(root: Signed) -> tuple[Target, str]:
+def generated_target(root: Signed) -> tuple[Target, KeyRef]:
     """Returns the target for a new root, and the reference of its key."""
     return Target(Authority.of_root(root.certificate), generated=True), root.key
 
@@ -62,54 +59,54 @@ def renewal_time(target: Target, policy: SharedSettings) -> datetime | None:
 
 def renewal(state: State, now: datetime) -> Reissue:
     """Returns the need for the wanted root again, with its own key and new dates."""
-    authority = state.wanted.authority
+    authority = state.target.authority
     if not authority.is_root:
         raise CitadelError(
             f"{name_of(authority.signer)} is an intermediate, which only its issuer can renew: use `citadel root csr`, "
             "or --to with new files"
         )
-    key, end = state.keys[authority.key_id], now + state.policy.root_lifetime
+    key, end = state.rotation.keys[authority.key_id], now + state.policy.root_lifetime
     return Reissue(authority.root, authority.root, key, state.surely_past(now), end)
 
 
-def renewed_target(state: State, renewed: Signed) -> tuple[Target, str]:
+def renewed_target(state: State, renewed: Signed) -> tuple[Target, KeyRef]:
     root = renewed.certificate
-    roots = tuple(dict.fromkeys(root if same_authority(old, root) else old for old in state.wanted.authority.roots))
-    return replace(state.wanted, authority=Authority((root,), roots)), renewed.key
+    roots = tuple(dict.fromkeys(root if same_authority(old, root) else old for old in state.target.authority.roots))
+    return replace(state.target, authority=Authority((root,), roots)), renewed.key
 
 
 def supplied_target(state: State, material: Material, cross: x509.Certificate | None = None) -> Target:
     authority = material.authority
     check_no_root_lost(state, material)
-    if authority != state.wanted.authority:
+    if authority != state.target.authority:
         check_material(material, state.policy, trusted_roots(state))
     if cross:
         check_supplied_cross(state, cross, authority)
-    if authority == state.wanted.authority:
-        return replace(state.wanted, cross=cross or state.wanted.cross)
+    if authority == state.target.authority:
+        return replace(state.target, cross=cross or state.target.cross)
     cross = cross or enclosed_cross(state, material)
-    return Target(authority, cross=cross, corporate=state.wanted.corporate and not authority.is_root)
+    return Target(authority, cross=cross, corporate=state.target.corporate and not authority.is_root)
 
 
 def check_no_root_lost(state: State, material: Material) -> None:
-    if material.damage and not set(state.wanted.authority.roots) <= set(material.authority.roots):
+    if material.damage and not set(state.target.authority.roots) <= set(material.authority.roots):
         raise CitadelError(f"{material.damage[0]}. Until then no root is removed, in case it is the damaged one")
 
 
-def want(state: State, target: Target, key: str, crls: Crls | None, now: datetime, cause: str) -> State:
+def want(state: State, target: Target, key: KeyRef, crls: Crls | None, now: datetime, cause: str) -> State:
     """Starts a planned change, or raises with the reason not to."""
     state = with_crls_rejudged(state, now)
-    if target == state.wanted:
+    if target == state.target:
         return with_crls(_with_key(state, target.authority.key_id, key), crls, now)
     check_room_for_epoch(state)
     in_force = crls_in_force(state)
     changed = with_crls(state, crls, now)
     if problem := unfit_to_sign(changed, target.authority, now):
         raise CitadelError(problem)
-    if in_force and changed.crls and gaps(in_force, target.authority.path):
+    if in_force and changed.revocation.supplied and gaps(in_force, target.authority.path):
         target = replace(target, signs_from=now + state.policy.margin)
     changed = with_target(changed, target, key, now, cause)
-    if target.cross in revoked_crosses(changed, changed.crls):
+    if target.cross in revoked_crosses(changed, changed.revocation.supplied):
         raise CitadelError("ca-crl.pem revokes the certificate at --cross-cert: ask for another, or rotate without it")
     check_change(state, changed, now, "the new CA cannot be trusted beside those in use")
     check_still_in_force(state, changed)
@@ -117,44 +114,47 @@ def want(state: State, target: Target, key: str, crls: Crls | None, now: datetim
 
 
 def check_room_for_epoch(state: State) -> None:
-    if len(state.epochs) >= MAX_EPOCHS:
+    if len(state.rotation.epochs) >= MAX_EPOCHS:
         raise CitadelError(
             f"{MAX_EPOCHS} epochs are live, which is the limit: release held ones, and wait for some to end"
         )
 
 
-def with_target(state: State, target: Target, key: str, now: datetime, cause: str) -> State:
+def with_target(state: State, target: Target, key: KeyRef, now: datetime, cause: str) -> State:
     # A target that never came to sign loses its key, so `abort` goes back to the one before it.
-    has_signed = any(epoch.config.authority == state.wanted.authority for epoch in state.epochs)
-    previous = state.wanted if has_signed and target.authority != state.wanted.authority else state.previous
-    state = replace(_leaving_target(state), wanted=target, previous=previous)
-    if state.keys.get(target.authority.key_id) != key:
+    has_signed = any(epoch.config.authority == state.target.authority for epoch in state.rotation.epochs)
+    previous = state.target if has_signed and target.authority != state.target.authority else state.rotation.previous
+    state = _retargeted(state, target, previous)
+    if state.rotation.keys.get(target.authority.key_id) != key:
         state = _with_key(state, target.authority.key_id, key)
     return state.noting(now, f"{cause}: {label_of(target.authority.signer)} is to sign")
 
 
-def _leaving_target(state: State) -> State:
-    """Remembers that the wanted root is Citadel's own, as its leaves may have to be revoked when it no longer is."""
-    name = state.wanted.authority.key_id
-    return (
-        replace(state, generated=(*state.generated, name))
-        if state.wanted.generated and name not in state.generated
-        else state
-    )
+def _retargeted(state: State, target: Target, previous: Target | None) -> State:
+    """Remembers that the root which is left is Citadel's own, as its leaves may have to be revoked later."""
+    left = [state.target.authority.key_id] if state.target.generated else []
+    generated = tuple(dict.fromkeys((*state.rotation.generated, *left)))
+    return state.having(replace(state.rotation, target=target, previous=previous, generated=generated))
 
 
-def _with_key(state: State, name: str, reference: str) -> State:
+def _with_key(state: State, name: str, reference: KeyRef) -> State:
     """Stores a key's reference. A new one for a known key waits to be proven, as the old may be its only copy."""
-    moved = {other: new for other, new in state.moved_keys.items() if other != name}
-    if state.keys.get(name, reference) != reference:
-        return replace(state, moved_keys={**moved, name: reference})
-    return replace(state, keys={**state.keys, name: reference}, moved_keys=moved)
+    moved = {other: new for other, new in state.rotation.moved_keys.items() if other != name}
+    if state.rotation.keys.get(name, reference) != reference:
+        return state.having(replace(state.rotation, moved_keys={**moved, name: reference}))
+    return state.having(replace(state.rotation, keys={**state.rotation.keys, name: reference}, moved_keys=moved))
 
 
 def with_moved_key(state: State, authority: Authority, now: datetime) -> State:
     """Takes the new reference of a key, once a replica has signed with it."""
-    moved = dict(state.moved_keys)
-    state = replace(state, keys={**state.keys, authority.key_id: moved.pop(authority.key_id)}, moved_keys=moved)
+    moved = dict(state.rotation.moved_keys)
+    state = state.having(
+        replace(
+            state.rotation,
+            keys={**state.rotation.keys, authority.key_id: moved.pop(authority.key_id)},
+            moved_keys=moved,
+        )
+    )
     return state.noting(now, f"The key of {label_of(authority.signer)} is used from its new place")
 
 
@@ -166,12 +166,12 @@ def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | No
     except InvalidPath as error:
         return str(error)
     for certificate in (*authority.path, *authority.roots):
-        if key_id(certificate.public_key()) in state.barred:
+        if key_id(certificate.public_key()) in state.rotation.barred:
             return f"the key of {name_of(certificate)} was dropped in an emergency for good: use a new key"
     current = state.newest.config.authority
     if authority == current:
         return None
-    for certificate in revoked(state.crls, authority.path):
+    for certificate in revoked(state.revocation.supplied, authority.path):
         return f"{name_of(certificate)} is revoked by ca-crl.pem: use another intermediate"
     if authority.expiry < min(now + state.policy.lifetime, current.expiry):
         return (
@@ -182,7 +182,7 @@ def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | No
 
 
 def abort(state: State, now: datetime) -> State:
-    previous = state.previous
+    previous = state.rotation.previous
     if previous is None:
         raise CitadelError("there is nothing to go back to: no change is under way, or the old key is already dropped")
     if problem := unfit_to_sign(state, previous.authority, now):
@@ -194,14 +194,14 @@ def abort(state: State, now: datetime) -> State:
     if upstream := state.policy.upstream:
         state, previous = _without_renewal(state), _with_respite(previous, upstream, now)
     # Nothing is left as previous, so that a second abort does not start the rotation again.
-    state = replace(_leaving_target(with_crls_rejudged(state, now)), wanted=previous, previous=None)
+    state = _retargeted(with_crls_rejudged(state, now), previous, None)
     return state.noting(now, f"Aborted: {label_of(previous.authority.signer)} is to sign again")
 
 
 def _without_renewal(state: State) -> State:
-    if state.renewal and state.renewal.urgency == "emergency":
+    if state.renewal.job and state.renewal.job.urgency == "emergency":
         raise CitadelError("an emergency is under way, and cannot be aborted: see `citadel root status`")
-    return replace(state, request=None, renewal=None)
+    return state.having(replace(state.renewal, request=None, job=None))
 
 
 def _with_respite(previous: Target, upstream: str, now: datetime) -> Target:
@@ -215,50 +215,6 @@ def half_life(authority: Authority, now: datetime) -> datetime:
     return now + (authority.expiry - now) / 2
 
 
-def emergency(state: State, target: Target, key: str, crls: Crls | None, join_key: bytes, now: datetime) -> State:
-    """Makes the target sign at once, and drops and bars every other key. This alone breaks rule 2."""
-    pending = [state.request.key_id] if state.request else []
-    state = replace(state, barred=tuple(dict.fromkeys((*state.barred, *state.keys, *pending))))
-    if target.authority.key_id in state.keys:
-        raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
-    if problem := unfit_to_sign(state, target.authority, now):
-        raise CitadelError(problem)
-    before, extra_roots = state, without_barred(state, state.extra_roots)
-    config = SigningConfig(target.authority, extra_roots=extra_roots)
-    epoch = Epoch(state.newest.number + 1, config, opened=now, horizon=now)
-    state = replace(
-        state,
-        wanted=replace(target, cross=None),
-        previous=None,
-        epochs=(epoch,),
-        keys={target.authority.key_id: key},
-        moved_keys={},
-        join_key=join_key,
-        jwt_keys=(),
-        extra_roots=extra_roots,
-        bridges=(),
-        generated=(),
-        request=None,
-        renewal=None,
-        stolen=stolen_after(state, now),
-        split_until=max(state.split_until or now, *(dropped.horizon for dropped in state.epochs)),
-    )
-    text = f"Emergency, epoch {epoch.number}: {label_of(target.authority.signer)} signs, and no other key is kept"
-    state = _without_clashing_roots(before, state.noting(now, text), now)
-    check_change(before, state, now, "the CA's root file")
-    return with_emergency_crls(state, crls, now)
-
-
-def _without_clashing_roots(before: State, state: State, now: datetime) -> State:
-    """Drops the extra roots that would make proxies refuse the new signer, since an emergency cannot wait."""
-    for fault in new_faults(before, state, now):
-        if fault.certificate in state.extra_roots:
-            roots = tuple(root for root in state.extra_roots if root != fault.certificate)
-            state = state.with_epoch(replace(state.newest, config=replace(state.newest.config, extra_roots=roots)))
-            state = replace(state, extra_roots=roots).noting(now, f"An extra root is dropped: {fault.text}")
-    return state
-
-
 _MAX_SEEN = 128
 
 
@@ -270,10 +226,17 @@ def with_offer(state: State, material: Material, now: datetime, *, witnessed: bo
     """
     check_no_root_lost(state, material)
     digests = (material.digest, material.authority.digest)
-    if material.digest in state.seen and not witnessed:
+    if material.digest in state.inputs.applied_digests and not witnessed:
         return state
-    if material.authority.digest in state.seen:
+    if material.authority.digest in state.inputs.applied_digests:
         state = with_crls(state, material.crls, now)
     else:
         state = want(state, supplied_target(state, material), material.key, material.crls, now, "New --cacerts")
-    return replace(state, seen=(*(digest for digest in state.seen if digest not in digests), *digests)[-_MAX_SEEN:])
+    return state.having(
+        replace(
+            state.inputs,
+            applied_digests=(*(digest for digest in state.inputs.applied_digests if digest not in digests), *digests)[
+                -_MAX_SEEN:
+            ],
+        )
+    )

@@ -7,8 +7,9 @@ from datetime import datetime
 from citadel.errors import CitadelError
 from citadel.pki.names import allowed_hosts
 from citadel.pki.templates import Template
+from citadel.trust import tombstones
 from citadel.trust.codec import check_room
-from citadel.trust.state import State
+from citadel.trust.state import State, VmName
 
 MAX_VM_NAMES = 1000
 
@@ -19,21 +20,27 @@ def with_vm_names(state: State, owner: str, names: Sequence[str], now: datetime)
     for name in names:
         if not allowed_hosts([name], (*config.chain, *config.own_roots)):
             raise CitadelError(f"the signer's name constraints forbid {name}: choose a name that they permit")
-        if (holder := state.vm_names.get(name, owner)) != owner:
+        if (holder := state.access.owner_of(name)) not in (None, owner):
             raise CitadelError(f"{name} is given to {holder}: first take it back with `citadel names remove`")
         for template in state.policy.name_templates:
             if Template(template).could_give(name):
                 raise CitadelError(f"the template {template!r} could give {name} to a workload: choose another name")
-    given = {**state.vm_names, **dict.fromkeys(names, owner)}
-    if given == state.vm_names:
+    access = state.access
+    new = [name for name in names if name not in access.vm_names]
+    if not new:
         return state
-    if len(given) > MAX_VM_NAMES:
+    if len(access.vm_names) + len(new) > MAX_VM_NAMES:
         raise CitadelError(f"at most {MAX_VM_NAMES} names can be given to VMs: remove some with `citadel names remove`")
-    return check_room(replace(state, vm_names=given).noting(now, f"{owner} may be named {', '.join(names)}"))
+    given = {name: VmName(owner, tombstones.after(now, access.removed_names.get(name))) for name in new}
+    removed = tombstones.reviving(access.removed_names, *new)
+    changed = state.having(replace(access, vm_names={**access.vm_names, **given}, removed_names=removed))
+    return check_room(changed.noting(now, f"{owner} may be named {', '.join(names)}"))
 
 
 def without_vm_name(state: State, name: str, now: datetime) -> State:
-    if name not in state.vm_names:
+    kept = dict(state.access.vm_names)
+    if (taken := kept.pop(name, None)) is None:
         raise CitadelError(f"{name} is not given to a VM: see `citadel names list`")
-    kept = {other: owner for other, owner in state.vm_names.items() if other != name}
-    return replace(state, vm_names=kept).noting(now, f"{state.vm_names[name]} is no longer named {name}")
+    removed = tombstones.removing(state.access.removed_names, name, taken.given, now)
+    changed = state.having(replace(state.access, vm_names=kept, removed_names=removed))
+    return changed.noting(now, f"{taken.owner} is no longer named {name}")

@@ -22,8 +22,9 @@ from citadel.pki.certificates import certificates_pem
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.pki.spiffe import SpiffeId
-from citadel.trust import targets
-from citadel.trust.state import Revocations, RevokedLeaf, SigningConfig
+from citadel.trust.emergency import after_emergency
+from citadel.trust.revocation.entries import with_revoked, withdrawn
+from citadel.trust.state import JoinKey, NewSigner, RevokedLeaf, SigningConfig
 from tests.testbed.builders import LeafSigner, cross_sign, make_root, new_target
 from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
@@ -106,8 +107,8 @@ async def test_a_revoked_chain_is_refused_directly_and_forwarded_but_a_token_sti
 
 
 async def test_a_leaf_that_citadel_revoked_renews_neither_directly_nor_through_a_gateway():
-    entry = RevokedLeaf(LEAF.serial_number, next(iter(OURS.keys)), NOW, NOW + DAY)
-    state = replace(OURS, revocations=Revocations(NOW, (entry,), withdrawn=True))
+    entry = RevokedLeaf(LEAF.serial_number, next(iter(OURS.rotation.keys)), NOW, NOW + DAY)
+    state = withdrawn(with_revoked(OURS, [entry], NOW, "Revoked"), NOW)
     async with open_gate(client_certificates=True, trusted_gateways=GATEWAYS, state=state) as gate:
         assert await gate.verdict(certificate=LEAF) == "certificate_revoked"
         assert await gate.verdict(certificate=leaf_for(DB)) == "client-certificate"
@@ -169,7 +170,7 @@ def test_no_subject_can_add_a_field(subject):
 
 async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
     state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
-    state = targets.emergency(state, *new_target(state, NOW), None, os.urandom(32), NOW)
+    state = after_emergency(state, NewSigner(*new_target(state, NOW)), JoinKey(os.urandom(32)), NOW)
     headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
     async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:
         verdicts = [await gate.verdict(headers=forwarded(header), peer="10.1.2.3") for header in headers]

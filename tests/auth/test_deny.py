@@ -9,10 +9,10 @@ from citadel.auth.caller import Grant
 from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust import denials as deny_list
-from citadel.trust import targets
-from citadel.trust.codec import decode, encode
-from citadel.trust.state import Denial, SharedSettings
-from tests.testbed.builders import new_state, new_target
+from citadel.trust.codec import decode, encode, stored_size
+from citadel.trust.emergency import after_emergency
+from citadel.trust.state import Denial, JoinKey, NewSigner, SharedSettings
+from tests.testbed.builders import new_state, new_target, with_fields
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)
@@ -85,27 +85,30 @@ def test_a_list_is_read_once_however_many_requests_it_judges():
 
 
 def test_a_change_replaces_the_same_target_and_prunes_what_has_expired(state):
-    state = replace(state, denials=(denial("identity", CART), denial("node", "n1", expires=LATER)), written=LATER)
+    state = with_fields(state, denials=(denial("identity", CART), denial("node", "n1", expires=LATER)), written=LATER)
     again = denial("identity", replace(CART, trust_domain="alias"), "again")
     state = deny_list.with_denial(state, again, LATER)
-    assert state.denials == (again,)
+    assert state.access.denials == (again,)
     target = deny_list.denial_key("identity", str(CART))
     state = deny_list.without_denial(state, target, LATER)
-    assert state.denials == ()
+    assert state.access.denials == ()
     with pytest.raises(CitadelError, match="not on the deny list"):
         deny_list.without_denial(state, target, LATER)
 
 
 def test_the_list_may_fill_256_kib_and_not_a_byte_more(state):
-    state = replace(state, denials=tuple(denial("node", f"n{number}") for number in range(1500)))
-    room = 256 * 1024 - deny_list.list_bytes(deny_list.with_denial(state, denial("node", "last", ""), NOW))
+    state = with_fields(state, denials=tuple(denial("node", f"n{number}") for number in range(1500)))
+    room = 256 * 1024 - stored_size(deny_list.with_denial(state, denial("node", "last", ""), NOW).access.denials)
     full = deny_list.with_denial(state, denial("node", "last", "x" * room), NOW)
-    assert decode(encode(full), "a test").denials == full.denials
+    assert decode(encode(full), "a test").access.denials == full.access.denials
     with pytest.raises(CitadelError, match="limit of 256 KiB"):
         deny_list.with_denial(state, denial("node", "last", "x" * (room + 1)), NOW)
-    assert len(deny_list.without_denial(full, ("node", "n1"), NOW).denials) == 1500
+    assert len(deny_list.without_denial(full, ("node", "n1"), NOW).access.denials) == 1500
 
 
 def test_denials_outlast_an_emergency_rotation(state):
     state = deny_list.with_denial(state, denial("node", "n1"), NOW)
-    assert targets.emergency(state, *new_target(state, NOW), None, os.urandom(32), NOW).denials == state.denials
+    assert (
+        after_emergency(state, NewSigner(*new_target(state, NOW)), JoinKey(os.urandom(32)), NOW).access.denials
+        == state.access.denials
+    )

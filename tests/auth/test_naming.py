@@ -19,7 +19,6 @@ from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import LeafNames, Template, parse_dns_name
-from citadel.trust.codec import format_of
 from citadel.trust.state import JwtPolicy
 from citadel.trust.vm_names import with_vm_names, without_vm_name
 from tests.trust.world import HOUR, MINUTE, Mount
@@ -152,7 +151,7 @@ def test_a_replica_that_has_not_read_a_vms_name_yet_reads_it_or_signs_nothing(wo
     issuance = Issuance(replica, AuthenticatorChain(AuthSettings()), HOUR, HOUR, partial(asyncio.sleep, 0), world.wall)
     world.change(lambda state, now: with_vm_names(state, "vm/db", ["db.example.com"], now))
     world.now += MINUTE
-    token = mint_join_token(state.join_key, grant("vm", "db").identity, HOUR, world.now, ["db.example.com"])
+    token = mint_join_token(state.access.join_key, grant("vm", "db").identity, HOUR, world.now, ["db.example.com"])
 
     async def names():
         request = Request("id", Credentials((("authorization", f"Bearer {token}"),)), make_csr(generate_key()))
@@ -172,7 +171,6 @@ def test_a_replica_that_has_not_read_a_vms_name_yet_reads_it_or_signs_nothing(wo
 def test_a_vm_keeps_its_name_only_while_the_state_gives_it(world, state):
     name, asks = "db.example.com", grant("vm", "db", "db.example.com")
     given = with_vm_names(state, "vm/db", [name], world.now)
-    assert format_of(given) == 2
     assert Naming().names_for(asks, given).dns == (name,)
     assert Naming().names_for(grant("vm", "db"), given).dns == ()
     removed = without_vm_name(given, name, world.now)

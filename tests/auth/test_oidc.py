@@ -1,6 +1,5 @@
 import asyncio
 import time
-from dataclasses import replace
 from datetime import timedelta
 
 import jwt
@@ -15,6 +14,7 @@ from citadel.durations import utc_now
 from citadel.errors import Unauthenticated
 from citadel.trust.state import Denial
 from tests.testbed.authorities import rsa_key
+from tests.testbed.builders import with_fields
 from tests.testbed.gate import least_kubeconfig, open_gate, segment, spiffe
 from tests.testbed.kube import ec_key
 from tests.testbed.process import free_port, until
@@ -253,5 +253,5 @@ async def test_a_pods_token_that_names_no_node_is_refused_only_while_a_node_is_d
     token = issuer.token(**{"kubernetes.io": {"pod": {"name": "app"}}})
     async with open_gate(jwt_rule=issuer.rule()) as gate:
         assert await gate.verdict(token) == "oidc"
-        gate.state = replace(gate.state, denials=(Denial("node", "one", "stolen", utc_now()),))
+        gate.state = with_fields(gate.state, denials=(Denial("node", "one", "stolen", utc_now()),))
         assert [await gate.verdict(token), await gate.verdict(issuer.token())] == ["denied", "oidc"]

@@ -18,6 +18,7 @@ from citadel.tasks import background
 from citadel.trust import join_tokens
 from citadel.trust.recovery import recovered_state
 from citadel.trust.revocation import entries
+from tests.testbed.builders import with_fields
 from tests.trust.world import DAY, HOUR, MINUTE, WEB
 
 KEY = generate_key()
@@ -34,7 +35,9 @@ class Caller:
 
     def token(self, once=False):
         state = self.world.state
-        return mint_join_token(state.join_key, WEB, 30 * DAY, self.world.now, (), state.generation if once else None)
+        return mint_join_token(
+            state.access.join_key, WEB, 30 * DAY, self.world.now, (), state.generation if once else None
+        )
 
     async def _ask(self, credential, key, lifetime):
         self.requests += 1
@@ -103,7 +106,7 @@ def test_a_fleet_that_joins_at_once_needs_only_a_few_writes(world):
     caller = Caller(world)
     tokens, before = [caller.token(once=True) for _ in range(200)], world.version
     assert [each for each in caller.ask_at_once(tokens) if isinstance(each, str)] == []
-    assert (len(world.state.ended_tokens), world.version - before <= 3) == (200, True)
+    assert (len(world.state.access.ended_tokens), world.version - before <= 3) == (200, True)
 
 
 def test_tokens_past_the_limit_stay_unspent_and_the_others_get_their_certificates(world, monkeypatch):
@@ -111,7 +114,7 @@ def test_tokens_past_the_limit_stay_unspent_and_the_others_get_their_certificate
     caller = Caller(world)
     answers = caller.ask_at_once([caller.token(once=True) for _ in range(5)])
     assert [each for each in answers if isinstance(each, str)] == ["join_token_unspent"] * 2
-    assert len(world.state.ended_tokens) == 3
+    assert len(world.state.access.ended_tokens) == 3
 
 
 @pytest.fixture
@@ -146,7 +149,7 @@ def test_a_retry_is_possible_only_for_an_hour(world, used):
 
 def test_a_used_token_can_be_withdrawn_and_no_older_copy_undoes_that(world, used):
     caller, token, _ = used
-    older, name = world.state, verify_join_token(world.state.join_key, token, "cluster.local", world.now).id
+    older, name = world.state, verify_join_token(world.state.access.join_key, token, "cluster.local", world.now).id
     world.change(lambda state, now: join_tokens.withdrawn(state, name, now))
     assert caller.ask(token) == "join_token_withdrawn"
     for known, stored in ((world.state, replace(older, generation=999)), (replace(older, generation=999), world.state)):
@@ -155,5 +158,7 @@ def test_a_used_token_can_be_withdrawn_and_no_older_copy_undoes_that(world, used
 
 def test_a_spend_that_was_stored_without_its_key_is_final(world, used):
     caller, token, _ = used
-    world.change(lambda state, now: replace(state, ended_tokens=dict.fromkeys(state.ended_tokens, "3f9c2ab41d07")))
+    world.change(
+        lambda state, now: with_fields(state, ended_tokens=dict.fromkeys(state.access.ended_tokens, "3f9c2ab41d07"))
+    )
     assert caller.ask(token) == "join_token_spent"

@@ -77,7 +77,7 @@ class Run:
                 credentials = Credentials(certificate=leaf)
             else:
                 identity, proof = SpiffeId("cluster.local", self.random.choice(NAMESPACES), "app"), self.world.state
-                token = mint_join_token(proof.join_key, identity, HOUR, self.world.now)
+                token = mint_join_token(proof.access.join_key, identity, HOUR, self.world.now)
                 credentials = Credentials((("authorization", f"Bearer {token}"),))
             await self.pause()
             seconds = int(self.random.choice([HOUR, self.random.randint(2, 90) * DAY]).total_seconds())
@@ -93,7 +93,9 @@ class Run:
         """An emergency changes the join key, and ends both kinds of credential from before it."""
         state = self.signing_states[leaf]
         leaf.verify_directly_issued_by(state.newest.config.authority.signer)
-        if state.join_key != proof.join_key or identity.namespace in {denial.value for denial in state.denials}:
+        if state.access.join_key != proof.access.join_key or identity.namespace in {
+            denial.value for denial in state.access.denials
+        }:
             raise WrongCertificate(f"{identity} in generation {state.generation}")
         assert leaf.not_valid_after_utc <= state.newest.horizon
         return state

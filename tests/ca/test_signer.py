@@ -75,8 +75,8 @@ def test_any_other_faulty_certificate_never_reaches_the_real_key(world, break_bu
         with pytest.raises(CannotSign, match="breaks these rules"):
             sign()
     world.sync()
-    assert (key_uses, len(world.state.epochs)) == ([], 1)
-    assert "breaks these rules" in world.state.planning_problem
+    assert (key_uses, len(world.state.rotation.epochs)) == ([], 1)
+    assert "breaks these rules" in world.state.journal.planning_problem
 
 
 def test_a_leaf_for_another_identity_is_discarded(world, monkeypatch):

@@ -111,7 +111,7 @@ def test_every_command_that_changes_trust_obeys_a_dry_run(folder, capfd):
 def test_the_general_variable_for_a_reason_counts_for_every_command(folder):
     for line in CHANGES[:-1]:
         folder.run(line, CITADEL_REASON="INC-1")
-    assert {action.author.reason for action in folder.state.actions} == {"INC-1"}
+    assert {action.author.reason for action in folder.state.journal.history} == {"INC-1"}
 
 
 REPLICAS_VARIABLES = {
@@ -136,18 +136,18 @@ def test_no_variable_of_a_replica_stops_a_command_in_its_pod(unstarted):
     by_hand = ("root csr", "root abort")
     for line in (line for line in CHANGES if not line.startswith(by_hand)):
         assert folder.run(line, **REPLICAS_VARIABLES) == 0, line
-    assert folder.state.renewal.urgency == "emergency"
+    assert folder.state.renewal.job.urgency == "emergency"
 
 
 def test_a_request_that_was_made_elsewhere_is_printed_and_answered_in_a_pod(folder, capfd):
     folder.run("root csr")
-    request = pem(folder.state.request.csr).decode()
+    request = pem(folder.state.renewal.request.csr).decode()
     capfd.readouterr()
     folder.run("root csr", **REPLICAS_VARIABLES)
     assert capfd.readouterr().out == request
-    (folder.path / "signed.pem").write_bytes(pem(*sign_request(folder.state.request.csr, make_ca("Corporate"))))
+    (folder.path / "signed.pem").write_bytes(pem(*sign_request(folder.state.renewal.request.csr, make_ca("Corporate"))))
     folder.run("root rotate --signed signed.pem", **REPLICAS_VARIABLES)
-    assert folder.state.wanted.corporate
+    assert folder.state.target.corporate
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_denial_that_was_stored_under_another_domain_is_lifted_by_the_name_in_
     listed = CART.replace("cluster.local", "staging.example")
     folder.change(lambda state: with_denial(state, Denial("identity", listed, "", utc_now()), utc_now()))
     folder.run(f"deny remove {listed}")
-    assert folder.state.denials == ()
+    assert folder.state.access.denials == ()
 
 
 def test_the_actor_is_the_real_user_whatever_the_variables_say(folder, monkeypatch):
@@ -198,7 +198,7 @@ def test_the_actor_is_the_real_user_whatever_the_variables_say(folder, monkeypat
     ):
         monkeypatch.setattr(os, "getuid", lambda uid=uid: uid)
         folder.run("deny add --namespace shop", SUDO_USER=sudo_user, **claimed)
-        assert folder.state.actions[-1].author.actor.partition("@")[0] == actor
+        assert folder.state.journal.history[-1].author.actor.partition("@")[0] == actor
 
 
 def test_no_state_is_stored_that_could_not_be_read_back(folder):
@@ -213,13 +213,13 @@ def test_no_state_is_stored_that_could_not_be_read_back(folder):
 def add_partner(folder, document):
     (folder.path / "bundle").write_bytes(document if isinstance(document, bytes) else json.dumps(document).encode())
     folder.run("federate add partner.example --bundle bundle")
-    return folder.state.partners[0].bundle
+    return folder.state.federation.partners[0].bundle
 
 
 def test_a_partner_with_too_many_roots_is_refused_and_the_state_still_opens(folder):
     with pytest.raises(CitadelError, match="over 64 keys"):
         add_partner(folder, pem(*(make_ca(str(number)).certificate for number in range(65))))
-    assert folder.state.partners == ()
+    assert folder.state.federation.partners == ()
 
 
 def test_a_bundle_map_gives_the_entry_of_the_named_domain_and_no_other(folder):

@@ -3,13 +3,14 @@
 import os
 
 from citadel.cli.root_report import print_plan
-from citadel.trust import renewal
+from citadel.trust.emergency import after_emergency
+from citadel.trust.state import JoinKey
 from tests.trust.world import DAY
 
 
 def emergency_plan(world, capsys):
     capsys.readouterr()
-    print_plan(world.state, renewal.ask_in_emergency(world.state, os.urandom(32), world.now), world.now)
+    print_plan(world.state, after_emergency(world.state, None, JoinKey(os.urandom(32)), world.now), world.now)
     return capsys.readouterr().out
 
 

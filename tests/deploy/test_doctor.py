@@ -26,7 +26,7 @@ from citadel.publish.objects import root_config_maps
 from citadel.store.folder import FolderStore
 from citadel.trust.state import SharedSettings
 from tests.testbed.authorities import make_ca, pem
-from tests.testbed.builders import new_state
+from tests.testbed.builders import new_state, with_fields
 from tests.testbed.mesh import Mesh, add_pod, istio_pod
 from tests.testbed.process import citadel
 
@@ -212,7 +212,7 @@ async def test_doctor_names_what_is_wrong_and_nothing_else(cluster, tmp_path, sp
 async def test_doctor_warns_before_an_incident_that_a_revocation_could_not_be_published(cluster, tmp_path):
     mesh = Patient(cluster, tmp_path)
     publishing_revocations(CRL_PATH="ca-crl.pem")(mesh)
-    mesh.trust = replace(mesh.trust, wanted=replace(mesh.trust.wanted, generated=False))
+    mesh.trust = with_fields(mesh.trust, target=replace(mesh.trust.target, generated=False))
     assert await mesh.complaints() == {("revocation", "warning")}
     assert "other CAs may sign" in mesh.details["revocation"]
     assert mesh.details["trust state"] == "no rotation is under way"

@@ -38,7 +38,7 @@ def test_two_meshes_talk_through_rotations_of_both_roots_and_neither_can_sign_fo
     reader.start("1. Serve each bundle", "serving")
     reader.run("2. Exchange the first bundles")
     reader.run("3. Add each as the other's partner")
-    wait_for(lambda: all(reader.state(name).partners[0].refreshed for name in names), "the first polls")
+    wait_for(lambda: all(reader.state(name).federation.partners[0].refreshed for name in names), "the first polls")
     check = "4. Check the first poll"
     assert shape(reader.run(check)) == shape(reader.blocks(check, "text")[0])
     reader.run("5. Start an agent in each mesh")
@@ -50,8 +50,8 @@ def test_two_meshes_talk_through_rotations_of_both_roots_and_neither_can_sign_fo
     old = {name: reader.state(name).newest.config.authority.root for name in names}
 
     def has_left_its_root(name, other):
-        state, seen = reader.state(name), reader.state(other).partners[0].bundle.roots
-        return len(state.epochs) == 1 and seen == state.newest.config.bundle and old[name] not in seen
+        state, seen = reader.state(name), reader.state(other).federation.partners[0].bundle.roots
+        return len(state.rotation.epochs) == 1 and seen == state.newest.config.bundle and old[name] not in seen
 
     with Traffic(to_bank.ready(), 0.1) as outward, Traffic(to_shop.ready(), 0.1) as inward:
         wait_for(lambda: (outward.successes and inward.successes) or outward.failures, "the first handshakes")

@@ -86,7 +86,7 @@ async def test_the_ledger_keeps_what_the_state_has_dropped(tmp_path, ledger_url)
         ca.run("token", "shop/cart", "--reason", REASON)
         state = await load(store := FolderStore(ca.state))
         await until(lambda: copied(state.id), interval=0.2)
-    assert len((await update(store, many)).actions) == MAX_ACTIONS
+    assert len((await update(store, many)).journal.history) == MAX_ACTIONS
     whole = ca.run("history", "--output", "json", "--ledger", ledger_url)
     assert (json.loads(whole.stdout)[0]["reason"], whole.stderr) == (REASON, "")
     assert "earlier actions are missing (1)" in ca.run("history", "--ledger", "off").stderr

@@ -43,7 +43,7 @@ def stored_keys(ca):
     text = (ca.state / "state.json").read_text()
     assert "PRIVATE KEY" not in text
     assert SoftHsm.PIN.split()[0] not in text + ca.process.output()
-    return list(json.loads(text)["keys"].values())
+    return list(json.loads(text)["rotation"]["keys"].values())
 
 
 def signs(ca, token):

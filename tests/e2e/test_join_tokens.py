@@ -51,7 +51,7 @@ def test_of_many_callers_at_two_replicas_exactly_one_gets_a_certificate(replicas
     assert sorted(reasons, key=bool) == [None, *["join_token_spent"] * 11]
     [issued] = [line for ca in replicas for line in ca.events("issued") if line["identity"].endswith("/vm/sa/db")]
     stored = json.loads((replicas[0].state / "state.json").read_text())
-    assert (stored["format"], stored["ended_tokens"][issued["join_token"]].split()[0]) == (2, issued["request_id"])
+    assert stored["access"]["ended_tokens"][issued["join_token"]].split()[0] == issued["request_id"]
 
 
 def test_a_request_that_gets_no_certificate_does_not_use_the_token_up(replicas):
@@ -64,9 +64,9 @@ def test_a_request_that_gets_no_certificate_does_not_use_the_token_up(replicas):
     assert reason_for(ca, token) is None
 
 
-def test_the_key_of_the_first_release_does_not_verify_a_one_time_token(replicas):
+def test_a_one_time_token_cannot_pass_for_an_ordinary_one(replicas):
     ca = replicas[0]
-    key, options = decode((ca.state / "state.json").read_bytes(), "").join_key, {"verify_iat": False}
+    key, options = decode((ca.state / "state.json").read_bytes(), "").access.join_key, {"verify_iat": False}
     assert jwt.decode(ca.token("vm/db"), key, ["HS256"], options)["sub"] == "vm/db"
     with pytest.raises(jwt.InvalidSignatureError):
         jwt.decode(once(ca), key, ["HS256"], options)
@@ -101,11 +101,13 @@ def test_a_withdrawn_token_is_refused_by_every_replica_and_its_twin_is_not(repli
 def test_neither_an_older_copy_of_the_state_nor_a_restore_revives_a_spent_token(tmp_path):
     with Ca(tmp_path) as ca:
         made = ca.run("token", "vm/db", "--once")
-        assert "replicas of an earlier release will stop" in made.stderr
         older, token = shutil.copy(ca.state / "state.json", tmp_path), made.stdout.strip()
         assert reason_for(ca, token) is None
         shutil.move(shutil.copy(older, tmp_path / "copy"), ca.state / "state.json")
-        wait_for(lambda: "ended_tokens" in (ca.state / "state.json").read_text(), "the replica to write it back")
+        wait_for(
+            lambda: decode((ca.state / "state.json").read_bytes(), "").access.ended_tokens,
+            "the replica to write it back",
+        )
         assert reason_for(ca, token) == "join_token_spent"
     restored = Ca(tmp_path / "restored")
     restored.run("root", "restore", "--from", older, "--yes")

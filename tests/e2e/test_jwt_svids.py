@@ -67,7 +67,7 @@ def test_vault_logs_a_workload_in_by_discovery_before_and_after_a_key_rotation(v
         ca.stop()
         ca.log.unlink()
         reader.start("5. Rotate the key", "serving")
-        (new,) = wait_for(lambda: reader.state("state").jwt_keys[1:], "a second key")
+        (new,) = wait_for(lambda: reader.state("state").federation.jwt_keys[1:], "a second key")
         wait_for(lambda: utc_now() >= new.signs_from, "its turn")
         assert shape(reader.run("6. Log in again")) == shape(reader.blocks("6. Log in again", "text")[0].strip())
         before, after = (key_of((folder / name).read_text().strip()) for name in ("web.jwt", "new.jwt"))
@@ -133,7 +133,7 @@ def test_an_agent_gives_no_token_for_another_identity_or_for_no_audience(go):
 
 
 def test_wrong_audiences_and_unsigned_expired_and_foreign_tokens_are_refused(ca, go):
-    (ours,) = decode((ca.state / "state.json").read_bytes(), "state").jwt_keys
+    (ours,) = decode((ca.state / "state.json").read_bytes(), "state").federation.jwt_keys
 
     def token(subject=WEB, key=ours.key, kid=ours.id, algorithm="RS256", life=300):
         claims = {"sub": subject, "aud": ["orders"], "exp": int(time.time()) + life}

@@ -10,10 +10,10 @@ import pytest
 from citadel.durations import utc_now
 from citadel.store.base import update
 from citadel.store.folder import FolderStore
-from citadel.trust import targets
-from citadel.trust.state import Denial
+from citadel.trust.emergency import after_emergency
+from citadel.trust.state import Denial, JoinKey, NewSigner
 from tests.testbed.authorities import make_ca, pem
-from tests.testbed.builders import new_target
+from tests.testbed.builders import new_target, with_fields
 from tests.testbed.ca import Ca, sign
 from tests.testbed.gate import served, spiffe
 from tests.testbed.process import wait_for
@@ -26,11 +26,11 @@ def change(ca, how):
 
 
 def emergency(state, now):
-    return targets.emergency(state, *new_target(state, now), None, os.urandom(32), now)
+    return after_emergency(state, NewSigner(*new_target(state, now)), JoinKey(os.urandom(32)), now)
 
 
 def denial(state, now):
-    return replace(state, denials=(Denial("namespace", "demo", "stolen", now),))
+    return with_fields(state, denials=(Denial("namespace", "demo", "stolen", now),))
 
 
 @pytest.mark.parametrize(("how", "reason"), [(emergency, "join_token_invalid"), (denial, "denied")])

@@ -59,14 +59,4 @@ def test_the_outgoing_publisher_stores_no_warning(mesh):
         mesh.set_roots(namespace, pem(make_ca("A later root").certificate), metadata=later)
         wait_for(lambda: outgoing.metric("citadel_publish_conflicts") == 1, "the object to be noticed")
         wait_for_a_whole_round(mesh)
-        assert stored(mesh)["publication_problem"] == ""
-
-
-def test_a_warning_that_an_earlier_release_stored_on_its_way_out_is_cleared(mesh):
-    with successor(mesh) as ca:
-        state = stored(mesh)
-        state |= {"publication_problem": "403", "generation": state["generation"] + 1}
-        path = f"/api/v1/namespaces/{mesh.system}/secrets/citadel-state"
-        mesh.cluster.request("PATCH", path, {"stringData": {"state.json": json.dumps(state)}})
-        wait_for(lambda: not stored(mesh)["publication_problem"], "the warning to go", timeout=20)
-        assert ca.status()["warnings"] == []
+        assert stored(mesh)["journal"]["publication_problem"] == ""

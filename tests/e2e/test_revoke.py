@@ -53,7 +53,7 @@ def test_a_revoked_identity_is_listed_marked_audited_denied_and_cannot_renew_by_
         recorded(ca, 2)
 
         unanswered = ca.run("revoke", "spiffe://old.example/ns/shop/sa/cart", check=False)
-        for words in ("revoked: 1", "within 5 seconds", "--publish-revocations", "gateways", "Open conn", "format 2"):
+        for words in ("revoked: 1", "within 5 seconds", "--publish-revocations", "gateways", "Open conn"):
             assert words in unanswered.stdout
         assert "nothing was changed" in unanswered.stderr
         assert ca.status()["revocations"] is None

@@ -61,7 +61,7 @@ def test_envoy_fails_no_handshake_through_fast_slow_and_aborted_rotations_while_
 
         def command(*args):
             replicas[0].run("root", *args, "--yes")
-            return site.state().wanted.authority.signer
+            return site.state().target.authority.signer
 
         def both_have_a_leaf_of(signer):
             def seen():
@@ -70,9 +70,9 @@ def test_envoy_fails_no_handshake_through_fast_slow_and_aborted_rotations_while_
 
             wait_for(seen, f"both ends to be under {signer.subject}")
 
-        original = site.state().wanted.authority.signer
+        original = site.state().target.authority.signer
         aborted = command("rotate")
-        asked, opened = step(aborted, True, 2).history[-2:]
+        asked, opened = step(aborted, True, 2).journal.timeline[-2:]
         assert opened.at - asked.at < timedelta(seconds=5)
         both_have_a_leaf_of(aborted)
         command("abort")
@@ -105,7 +105,7 @@ def test_ten_replicas_started_together_end_with_one_root(site, proxy):
             replica.wait_ready()
         token, bundle = site.token("web"), certificates_pem(site.state().newest.config.bundle)
         assert {replica.sign(token, roots=bundle)[-1].encode() for replica in replicas} == {bundle}
-    assert len(site.state().keys) == 1
+    assert len(site.state().rotation.keys) == 1
     assert not {"labels", "ownerReferences", "annotations"} & site.secret()["metadata"].keys()
 
 
@@ -122,16 +122,16 @@ def test_each_write_of_a_rotation_can_fail_and_nothing_is_lost(site, proxy, faul
         ca.process.stop()
         fail_next("PATCH")
         assert ca.run("root", "rotate", "--yes", check=False).returncode == 1
-        assert (site.state().wanted != before.wanted) == (fault == "cut after")
+        assert (site.state().target != before.target) == (fault == "cut after")
         if fault != "cut after":
             ca.run("root", "rotate", "--yes")
         planning = fail_next("PATCH")
         ca.start().process.wait_until(lambda: ca.metric("citadel_epoch") == 2, "the next epoch")
         after = site.state()
-        assert (planning.hits, len(after.epochs)) == (1, 2)
-        assert before.keys.items() < after.keys.items()
+        assert (planning.hits, len(after.rotation.epochs)) == (1, 2)
+        assert before.rotation.keys.items() < after.rotation.keys.items()
         reply = ca.sign(token, roots=certificates_pem(before.newest.config.bundle))
-        assert leaf_of(reply).issuer == after.wanted.authority.signer.subject
+        assert leaf_of(reply).issuer == after.target.authority.signer.subject
 
 
 def test_istiods_own_root_is_adopted_and_held_and_a_deleted_state_is_written_back(site):
@@ -150,7 +150,7 @@ def test_istiods_own_root_is_adopted_and_held_and_a_deleted_state_is_written_bac
         wait_for(lambda: ca.metric("citadel_state_generation") >= before.generation, "the replica to see it")
         site.cluster.request("DELETE", f"{site.secrets}/state")
         after = wait_for(site.state, "the state to come back")
-        assert (after.id, after.keys, after.newest.held) == (before.id, before.keys, True)
+        assert (after.id, after.rotation.keys, after.newest.held) == (before.id, before.rotation.keys, True)
 
 
 def test_a_mesh_seen_in_any_namespace_gets_no_new_root_but_adopts_cacerts_when_they_come(site):
@@ -163,7 +163,7 @@ def test_a_mesh_seen_in_any_namespace_gets_no_new_root_but_adopts_cacerts_when_t
         assert site.secret() is None
         site.put_secret("cacerts", signer.files())
         ca.wait_ready()
-        assert site.state().wanted.authority.signer == signer.certificate
+        assert site.state().target.authority.signer == signer.certificate
 
 
 def test_not_being_allowed_to_look_is_never_taken_for_no_mesh(site, proxy):

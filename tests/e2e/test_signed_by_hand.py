@@ -155,14 +155,9 @@ def stopped(generated_state, tmp_path):
     return Ca(tmp_path, state=shutil.copytree(generated_state, tmp_path / "state"))
 
 
-def stored_format(ca):
-    return json.loads((ca.state / "state.json").read_text())["format"]
-
-
 def test_a_request_is_kept_until_it_is_replaced_or_withdrawn(stopped, corporate):
     first = stopped.run("root", "csr", "--subject", "CN=One, O=Example")
-    assert "replicas of an earlier release will stop" in first.stderr
-    assert (stopped.run("root", "csr").stdout, stored_format(stopped)) == (first.stdout, 2)
+    assert stopped.run("root", "csr").stdout == first.stdout
     assert "Pending: the request for 'CN=One,O=Example'" in stopped.run("root", "status").stdout
     assert "pass --new-key" in stopped.run("root", "csr", "--subject", "CN=Two", check=False).stderr
     stopped.run("root", "csr", "--subject", "CN=Two", "--new-key")
@@ -171,7 +166,6 @@ def test_a_request_is_kept_until_it_is_replaced_or_withdrawn(stopped, corporate)
     assert "signed.pem holds no certificate for the pending key: 'CN=One,O=Example' is for key" in refusal
     assert "the request for 'CN=Two'" in refusal
     stopped.run("root", "csr", "--withdraw", "--yes")
-    assert stored_format(stopped) == 1
     assert "no request is pending" in stopped.run(*rotate, check=False).stderr
 
 
@@ -190,7 +184,7 @@ def test_a_corporate_root_is_left_only_by_an_explicit_flag(stopped, corporate, t
         assert ("citadel root csr" in refusal, "--self-signed" in refusal) == (True, True)
     assert stopped.status()["wanted"] == wanted
     assert "This leaves the root" in stopped.run("root", "rotate", "--self-signed", "--yes").stdout
-    assert (stopped.status()["wanted"] != wanted, stored_format(stopped)) == (True, 1)
+    assert stopped.status()["wanted"] != wanted
 
 
 def test_an_emergency_prints_the_serial_to_revoke_and_status_repeats_it(stopped, corporate):
@@ -240,5 +234,5 @@ def test_the_chain_may_come_in_any_order_and_form(tmp_path, form):
     chain = sign_request(csr, make_ca("issuing CA", make_ca("root")))
     signed.write_bytes(FORMS[form](signed, chain))
     citadel("root", "rotate", "--state", state, "--signed", signed, "--yes")
-    stored = json.loads((state / "state.json").read_text())["request"]["signed"]
+    stored = json.loads((state / "state.json").read_text())["unstarted"]["renewal"]["request"]["signed"]
     assert (stored["path"], stored["roots"]) == (pem(*chain).decode(), pem(chain[-1]).decode())

@@ -85,7 +85,7 @@ class Soak:
 
     def change_root(self, check=True):
         kind = next(self.changes)
-        if kind == "abort" and self.site.state().previous is None:
+        if kind == "abort" and self.site.state().rotation.previous is None:
             kind = "new root"
         name = f"CA {self.done.total()}"
         files = make_ca(name, make_ca(f"{name} root")).save(self.site.folder / name)
@@ -111,10 +111,10 @@ class Soak:
         state, now = self.site.state(), utc_now()
         assert state.id == self.last.id
         assert state.generation >= self.last.generation
-        for epoch in self.last.epochs:
+        for epoch in self.last.rotation.epochs:
             signer = epoch.config.authority.key_id
             self.signers.add(signer)
-            if signer not in state.keys:
+            if signer not in state.rotation.keys:
                 assert epoch.horizon < now, "a key was dropped while its leaves could be in use"
                 self.retired.add(signer)
         self.last = state
@@ -205,7 +205,7 @@ class Incident:
 
     def settle(self):
         """Waits until both agents have leaves of the wanted signer."""
-        signer = decode((self.ca.state / "state.json").read_bytes(), "test").wanted.authority.signer
+        signer = decode((self.ca.state / "state.json").read_bytes(), "test").target.authority.signer
 
         def moved():
             if self.revoked.not_valid_after_utc - utc_now() < timedelta(seconds=LIFETIME / 2):

@@ -62,12 +62,12 @@ def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault
         "no answer in 3s": vault.hung(),
     }
     with under.ca as ca:
-        before, token = under.state().wanted, ca.token()
+        before, token = under.state().target, ca.token()
         assert ca.metric("citadel_upstream_renewal_timestamp_seconds") == before.renews_at.timestamp()
         for words, fault in faults.items():
             with fault:
                 ca.run("root", "rotate", "--yes")
-                ca.process.wait_until(lambda words=words: words in under.state().renewal.problem, words, timeout=30)
+                ca.process.wait_until(lambda words=words: words in under.state().renewal.job.problem, words, timeout=30)
                 assert issued_by(leaf_of(ca.sign(token)), before.authority.signer)
                 assert under.token.encode() not in under.stored()
         (warning,) = ca.status()["warnings"]
@@ -75,11 +75,11 @@ def test_each_bad_answer_gets_a_clear_error_and_the_present_signer_goes_on(vault
         wait_for(lambda: ca.metric("citadel_upstream_failures") >= len(faults), "each failure to be counted")
         assert utc_now().timestamp() - ca.metric("citadel_upstream_last_failure_timestamp_seconds") < 60
         assert ca.metric("citadel_upstream_renewal_timestamp_seconds") <= utc_now().timestamp()
-        assert under.state().wanted == before
+        assert under.state().target == before
 
         vault.import_issuer(under.mount, make_ca("Mended", under.root))
         ca.run("root", "rotate", "--yes")
-        wait_for(lambda: under.state().wanted != before, "a good answer")
+        wait_for(lambda: under.state().target != before, "a good answer")
     assert under.token not in ca.process.output()
 
 
@@ -91,8 +91,8 @@ def test_pinned_roots_supply_what_vault_lacks_and_refuse_any_other(vault, tmp_pa
     with under.ca as ca:
         vault.import_issuer(under.mount, make_ca("Stranger"))
         ca.run("root", "rotate", "--yes")
-        assert "--upstream-roots" in wait_for(lambda: under.state().renewal.problem, "a refusal")
-        assert (ca.bundle(), under.state().wanted.authority.root) == (pem(offline.certificate), offline.certificate)
+        assert "--upstream-roots" in wait_for(lambda: under.state().renewal.job.problem, "a refusal")
+        assert (ca.bundle(), under.state().target.authority.root) == (pem(offline.certificate), offline.certificate)
 
 
 def test_a_wrong_pin_costs_vault_one_signature_and_its_cross_signed_root_is_a_quick_rotation(vault, tmp_path):
@@ -105,7 +105,7 @@ def test_a_wrong_pin_costs_vault_one_signature_and_its_cross_signed_root_is_a_qu
         vault.request("POST", f"{under.mount}/issuers/import/cert", {"pem_bundle": pem(cross).decode()})
         pins.write_bytes(pem(make_ca("Mistaken").certificate))
         ca.run("root", "rotate", "--yes")
-        wait_for(lambda: under.state().renewal.failures >= 2, "the answer to be refused twice")
+        wait_for(lambda: under.state().renewal.job.failures >= 2, "the answer to be refused twice")
         pins.write_bytes(pem(under.root.certificate, new.certificate))
         wait_for(lambda: under.state().newest.config.authority.root == new.certificate, "the new root to sign")
     assert under.state().newest.config.chain == (*vault.signed(under.mount)[1:], cross)
@@ -131,7 +131,7 @@ def test_a_first_start_outlasts_a_denial_and_a_restart_while_it_waits_for_approv
         (denied,) = wait_for(cert_manager.unanswered, "a request")
         cert_manager.conclude(denied, ("Denied", "True", "Policy"))
         (waiting,) = wait_for(cert_manager.unanswered, "a new request")
-        wait_for(lambda: site.state().renewal.undecided, "the wait to be stored")
+        wait_for(lambda: site.state().renewal.job.undecided, "the wait to be stored")
         renewal = ca.status()["renewal"]
         assert ("was denied" in renewal["problem"], "waiting for approval" in renewal["undecided"]) == (True, True)
         report = citadel("doctor", *ca.where, *flags, "--istio-namespace", site.namespace, check=False).stdout

@@ -135,8 +135,8 @@ class Life(ExitStack):
         def look():
             state = self.site.state()
             self.stored.add(self.site.cluster.secret(self.site.namespace, "state")["state.json"].decode())
-            if state.wanted.authority.signer not in self.signers:
-                self.signers.append(state.wanted.authority.signer)
+            if state.target.authority.signer not in self.signers:
+                self.signers.append(state.target.authority.signer)
             return condition(state)
 
         return wait_for(look, what, timeout=90, interval=0.25)
@@ -165,7 +165,9 @@ def live_through_everything(site, corporate):
         corporate.grant(SHORT)
         with corporate.outage():
             life.renew_now()
-            problem = life.wait(lambda state: state.renewal.failures >= 2 and state.renewal.problem, "two failures")
+            problem = life.wait(
+                lambda state: state.renewal.job.failures >= 2 and state.renewal.job.problem, "two failures"
+            )
             assert corporate.outage_words in problem
             assert all(replica.metric("citadel_upstream_failures") for replica in life.replicas)
         life.wait_for_signer(1)

@@ -1,11 +1,13 @@
 """Citadel's own drafts, signed with a test's key and without the signer's checks."""
 
 import os
+from dataclasses import fields, is_dataclass, replace
 
 from citadel.ca.signer import meet
 from citadel.pki.builders import LeafProfile, draft_copy, draft_root, root_name
 from citadel.pki.keys import signature_hash
 from citadel.trust import adoption, targets
+from citadel.trust.state import JoinKey
 
 
 def signed(draft, key):
@@ -39,9 +41,18 @@ class LeafSigner:
 
 def new_state(policy, now):
     """The state of a mesh that has just generated its root."""
-    return adoption.generated_state(policy, meet(targets.first_root(policy, now)), (), os.urandom(32), now)
+    return adoption.generated_state(policy, meet(targets.first_root(policy, now)), (), JoinKey(os.urandom(32)), now)
 
 
 def new_target(state, now):
     """A generated root to rotate to, and its key."""
     return targets.generated_target(meet(targets.successor(state, now)))
+
+
+def with_fields(state, **values):
+    """Sets fields of the state's sections, or of the state itself, by their names alone."""
+    for name, value in values.items():
+        sections = (getattr(state, each.name) for each in fields(state) if each.name != "policy")
+        owners = [each for each in sections if is_dataclass(each) and name in each.__slots__]
+        state = state.having(replace(owners[0], **{name: value})) if owners else replace(state, **{name: value})
+    return state

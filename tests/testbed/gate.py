@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import grpc
 import jwt
@@ -22,12 +22,12 @@ from citadel.server.authentication import open_authenticator
 from citadel.store.base import update
 from citadel.store.folder import FolderStore
 from citadel.trust.state import Denial, SharedSettings, State
-from tests.testbed.builders import new_state
+from tests.testbed.builders import new_state, with_fields
 from tests.testbed.ca import leaf_of, sign
 from tests.testbed.process import until
 
 JOIN_KEY = b"k" * 32
-STATE = replace(new_state(SharedSettings(), utc_now()), join_key=JOIN_KEY)
+STATE = with_fields(new_state(SharedSettings(), utc_now()), join_key=JOIN_KEY)
 _STATUSES = {"auth_unavailable": "UNAVAILABLE", "auth_overloaded": "RESOURCE_EXHAUSTED"}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8),
@@ -136,4 +136,4 @@ def served(ca, token=None, *, channel=None, **request):
 
 def deny(ca, identity):
     denials = (Denial("identity", identity, "stolen", utc_now()),)
-    asyncio.run(update(FolderStore(ca.state), lambda state: replace(state, denials=denials)))
+    asyncio.run(update(FolderStore(ca.state), lambda state: with_fields(state, denials=denials)))

@@ -18,7 +18,7 @@ WAIT = 20 * MINUTE
 
 
 def entry(state, holder, now):
-    signers = (epoch.config.authority for epoch in state.epochs)
+    signers = (epoch.config.authority for epoch in state.rotation.epochs)
     named = holder.leaf.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier).value.key_identifier
     signer = next(each for each in signers if _key_identifier(each.signer) == named)
     return RevokedLeaf(holder.leaf.serial_number, signer.key_id, now, holder.end)

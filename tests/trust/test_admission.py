@@ -16,6 +16,7 @@ from citadel.trust.state import Epoch, SigningConfig, State, Target
 from tests.pki.specimens import Specimen
 from tests.pki.traits import TRAITS, hierarchy_with
 from tests.testbed.authorities import openssl_accepts, pem
+from tests.testbed.builders import with_fields
 from tests.testbed.ca import Ca, leaf_of
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
 
@@ -40,7 +41,7 @@ def store_unjudged(world, files, extra_roots=()):
     epoch = Epoch(1, SigningConfig(authority, extra_roots=extra_roots), world.now, world.now)
     state = State("id", 1, world.policy, Target(authority), (epoch,), {authority.key_id: material.key}, bytes(32))
     seen = (material.digest, authority.digest)
-    world.state = replace(state, extra_roots=extra_roots, crls=material.crls or (), seen=seen)
+    world.state = with_fields(state, extra_roots=extra_roots, supplied=material.crls or (), applied_digests=seen)
     return authority
 
 
@@ -72,13 +73,13 @@ def test_the_same_files_are_refused_wherever_they_are_new(world):
     flawed, mount = hierarchy_with(("SHA224", SIGNER)), Mount(world.ca("first").files())
     assert "SHA-224" in world.start(cacerts=Mount(flawed.files())).problem
     world.start(at=0, cacerts=mount)
-    wanted, mount.files = world.state.wanted, flawed.files()
+    wanted, mount.files = world.state.target, flawed.files()
     world.settle()
     assert "--cacerts is refused: ca-cert.pem: 'CN=signer,O=Example' is signed with SHA-224" in warnings(world)
     for emergency in (False, True):
         with pytest.raises(CitadelError, match="SHA-224"):
             world.rotate(flawed, emergency=emergency)
-    assert world.state.wanted == wanted
+    assert world.state.target == wanted
 
 
 def test_a_stored_root_that_is_still_mounted_commented_out_stays_until_its_block_is_deleted(world):
@@ -118,7 +119,7 @@ def test_an_extra_root_that_proxies_would_misread_is_refused(world, tmp_path, tr
     replica = world.start(at=0, cacerts=mount, extra_roots=path)
     path.write_bytes(refused)
     world.settle()
-    assert (world.state.extra_roots, replica.inputs.rejected()["extra-roots"]) == ((), True)
+    assert (world.state.inputs.extra_roots, replica.inputs.rejected()["extra-roots"]) == ((), True)
 
 
 def test_a_copy_of_the_root_in_use_must_accept_the_new_signer_too(world):
@@ -153,7 +154,7 @@ def test_a_supplied_cross_certificate_gets_the_same_verdict(world, trait, cause)
             world.rotate(new, cross=certificate(cross))
     else:
         world.rotate(new, cross=certificate(cross))
-    assert (world.state.wanted.cross is None) == bool(cause)
+    assert (world.state.target.cross is None) == bool(cause)
 
 
 def test_a_version_1_root_can_be_renewed(world):
@@ -188,11 +189,11 @@ def test_published_crls_are_not_lost_to_an_extra_root_which_waits_for_its_own(wo
     replica = world.start(cacerts=mount, extra_roots=path)
     path.write_bytes(pem(partner.certificate))
     world.settle()
-    assert (world.state.extra_roots, len(crls_in_force(world.state))) == ((), 1)
+    assert (world.state.inputs.extra_roots, len(crls_in_force(world.state))) == ((), 1)
     mount.files["ca-crl.pem"] += partner.crl()
     world.settle()
     world.sync()
-    assert (world.state.extra_roots, replica.inputs.rejected()["extra-roots"]) == ((partner.certificate,), False)
+    assert (world.state.inputs.extra_roots, replica.inputs.rejected()["extra-roots"]) == ((partner.certificate,), False)
 
 
 @pytest.mark.parametrize(("trait", "cause"), [("delta CRL", "is a delta CRL"), ("CRL expired", "expired")])
@@ -234,7 +235,7 @@ def test_a_withheld_crl_is_published_later_only_if_it_has_not_expired(world, tmp
     world.now += wait
     path.write_bytes(b"")
     world.start(at=0, extra_roots=path)
-    assert (world.state.extra_roots, len(crls_in_force(world.state))) == ((), published)
+    assert (world.state.inputs.extra_roots, len(crls_in_force(world.state))) == ((), published)
 
 
 def test_one_published_crl_can_be_refreshed_after_another_has_expired(world):
@@ -260,7 +261,7 @@ def test_a_faulty_root_that_is_already_trusted_blocks_neither_a_first_start_nor_
     assert len(world.issue().bundle) == 2
     second = world.ca("second", root)
     material = read_material(second.files() | roots, "cluster.local", world.now)
-    assert examine(material, world.policy, world.state, world.now).after.wanted.authority == material.authority
+    assert examine(material, world.policy, world.state, world.now).after.target.authority == material.authority
     world.rotate(second, emergency=True, **roots)
     assert (world.shape()[0], len(world.shape()[2])) == (second.certificate, 2)
     assert "which Go refuses" in warnings(world)
@@ -291,7 +292,9 @@ def test_a_crl_may_revoke_a_supplied_cross_certificate_only_after_the_rotation(w
     world.sync()
     with pytest.raises(CitadelError, match="revokes the cross-certificate"):
         world.rotate(new, **crls)
-    world.change(lambda state, _: replace(state, epochs=tuple(replace(each, held=False) for each in state.epochs)))
+    world.change(
+        lambda state, _: with_fields(state, epochs=tuple(replace(each, held=False) for each in state.rotation.epochs))
+    )
     for _ in range(8):
         world.wait(DAY / 2)
     world.rotate(new, **crls)
@@ -318,7 +321,7 @@ def test_an_emergency_leaves_out_a_damaged_crl_file_and_an_extra_root_that_clash
     root = world.rotate(new, emergency=True, **{"ca-crl.pem": b"<html>404</html>"})
     world.start(at=0, extra_roots=path)
     assert world.issue().bundle == (root, partner)
-    assert "An extra root is dropped: two CAs" in " ".join(event.text for event in world.state.history)
+    assert "An extra root is dropped: two CAs" in " ".join(event.text for event in world.state.journal.timeline)
 
 
 def test_istiod_tls_leaves_out_the_names_that_constraints_forbid(world):

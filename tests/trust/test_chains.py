@@ -1,6 +1,5 @@
 """The chain that goes out with each leaf: its size, and whether SPIFFE libraries load it."""
 
-from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -18,8 +17,10 @@ from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.material import read_material
 from citadel.report import status
 from citadel.trust import renewal, requests
+from citadel.trust.answers import rotate_to_signed
 from citadel.trust.state import Epoch, SigningConfig, Target
 from tests.testbed.authorities import OutsideCa, cross_certificate, pem, sign_request
+from tests.testbed.builders import with_fields
 from tests.trust.world import DAY, HOUR, WEB, Mount
 
 
@@ -53,7 +54,7 @@ def by_upstream(world, issuer, options):
     world.start()
     assert len(world.document) < 64 * 1024
     world.settle()
-    return world.state.renewal.problem if world.state.renewal else ""
+    return world.state.renewal.job.problem if world.state.renewal.job else ""
 
 
 def by_hand(world, issuer, options):
@@ -62,7 +63,7 @@ def by_hand(world, issuer, options):
     state = requests.with_request(world.state, request, world.now)
     answer = SourcedCertificates("signed.pem", sign_request(request.csr, issuer, now=world.now, **options))
     material = requests.by_hand(state, answer, None, "cluster.local", world.now)
-    return refusal(lambda: requests.rotate_to_signed(state, material, world.now))
+    return refusal(lambda: rotate_to_signed(state, material, world.now))
 
 
 def by_first_cacerts(world, issuer, options):
@@ -73,7 +74,7 @@ def by_later_cacerts(world, issuer, options):
     world.start()
     world.start(at=0, cacerts=Mount(world.ca("signer", issuer, **options).files()))
     world.settle()
-    return world.state.offer.problem
+    return world.state.inputs.cacerts.problem
 
 
 def by_rotation(world, issuer, options, emergency=False):
@@ -108,10 +109,10 @@ def test_a_stored_chain_that_is_too_large_signs_warns_and_is_renewed_away(world)
     world.start(), world.settle()
     large = world.ca("large", world.corporation.issuer, **padded(110))
     material = read_material(large.files(), "cluster.local", world.now)
-    authority, wanted = material.authority, world.state.wanted
+    authority, wanted = material.authority, world.state.target
     epoch = Epoch(2, SigningConfig(authority), world.now, world.now)
     target = Target(authority, corporate=True, upstream=wanted.upstream, renews_at=wanted.renews_at)
-    world.state = replace(world.state, wanted=target, epochs=(epoch,), keys={authority.key_id: material.key})
+    world.state = with_fields(world.state, target=target, epochs=(epoch,), keys={authority.key_id: material.key})
     world.start(at=0)
     assert (world.issue().chain, "over the limit" in warnings(world)) == ((large.certificate,), True)
     world.change(renewal.ask)

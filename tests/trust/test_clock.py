@@ -51,9 +51,9 @@ def test_five_seconds_of_a_wrong_clock_leave_a_rotation_as_it_was(world, error, 
         world.wait(SECOND)
     world.clock_error = timedelta(0)
     world.sync()
-    assert (world.state.keys, world.state.wanted) == (stored.keys, stored.wanted)
-    assert [(each.horizon, each.config.bundle) for each in world.state.epochs] == [
-        (each.horizon, each.config.bundle) for each in stored.epochs
+    assert (world.state.rotation.keys, world.state.target) == (stored.rotation.keys, stored.target)
+    assert [(each.horizon, each.config.bundle) for each in world.state.rotation.epochs] == [
+        (each.horizon, each.config.bundle) for each in stored.rotation.epochs
     ]
     assert world.issue().gets_on_with(before, world.now)
     world.change(targets.abort)
@@ -72,7 +72,7 @@ def test_a_clock_that_is_years_ahead_moves_neither_the_horizon_nor_the_key(world
     assert refusal(world) == "clock_skew"
     world.clock_error = timedelta(0)
     world.sync()
-    assert (world.state.newest.horizon, world.state.keys) == (stored.newest.horizon, stored.keys)
+    assert (world.state.newest.horizon, world.state.rotation.keys) == (stored.newest.horizon, stored.rotation.keys)
     assert world.issue().gets_on_with(before, world.now)
 
 
@@ -160,11 +160,11 @@ def test_a_command_under_a_wrong_clock_shortens_no_wait_and_drops_no_denial(make
     world.wait(5 * DAY)
     world.clock_error = -3 * DAY
     world.change(holds.release)
-    assert world.state.epochs[0].horizon == START + 6 * DAY
+    assert world.state.rotation.epochs[0].horizon == START + 6 * DAY
     world.change(lambda state, now: with_denial(state, Denial("node", "a", "", now, world.now + DAY), now))
     world.clock_error = 3 * DAY
     world.change(lambda state, now: with_denial(state, Denial("node", "b", "", now), now))
-    assert [denial.value for denial in world.state.denials] == ["a", "b"]
+    assert [denial.value for denial in world.state.access.denials] == ["a", "b"]
 
 
 def test_a_state_from_the_first_release_loses_no_key_to_a_wrong_clock_either(world):
@@ -175,7 +175,7 @@ def test_a_state_from_the_first_release_loses_no_key_to_a_wrong_clock_either(wor
     world.change(lambda state, now: with_denial(state, Denial("node", "a", "", now), now))
     for _ in range(3):
         world.wait(SECOND)
-    assert (world.state.keys, world.shape()[2]) == (stored.keys, set(stored.newest.config.bundle))
+    assert (world.state.rotation.keys, world.shape()[2]) == (stored.rotation.keys, set(stored.newest.config.bundle))
 
 
 def test_after_days_off_a_client_with_the_old_root_is_served_and_a_new_rotation_starts(world):
@@ -186,7 +186,7 @@ def test_after_days_off_a_client_with_the_old_root_is_served_and_a_new_rotation_
     third = world.rotate()
     world.sync()
     assert (world.shape()[0], old in world.shape()[2]) == (third, True)
-    assert not any(epoch.held for epoch in world.state.epochs)
+    assert not any(epoch.held for epoch in world.state.rotation.epochs)
 
 
 def test_a_jump_during_the_doubt_after_a_start_stops_signing(world):

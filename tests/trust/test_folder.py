@@ -14,7 +14,7 @@ from citadel.pki.certificates import certificates_pem
 from citadel.store.base import Conflict, load, update
 from citadel.store.folder import FolderStore
 from citadel.trust.state import SharedSettings
-from tests.testbed.builders import new_state
+from tests.testbed.builders import new_state, with_fields
 from tests.trust.world import START
 
 COUNT = """
@@ -22,7 +22,7 @@ import asyncio, dataclasses, pathlib, sys
 from citadel.store.folder import FolderStore
 from citadel.store.base import update
 for number in range(25):
-    mark = lambda state: dataclasses.replace(state, seen=(*state.seen, f"{sys.argv[2]}-{number}"))
+    mark = lambda state: dataclasses.replace(state, seen=(*state.inputs.applied_digests, f"{sys.argv[2]}-{number}"))
     asyncio.run(update(FolderStore(pathlib.Path(sys.argv[1])), mark))
 """
 # Dies, with no clean-up, at the n-th file operation of a write.
@@ -66,15 +66,15 @@ def test_processes_that_write_together_lose_no_change(store):
     writers = [subprocess.Popen([sys.executable, "-c", COUNT, store.folder, name]) for name in "abc"]
     assert [writer.wait(120) for writer in writers] == [0, 0, 0]
     state = asyncio.run(load(store))
-    assert (len(set(state.seen)), state.generation) == (75, 76)
+    assert (len(set(state.inputs.applied_digests)), state.generation) == (75, 76)
 
 
 def test_a_crash_at_any_point_of_a_write_leaves_the_old_state_or_the_new(store):
     keys, outcomes = asyncio.run(load(store)).keys, []
     while subprocess.run([sys.executable, "-c", CRASH, store.folder, str(len(outcomes))], timeout=60).returncode == 9:
         state = asyncio.run(load(store))
-        assert state.keys == keys
-        outcomes.append(state.seen == (str(len(outcomes)),))
+        assert state.rotation.keys == keys
+        outcomes.append(state.inputs.applied_digests == (str(len(outcomes)),))
     assert outcomes == [False, False, False, False, True]
     assert sorted(path.name for path in store.folder.iterdir()) == ["root-cert.pem", "state.json"]
 
@@ -86,7 +86,7 @@ def test_a_full_disk_is_an_error_and_loses_nothing(store, monkeypatch):
     before = asyncio.run(load(store))
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(CitadelError, match="No space left on device"):
-        asyncio.run(update(store, lambda state: replace(state, seen=("x",))))
+        asyncio.run(update(store, lambda state: with_fields(state, applied_digests=("x",))))
     assert asyncio.run(load(store)) == before
 
 

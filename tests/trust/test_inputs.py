@@ -10,6 +10,7 @@ from citadel.report import status
 from citadel.trust.holds import mark_published
 from citadel.trust.revocation.supplied import crls_in_force
 from tests.testbed.authorities import pem
+from tests.testbed.builders import with_fields
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
 
 
@@ -65,7 +66,7 @@ def test_saving_the_same_files_another_way_does_not_undo_a_rotation(world, mount
     new = world.rotate()
     mount.files = {name: data.replace(b"\n", b"\r\n") for name, data in mount.files.items()}
     world.settle()
-    assert world.state.wanted.authority.root == new
+    assert world.state.target.authority.root == new
 
 
 def test_files_copied_in_one_by_one_raise_no_alarm(world, mount, root):
@@ -124,7 +125,7 @@ def test_extra_roots_are_trusted_followed_and_never_lost_to_a_bad_file(world, tm
     other, path = world.ca("other cluster").certificate, tmp_path / "extra.pem"
     path.write_bytes(pem(other))
     replica = world.start(extra_roots=path)
-    own = world.state.wanted.authority.root
+    own = world.state.target.authority.root
     assert world.issue().bundle == (own, other)
     for bad in (pem(other)[:200], pem(world.ca("server", ca=False).certificate)):
         path.write_bytes(bad)
@@ -137,7 +138,7 @@ def test_extra_roots_are_trusted_followed_and_never_lost_to_a_bad_file(world, tm
 
 def test_a_barred_key_does_not_return_as_an_extra_root(world, tmp_path):
     world.start()
-    (tmp_path / "extra.pem").write_bytes(pem(world.state.wanted.authority.root))
+    (tmp_path / "extra.pem").write_bytes(pem(world.state.target.authority.root))
     new = world.rotate(emergency=True)
     world.start(at=0, extra_roots=tmp_path / "extra.pem")
     assert world.issue().bundle == (new,)
@@ -156,7 +157,7 @@ def test_while_a_crl_is_published_a_signer_that_it_does_not_cover_is_refused(wor
     world.settle()
     mount.files = with_crls(world.ca("second", root), root)
     world.settle()
-    assert (world.state.wanted.authority.signer, issuers_in_force(world)) == (
+    assert (world.state.target.authority.signer, issuers_in_force(world)) == (
         first.certificate,
         {"CN=root", "CN=first"},
     )
@@ -175,7 +176,7 @@ def test_a_new_signer_waits_until_proxies_can_have_its_crl_and_the_old_crl_stays
     world.settle()
     assert (world.shape()[0], issuers_in_force(world)) == (first.certificate, {"CN=root", "CN=first", "CN=second"})
     assert [blocker.obstacle for blocker in status.blockers(world.state, world.now)] == ["crl"]
-    world.change(lambda state, _: replace(state, publication_problem="namespace shop: forbidden"))
+    world.change(lambda state, _: with_fields(state, publication_problem="namespace shop: forbidden"))
     world.wait(10 * MINUTE)
     assert world.shape()[0] == first.certificate
     world.change(lambda state, now: mark_published(state, 1, now, refusal="namespace kube-system: forbidden"))
@@ -194,7 +195,7 @@ def test_an_emptied_crl_file_withdraws_and_a_missing_one_does_not(world, mount, 
     for contents in (b"", published, b""):
         mount.files["ca-crl.pem"] = contents
         world.settle()
-        assert crls_pem(world.state.crls) == contents
+        assert crls_pem(world.state.revocation.supplied) == contents
 
 
 def test_a_revoked_intermediate_is_refused_and_an_expired_crl_is_reported(world, mount, root, first):
@@ -212,7 +213,7 @@ def test_a_crl_that_would_cut_off_live_leaves_takes_an_emergency(world, mount, r
     second = world.ca("second", root)
     mount.files = with_crls(second, root, second, revoked=[first.certificate])
     world.settle()
-    assert (world.shape()[0], world.state.crls) == (first.certificate, ())
+    assert (world.shape()[0], world.state.revocation.supplied) == (first.certificate, ())
     assert "revokes 'CN=first,O=Example', whose leaves may be in use" in warnings(world)
     world.rotate(second, emergency=True, **mount.files)
     assert issuers_in_force(world) == {"CN=root", "CN=second"}
@@ -223,7 +224,7 @@ def test_refused_files_do_not_come_back_to_overrule_the_operator(world, mount, r
     world.settle()
     new = world.rotate(emergency=True)
     world.wait(2 * HOUR)
-    assert world.state.wanted.authority.root == new
+    assert world.state.target.authority.root == new
 
 
 def test_files_that_would_outgrow_the_secret_are_refused(world, mount, root, first):

@@ -6,11 +6,10 @@ import pytest
 
 from citadel.errors import CitadelError, InvalidRequest, Unavailable
 from citadel.pki.keys import describe_key
-from citadel.trust.codec import format_of
+from citadel.trust.emergency import after_emergency
 from citadel.trust.jwt_keys import jwt_terms
 from citadel.trust.own_bundle import own_bundle
-from citadel.trust.renewal import ask_in_emergency
-from citadel.trust.state import JwtPolicy
+from citadel.trust.state import JoinKey, JwtPolicy
 from tests.trust.world import DAY, HOUR, MINUTE
 
 POLICY = JwtPolicy("https://ca.example", 5 * MINUTE, "P-256", 2 * HOUR)
@@ -29,7 +28,7 @@ def signer(world):
 def test_a_mesh_without_jwts_has_no_key_and_stays_in_format_1(world):
     world.policy = replace(world.policy, jwt=None)
     world.start()
-    assert (world.state.jwt_keys, format_of(world.state)) == ((), 1)
+    assert world.state.federation.jwt_keys == ()
     with pytest.raises(InvalidRequest, match="--jwt-issuer"):
         signer(world)
 
@@ -37,8 +36,7 @@ def test_a_mesh_without_jwts_has_no_key_and_stays_in_format_1(world):
 def test_the_first_key_signs_at_once(world):
     world.start()
     key, issuer, end = jwt_terms(world.state, world.now)
-    assert (world.state.jwt_keys, issuer, end) == ((key,), POLICY.issuer, world.now + POLICY.lifetime)
-    assert format_of(world.state) == 2
+    assert (world.state.federation.jwt_keys, issuer, end) == ((key,), POLICY.issuer, world.now + POLICY.lifetime)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -77,7 +75,7 @@ def test_a_new_algorithm_takes_over_once_verifiers_have_had_its_key(world):
     world.start()
     world.policy = replace(world.policy, jwt=replace(POLICY, key_type="RSA-2048"))
     world.start(at=0)
-    assert (describe_key(signer(world).public_key), len(world.state.jwt_keys)) == ("P-256", 2)
+    assert (describe_key(signer(world).public_key), len(world.state.federation.jwt_keys)) == ("P-256", 2)
     world.wait(world.policy.partner_wait)
     assert describe_key(signer(world).public_key) == "RSA-2048"
 
@@ -103,7 +101,7 @@ def test_an_emergency_drops_the_keys_without_waiting_for_an_upstream(world):
     world.start()
     world.settle()
     stolen, world.corporation.fault = signer(world), CitadelError("it is sealed")
-    world.change(lambda state, now: ask_in_emergency(state, os.urandom(32), now))
+    world.change(lambda state, now: after_emergency(state, None, JoinKey(os.urandom(32)), now))
     world.sync()
     assert list(own_bundle(world.state).jwt_keys) == [signer(world).id] != [stolen.id]
 
@@ -125,13 +123,13 @@ def test_turning_jwts_off_keeps_the_key_until_its_last_token_ends(world):
     world.wait(POLICY.lifetime)
     assert key.id in own_bundle(world.state).jwt_keys
     world.wait(POLICY.lifetime + world.policy.reach - world.policy.lifetime)
-    assert (world.state.jwt_keys, format_of(world.state)) == ((), 1)
+    assert world.state.federation.jwt_keys == ()
 
 
 def test_a_clock_that_jumps_ahead_neither_drops_a_key_nor_dates_a_new_one(world):
     world.store_has_clock = False
     world.start()
-    before = world.state.jwt_keys
+    before = world.state.federation.jwt_keys
     world.clock_error = 40 * DAY
     world.settle()
-    assert world.state.jwt_keys == before
+    assert world.state.federation.jwt_keys == before

@@ -9,12 +9,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from citadel.errors import CitadelError
 from citadel.pki.bundles import Bundle, bundle_bytes, parse_bundle
 from citadel.report.status import warnings
-from citadel.trust.codec import format_of
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.partners import MAX_PARTNERS, is_due, trusted_bundles, with_partner, with_poll, without_partner
 from citadel.trust.recovery import restored_state
 from citadel.trust.state import Partner
 from tests.testbed.authorities import make_ca
+from tests.testbed.builders import with_fields
 from tests.trust.world import DAY, MINUTE, Holder
 
 DOMAIN, URL = "partner.example", "https://partner.example/"
@@ -25,14 +25,13 @@ def partner(world):
     world.start()
     added = Partner(DOMAIN, Bundle((world.ca("partner").certificate,), refresh_hint=5 * MINUTE), URL)
     world.change(lambda state, now: with_partner(state, added, now))
-    return added
+    return world.state.federation.partners[0]
 
 
 def test_a_partners_roots_never_reach_the_flat_bundle_or_our_own(world, partner):
     world.sync()
-    assert (world.state.partners, format_of(world.state)) == ((partner,), 2)
+    assert world.state.federation.partners == (partner,)
     assert partner.bundle.roots[0] not in (*world.issue().bundle, *own_bundle(world.state).roots)
-    assert format_of(without_partner(world.state, DOMAIN, world.now)) == 1
 
 
 @pytest.mark.parametrize(
@@ -70,8 +69,8 @@ def test_a_failed_poll_or_a_bad_bundle_keeps_the_last_good_one_and_warns(world, 
         state = with_poll(world.state, partner, result, world.now)
         assert trusted_bundles(state) == {DOMAIN: partner.bundle}
         assert any(cause in warning for warning in warnings(state, world.now))
-        assert not is_due(state.partners[0], state.policy, world.now + 4 * MINUTE)
-        assert is_due(state.partners[0], state.policy, world.now + 5 * MINUTE)
+        assert not is_due(state.federation.partners[0], state.policy, world.now + 4 * MINUTE)
+        assert is_due(state.federation.partners[0], state.policy, world.now + 5 * MINUTE)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +85,7 @@ def test_a_failed_poll_or_a_bad_bundle_keeps_the_last_good_one_and_warns(world, 
 def test_a_partners_root_that_could_stop_our_own_workloads_is_refused(world, partner, root, cause):
     state = with_poll(world.state, partner, Bundle((make_ca(**root).certificate,)), world.now)
     assert trusted_bundles(state) == {DOMAIN: partner.bundle}
-    assert cause in state.partners[0].problem
+    assert cause in state.federation.partners[0].problem
 
 
 def test_an_empty_bundle_withdraws_all_trust_and_warns(world, partner):
@@ -96,7 +95,7 @@ def test_an_empty_bundle_withdraws_all_trust_and_warns(world, partner):
 
 
 def test_a_partners_root_that_is_also_an_extra_root_is_warned_of(world, partner):
-    states = world.state, replace(world.state, extra_roots=partner.bundle.roots)
+    states = world.state, with_fields(world.state, extra_roots=partner.bundle.roots)
     assert [any("also in --extra-roots" in each for each in warnings(state, world.now)) for state in states] == [
         False,
         True,
@@ -157,13 +156,15 @@ def test_an_earlier_bundle_is_ignored_and_reported_until_the_partner_is_added_ag
     dropped, kept = partner.bundle.roots, (world.ca("next").certificate,)
 
     def polled(roots, sequence):
-        world.change(lambda state, now: with_poll(state, state.partners[0], Bundle(roots, sequence=sequence), now))
+        world.change(
+            lambda state, now: with_poll(state, state.federation.partners[0], Bundle(roots, sequence=sequence), now)
+        )
         return trusted_bundles(world.state)[DOMAIN].roots
 
     assert [polled(kept, 9), polled(dropped, 8)] == [kept, kept]
     assert any("went back from 9 to 8" in warning for warning in warnings(world.state, world.now))
     assert [polled(kept, None), polled(dropped, 0), polled(kept, 9)] == [kept] * 3
-    assert world.state.partners[0].problem == ""
+    assert world.state.federation.partners[0].problem == ""
     world.change(lambda state, now: with_partner(state, replace(partner, bundle=None), now))
     assert polled(dropped, 1) == dropped
 

@@ -10,8 +10,8 @@ from citadel.ca import signer as signing
 from citadel.errors import Unavailable
 from citadel.report import status
 from citadel.trust.denials import denial_key, with_denial, without_denial
-from citadel.trust.recovery import recovered_state, restored_state
-from citadel.trust.state import MAX_HISTORY, Denial
+from citadel.trust.recovery import rank, recovered_state, restored_state
+from citadel.trust.state import MAX_TIMELINE, Denial
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
 
@@ -27,7 +27,7 @@ def lift(world, node):
 
 
 def denied(world):
-    return {denial.value for denial in world.state.denials}
+    return {denial.value for denial in world.state.access.denials}
 
 
 def warnings(world):
@@ -57,7 +57,7 @@ def test_a_write_back_keeps_a_denial_that_only_the_stored_copy_has(world):
     deny(world, "known to the store")
     world.sync()
     assert denied(world) == {"known to the replica", "known to the store"}
-    assert "are kept: node known to the store" in world.state.history[-1].text
+    assert "are kept: node known to the store" in world.state.journal.timeline[-1].text
 
 
 def test_a_denial_survives_the_write_back_of_a_replica_that_never_saw_it(world):
@@ -67,7 +67,7 @@ def test_a_denial_survives_the_write_back_of_a_replica_that_never_saw_it(world):
     world.now, world.document = world.now + 6 * MINUTE, None
     world.sync(stale, fresh, stale)
     assert denied(world) == {"a"}
-    assert stale.snapshot.state.denials == world.state.denials
+    assert stale.snapshot.state.access.denials == world.state.access.denials
 
 
 @pytest.mark.parametrize("older_copy_returns", [False, True])
@@ -84,18 +84,16 @@ def test_a_denial_that_was_lifted_stays_lifted(world, older_copy_returns):
     assert denied(world) == set()
 
 
-def test_a_replica_that_was_away_for_long_brings_no_denial_back_and_names_those_that_went(world):
+def test_a_replica_that_was_away_for_long_brings_no_denial_back(world):
     world.start()
     deny(world, "a")
     world.sync()
     world.now += MINUTE
     lift(world, "a")
-    for number in range(MAX_HISTORY):
+    for number in range(MAX_TIMELINE):
         deny(world, f"other {number}")
-    with capture_logs() as lines:
-        world.sync()
+    world.sync()
     assert "a" not in denied(world)
-    assert [line["denial"] for line in lines if line["log_level"] == "warning"] == ["a"]
 
 
 def test_a_stray_with_another_trust_domain_writes_nothing_and_signs_nothing(world):
@@ -132,7 +130,7 @@ def test_a_retired_root_that_comes_back_as_an_extra_root_is_reported(world, tmp_
         world.rotate()
         for _ in range(3):
             world.wait(DAY)
-    assert (len(world.state.epochs), old in world.shape()[2]) == (1, True)
+    assert (len(world.state.rotation.epochs), old in world.shape()[2]) == (1, True)
     assert "is a former root of this CA" in warnings(world)
     assert ["former root" in line["problem"] for line in lines if line["log_level"] == "warning"] == [True]
     path.write_bytes(pem(partner))
@@ -162,15 +160,15 @@ def test_a_key_keeps_its_old_place_until_a_replica_has_signed_from_the_new_one(w
     root = world.ca("root")
     signer = world.ca("signer", root)
     world.start(cacerts=Mount(signer.files()))
-    keys, same_key = world.state.keys, world.ca("signer", root, key=signer.key) if renewed else signer
+    keys, same_key = world.state.rotation.keys, world.ca("signer", root, key=signer.key) if renewed else signer
     with monkeypatch.context() as patch:
         world.rotate(same_key, **{"ca-key.pem": UNREACHABLE})
         world.wait(2 * DAY)
-        assert (world.state.keys, world.issue().end) == (keys, world.now + DAY)
+        assert (world.state.rotation.keys, world.issue().end) == (keys, world.now + DAY)
         assert "its old one stays in use" in warnings(world)
         patch.setattr(signing, "_open", lambda reference, certificate: signer.key)
         world.sync()
-    assert (list(world.state.keys.values()), "new place" in warnings(world)) == ([UNREACHABLE.decode()], False)
+    assert (list(world.state.rotation.keys.values()), "new place" in warnings(world)) == ([UNREACHABLE.decode()], False)
 
 
 def test_with_the_signing_root_lost_a_rotation_says_that_only_an_emergency_is_left(world, lost_keys):
@@ -196,7 +194,7 @@ def test_with_an_earlier_root_lost_a_rotation_takes_the_path_that_needs_no_old_k
         world.wait(8 * HOUR)
         holders = [each for each in (*holders, world.issue()) if each.end > world.now]
         assert all(holders[-1].gets_on_with(other, world.now) for other in holders)
-    assert (world.shape(), len(world.state.keys)) == ((third, False, {third}), 1)
+    assert (world.shape(), len(world.state.rotation.keys)) == ((third, False, {third}), 1)
 
 
 def test_the_old_key_is_not_dropped_while_the_new_one_cannot_sign(world, lost_keys):
@@ -208,7 +206,7 @@ def test_the_old_key_is_not_dropped_while_the_new_one_cannot_sign(world, lost_ke
     world.sync()
     lost_keys.add(second.certificate)
     world.wait(2 * DAY)
-    assert (len(world.state.keys), "the HSM is gone" in warnings(world)) == (2, True)
+    assert (len(world.state.rotation.keys), "the HSM is gone" in warnings(world)) == (2, True)
 
 
 def test_status_gives_the_date_on_which_a_cross_certificate_that_cannot_be_renewed_stops_signing(world, lost_keys):
@@ -235,7 +233,7 @@ def test_a_file_of_extra_roots_that_hangs_does_not_keep_a_denial_from_the_replic
         world.sync()
         deny(world, "a")
         world.sync()
-        assert (len(replica.snapshot.state.denials), len(world.state.extra_roots)) == (1, 1)
+        assert (len(replica.snapshot.state.access.denials), len(world.state.inputs.extra_roots)) == (1, 1)
     world.settle()
 
 
@@ -245,9 +243,5 @@ def test_a_restore_stays_marked_so_that_one_time_tokens_from_before_it_stay_ende
     world.wait(HOUR)
     cut_off, restored = world.state, restored_state(backup, {}, world.now)
     # A replica that was cut off has a later copy than the backup, yet may have missed a spend.
-    assert cut_off.progress > restored.progress
-    assert recovered_state(cut_off, restored, world.now).restored == restored.restored > 0
-    # The first release drops the mark whenever it writes.
-    rewritten = replace(restored, restored=0, generation=restored.generation + 1)
-    mended = recovered_state(restored, rewritten, world.now)
-    assert (mended.restored, recovered_state(restored, mended, world.now)) == (restored.restored, None)
+    assert rank(cut_off) > rank(restored)
+    assert recovered_state(cut_off, restored, world.now).access.restored == restored.access.restored > 0

@@ -1,7 +1,6 @@
 """Replicas under an upstream: when they ask, who asks, and what a bad answer changes."""
 
 import asyncio
-import json
 import os
 from dataclasses import replace
 from datetime import timedelta
@@ -12,9 +11,11 @@ from cryptography import x509
 from citadel.errors import CitadelError, Unavailable
 from citadel.report import status
 from citadel.trust import holds, renewal, targets
-from citadel.trust.state import Unstarted
+from citadel.trust.emergency import after_emergency
+from citadel.trust.state import JoinKey, Unstarted
 from citadel.upstream.base import Rejected, Undecided
 from tests.testbed.authorities import pem, sign_request
+from tests.testbed.builders import with_fields
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
 
 SECOND = timedelta(seconds=1)
@@ -51,7 +52,7 @@ def ask_now(world):
 def test_the_first_signer_comes_from_the_upstream_and_no_root_is_generated(world, corporation):
     assert corporation.signed == [signer(world)]
     assert world.issue().bundle == (corporation.issuer.certificate,)
-    assert (world.state.newest.held, world.state.request, world.state.renewal) == (False, None, None)
+    assert (world.state.newest.held, world.state.renewal.request, world.state.renewal.job) == (False, None, None)
     assert warnings(world) == ""
 
 
@@ -76,7 +77,7 @@ def test_the_replica_that_started_last_mends_a_mistyped_upstream(world):
     world.add_upstream(name="exec:right")
     world.start()
     world.settle()
-    assert world.state.wanted.upstream == "exec:right"
+    assert world.state.target.upstream == "exec:right"
 
 
 def test_a_first_signer_that_the_mesh_does_not_trust_is_refused(world):
@@ -116,7 +117,7 @@ def test_a_mesh_on_a_generated_root_moves_by_adding_the_flag(world):
     assert world.issue().gets_on_with(before, world.now)
     live_through(world, 3 * DAY)
     assert world.issue().bundle == (world.corporation.issuer.certificate,)
-    assert len(world.corporation.signed) == len(world.state.keys) == 1
+    assert len(world.corporation.signed) == len(world.state.rotation.keys) == 1
 
 
 def test_a_generated_root_near_its_end_gets_no_successor_while_the_upstream_is_away(world):
@@ -135,7 +136,7 @@ def test_each_renewal_costs_one_signature_and_has_its_own_key_and_subject(world,
     assert len(corporation.orders) == 6
     assert len({each.subject for each in corporation.signed}) == 6
     assert len({each.public_key().public_numbers().x for each in corporation.signed}) == 6
-    assert (signer(world), len(world.state.keys), warnings(world)) == (corporation.signed[-1], 1, "")
+    assert (signer(world), len(world.state.rotation.keys), warnings(world)) == (corporation.signed[-1], 1, "")
 
 
 @pytest.mark.parametrize("cut_by", ["its limit", "its own end"])
@@ -190,7 +191,7 @@ def test_a_bad_answer_is_named_and_the_present_signer_goes_on(world, corporation
     ask_now(world)
     assert cause in warnings(world)
     assert "the signer has 720h left" in warnings(world)
-    assert (world.state.wanted, world.state.keys) == (before.wanted, before.keys)
+    assert (world.state.target, world.state.rotation.keys) == (before.target, before.rotation.keys)
     assert world.issue().leaf.issuer == signer(world).subject
     corporation.fault = None
     ask_now(world)
@@ -202,7 +203,7 @@ def test_a_first_answer_with_no_root_asks_for_one(world):
     world.corporation.fault = lambda order: world.corporation.answer(order)[:1]
     world.add_upstream()
     world.start()
-    assert "has no root: supply that with --upstream-roots" in world.state.renewal.problem
+    assert "has no root: supply that with --upstream-roots" in world.state.renewal.job.problem
 
 
 def test_pinned_roots_supply_a_missing_root_and_refuse_any_other(world, tmp_path):
@@ -230,7 +231,7 @@ def test_failures_back_off_and_keep_one_key(world, corporation):
     attempts = corporation.orders[1:]
     assert 8 <= len(attempts) <= 13
     assert len(set(attempts)) == 1
-    assert world.state.renewal.failures == len(attempts)
+    assert world.state.renewal.job.failures == len(attempts)
 
 
 def test_a_restart_or_a_command_does_not_wait_out_the_pause(world, corporation):
@@ -239,14 +240,14 @@ def test_a_restart_or_a_command_does_not_wait_out_the_pause(world, corporation):
     world.wait(SECOND)
     world.start(at=0)
     ask_now(world)
-    assert world.state.renewal.failures == 3
+    assert world.state.renewal.job.failures == 3
 
 
 def test_a_wait_for_approval_is_no_failure_and_a_rejection_needs_a_new_order(world, corporation):
     corporation.fault = Undecided("it awaits approval")
     ask_now(world)
     live_through(world, 3 * DAY)
-    assert (world.state.renewal.undecided, warnings(world)) == ("it awaits approval", "")
+    assert (world.state.renewal.job.undecided, warnings(world)) == ("it awaits approval", "")
     corporation.fault = Rejected("denied")
     world.wait(MINUTE)
     assert len({order.name for order in corporation.orders[1:]}) == 1
@@ -271,7 +272,7 @@ def test_the_text_of_an_unexpected_error_is_not_stored(world, corporation):
 
 def test_the_key_is_stored_before_anyone_is_asked_and_another_replica_carries_on(world, corporation):
     def dies(order):
-        assert world.state.request.csr == order.csr
+        assert world.state.renewal.request.csr == order.csr
         world.links[0].fault = "cut off"
         return corporation.answer(order)
 
@@ -302,16 +303,16 @@ def test_a_pause_that_was_stored_under_a_wrong_clock_holds_nothing_up(world, cor
     corporation.fault = CitadelError("away")
     ask_now(world)
     later = dict.fromkeys(["retry_at", *times], world.now + ahead)
-    world.change(lambda state, _: replace(state, renewal=replace(state.renewal, **later)))
+    world.change(lambda state, _: with_fields(state, job=replace(state.renewal.job, **later)))
     corporation.fault = None
     world.settle()
-    assert world.state.renewal is None
+    assert world.state.renewal.job is None
 
 
 def test_a_scheduled_intermediate_that_is_not_backdated_waits_for_slow_clocks(world, corporation):
     corporation.fault = lambda order: corporation.answer(order, start=world.now)
     live_through(world, 15 * DAY)
-    assert [signer(world), world.state.request.signed.signer] == corporation.signed
+    assert [signer(world), world.state.renewal.request.signed.signer] == corporation.signed
     world.wait(2 * MINUTE)
     assert signer(world) == corporation.signed[1]
 
@@ -330,7 +331,7 @@ def test_an_abort_is_not_undone_at_once(world, corporation, second_root):
     live_through(world, 15 * DAY)
     world.change(targets.abort)
     live_through(world, 7 * DAY)
-    assert (world.state.wanted.authority.signer, len(corporation.orders)) == (first, 2)
+    assert (world.state.target.authority.signer, len(corporation.orders)) == (first, 2)
 
 
 def test_a_move_to_the_upstream_cannot_be_aborted_while_replicas_have_the_flag(world):
@@ -344,11 +345,11 @@ def test_a_move_to_the_upstream_cannot_be_aborted_while_replicas_have_the_flag(w
     world.start(at=0)
     assert "nothing renews the intermediate" in warnings(world)
     world.change(targets.abort)
-    assert json.loads(world.document)["format"] == 1
+    assert world.state.target.generated
 
 
 def emergency(world):
-    world.change(lambda state, now: renewal.ask_in_emergency(state, os.urandom(32), now))
+    world.change(lambda state, now: after_emergency(state, None, JoinKey(os.urandom(32)), now))
 
 
 def test_an_emergency_drops_a_pending_key_too_and_warns_until_the_stolen_signer_is_revoked(world, corporation):
@@ -357,19 +358,19 @@ def test_an_emergency_drops_a_pending_key_too_and_warns_until_the_stolen_signer_
     before, stolen, leaf = world.state, signer(world), world.issue()
     emergency(world)
     world.settle()
-    assert world.state.join_key != before.join_key
+    assert world.state.access.join_key != before.access.join_key
     assert "the stolen signer signs until it answers" in warnings(world)
     corporation.fault = None
     world.wait(MINUTE), world.settle()
-    assert set(world.state.barred) == {*before.keys, before.request.key_id}
-    assert not world.state.keys.keys() & set(world.state.barred)
+    assert set(world.state.rotation.barred) == {*before.rotation.keys, before.renewal.request.key_id}
+    assert not world.state.rotation.keys.keys() & set(world.state.rotation.barred)
     assert world.issue().gets_on_with(leaf, world.now)
     serial = f"{stolen.serial_number:040x}".lstrip("0")
     assert serial in warnings(world).replace(":", "")
-    listed = replace(world.state, crls=(x509.load_pem_x509_crl(corporation.issuer.crl(stolen, now=world.now)),))
+    listed = with_fields(world.state, supplied=(x509.load_pem_x509_crl(corporation.issuer.crl(stolen, now=world.now)),))
     assert not any("stolen" in warning for warning in status.warnings(listed, world.now))
     live_through(world, 30 * DAY)
-    assert (world.state.stolen, warnings(world)) == ((), "")
+    assert (world.state.rotation.stolen, warnings(world)) == ((), "")
 
 
 def test_a_stolen_intermediate_is_remembered_when_replicas_move_back_under_its_root(world, corporation):

@@ -126,9 +126,9 @@ def test_a_deleted_state_is_written_back_with_its_epochs_held(world):
     world.sync()
     before, world.document = world.state, None
     world.sync()
-    assert (world.state.id, world.state.keys) == (before.id, before.keys)
+    assert (world.state.id, world.state.rotation.keys) == (before.id, before.rotation.keys)
     assert world.state.generation > before.generation
-    assert [epoch.held for epoch in world.state.epochs] == [True, True]
+    assert [epoch.held for epoch in world.state.rotation.epochs] == [True, True]
 
 
 def test_an_older_copy_put_back_does_not_lose_the_new_key(world):
@@ -157,7 +157,7 @@ def test_a_stale_replica_cannot_undo_an_emergency_by_writing_back(world):
 
 def test_another_state_in_its_place_is_neither_used_nor_overwritten(world):
     replica = world.start()
-    ours = world.state.wanted.authority.root
+    ours = world.state.target.authority.root
     world.document = None
     world.start()
     theirs = world.document
@@ -204,13 +204,15 @@ def test_a_backup_from_a_rotation_that_has_since_ended_does_not_bring_the_old_ro
     world.now += 200 * DAY
     world.state = restored_state(world.state, {"mesh": pem(new)}, world.now)
     world.start(at=0)
-    assert (world.shape(), len(world.state.keys)) == ((new, False, {new}), 1)
+    assert (world.shape(), len(world.state.rotation.keys)) == ((new, False, {new}), 1)
 
 
 def test_a_setting_that_was_empty_is_noted_in_words(world):
     world.start()
     changed = with_policy(world.state, replace(world.policy, upstream="vault:pki", server_names=("a", "b")), world.now)
-    assert changed.history[-1].text.endswith("server names from none to a and b, upstream from none to vault:pki")
+    assert changed.journal.timeline[-1].text.endswith(
+        "server names from none to a and b, upstream from none to vault:pki"
+    )
 
 
 def test_settings_that_a_stray_replica_stored_are_noted_and_put_back(make_world, tmp_path):
@@ -220,13 +222,15 @@ def test_settings_that_a_stray_replica_stored_are_noted_and_put_back(make_world,
     ours, before = world.policy, world.shape()
     world.policy = replace(ours, hold=False)
     world.start()
-    assert "A replica changed the settings: hold from on to off" in [event.text for event in world.state.history]
+    assert "A replica changed the settings: hold from on to off" in [
+        event.text for event in world.state.journal.timeline
+    ]
     for _ in range(5):
         world.sync(replica)
         assert not world.state.policy.hold, "this could be a rollout"
         world.now += MINUTE
     world.sync(replica)
-    assert (world.state.policy, world.shape(), len(world.state.epochs)) == (ours, before, 1)
+    assert (world.state.policy, world.shape(), len(world.state.rotation.epochs)) == (ours, before, 1)
 
 
 def test_a_signer_whose_key_a_replica_cannot_use_never_takes_over(world):
@@ -267,7 +271,7 @@ def test_a_failing_key_stops_the_plan_but_not_the_horizon(world, monkeypatch):
     world.rotate()
     monkeypatch.setattr("citadel.ca.signer._open", broken)
     world.wait(HOUR)
-    assert (len(world.state.epochs), world.issue().end) == (1, world.now + DAY)
+    assert (len(world.state.rotation.epochs), world.issue().end) == (1, world.now + DAY)
 
 
 def test_of_an_unforeseen_error_only_the_type_is_stored(world, monkeypatch):
@@ -275,9 +279,9 @@ def test_of_an_unforeseen_error_only_the_type_is_stored(world, monkeypatch):
         raise ValueError(state.signing_key)
 
     world.start()
-    monkeypatch.setattr("citadel.replica.reconciler.with_answer_taken", leak)
+    monkeypatch.setattr("citadel.trust.step.with_answer_taken", leak)
     world.sync()
-    assert world.state.planning_problem == "unexpected ValueError"
+    assert world.state.journal.planning_problem == "unexpected ValueError"
 
 
 def test_writes_that_keep_conflicting_are_reported_and_tried_again(world, monkeypatch):

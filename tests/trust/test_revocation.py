@@ -17,16 +17,19 @@ from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
 from citadel.replica import reconciler
 from citadel.report import status
-from citadel.trust import holds, renewal, targets
+from citadel.report.revocation import reach
+from citadel.trust import holds, targets
 from citadel.trust.codec import DamagedState, decode
+from citadel.trust.emergency import after_emergency
 from citadel.trust.recovery import restored_state
 from citadel.trust.revocation import entries
 from citadel.trust.revocation.coverage import CrlSet, crls_to_publish
-from citadel.trust.revocation.problems import reach, revocation_problems
+from citadel.trust.revocation.problems import revocation_problems
 from citadel.trust.revocation.supplied import crl_problems
 from citadel.trust.state import RevokedLeaf, RevokedName
 from tests.pki.verifiers import Peer, objections
 from tests.testbed.authorities import OutsideCa, pem, private_pem
+from tests.testbed.builders import with_fields
 from tests.trust.revoking import WAIT, handed_out, revoke, serve_for, verdict
 from tests.trust.world import DAY, HOUR, MINUTE, WEB, Holder, Mount, World
 
@@ -85,17 +88,17 @@ def test_proxies_have_crls_and_the_state_is_in_format_2_only_while_a_revoked_lea
     with_policy(world, publish_revocations=True)
     world.start()
     stolen, rightful = world.issue(ttl=HOUR), world.issue()
-    assert (handed_out(world), json.loads(world.document)["format"]) == (CrlSet(), 1)
+    assert handed_out(world) == CrlSet()
 
     revoke(world, stolen)
     assert verdicts(world, stolen, rightful) == verdicts(world, stolen, rightful, handout=published(world))
     assert verdicts(world, stolen, rightful) == ["revoked", "ok"]
-    assert (handed_out(world).until, json.loads(world.document)["format"]) == (stolen.end, 2)
+    assert handed_out(world).until == stolen.end
 
     world.wait(HOUR)
     assert (handed_out(world), published(world)) == (CrlSet(), CrlSet())
     serve_for(world, HOUR)
-    assert (world.state.revocations, json.loads(world.document)["format"]) == (None, 1)
+    assert (world.state.revocation.own, world.state.revocation.leaves) == (None, ())
 
 
 def test_nothing_is_published_unless_that_is_asked_for(world):
@@ -118,7 +121,7 @@ def test_a_crl_is_backdated_lasts_as_long_as_its_signer_and_is_signed_only_when_
     numbers = [number_of(crl), number_of(handed_out(world).crls[0])]
     world.wait(2 * DAY)
     serve_for(world, HOUR)
-    assert world.state.revocations is None
+    assert world.state.revocation.own is None
     revoke(world, world.issue())
     assert numbers[0] < numbers[1] < number_of(handed_out(world).crls[0])
 
@@ -221,7 +224,7 @@ def test_a_serial_that_the_ledger_lacks_is_listed_by_every_live_signer(world):
         world.change(lambda state, now, listed=listed: entries.with_revoked(state, listed, now, "Revoked"))
     revoke(world)
     assert verdicts(world, old, new, world.issue()) == ["revoked", "revoked", "ok"]
-    assert handed_out(world).until == max(epoch.horizon for epoch in world.state.epochs)
+    assert handed_out(world).until == max(epoch.horizon for epoch in world.state.rotation.epochs)
 
 
 def test_a_cas_own_serial_is_refused_as_it_would_revoke_the_whole_mesh(world):
@@ -352,7 +355,7 @@ def test_the_old_roots_crl_outlives_its_key_while_its_cross_certificate_is_in_us
     crossed = world.issue()
     assert crossed.chain[0].issuer == first.subject
     world.wait(13 * HOUR)
-    assert first not in [epoch.config.authority.signer for epoch in world.state.epochs]
+    assert first not in [epoch.config.authority.signer for epoch in world.state.rotation.epochs]
     assert published(world).crls
     assert verdicts(world, crossed, verifier=knows_only_the_first_two, handout=published(world)) == ["ok"]
 
@@ -376,7 +379,7 @@ def test_real_envoy_accepts_a_cross_certificate_without_the_dropped_roots_crl_an
     crossing.wait(12 * HOUR)
     (stolen, shown), (rightful, also_shown) = keyed(crossing), keyed(crossing)
     crossing.wait(13 * HOUR)
-    assert (len(crossing.state.keys), len(rightful.chain)) == (1, 1)
+    assert (len(crossing.state.rotation.keys), len(rightful.chain)) == (1, 1)
     revoke(crossing, stolen)
     cases = peers(crossing, rightful, shown, also_shown)
 
@@ -436,7 +439,7 @@ def test_a_key_that_cannot_sign_its_crl_holds_up_no_other_signers_revocation(wor
     third = world.issue()
     revoke(world, first)
     sign_crl, lost = reconciler.sign_crl, Unavailable("token_unavailable", "the HSM is away")
-    monkeypatch.setattr(reconciler, "sign_crl", lambda need: lost if need.issuer == old else sign_crl(need))
+    monkeypatch.setattr("citadel.ca.signer.sign_crl", lambda need: lost if need.issuer == old else sign_crl(need))
     revoke(world, second, third)
     assert verdicts(world, first, second, third) == ["revoked", "ok", "revoked"]
     assert "cannot sign its CRL" in problems(world)
@@ -462,7 +465,7 @@ def test_a_revocation_survives_the_write_back_of_a_replica_that_never_saw_it(wor
     world.sync(world.replicas[0])
     world.document = None
     world.issue(unaware, ttl=5 * DAY)
-    assert world.state.revocations is None
+    assert world.state.revocation.own is None
     world.settle()
     assert verdicts(world, stolen, rightful) == ["revoked", "ok"]
     version = world.version
@@ -490,7 +493,7 @@ def test_an_emergency_does_not_wait_and_ends_the_old_signers_crls_at_once(world)
     new_root = world.rotate(emergency=True)
     assert (signer(world), handed_out(world)) == (new_root, CrlSet())
     world.sync()
-    assert (world.state.revocations.leaves, world.state.revocations.crls) == ((), ())
+    assert (world.state.revocation.leaves, world.state.revocation.own.crls) == ((), ())
 
 
 def test_citadels_crl_completes_the_roots_so_that_a_dropped_intermediate_is_refused(world, tmp_path):
@@ -506,7 +509,7 @@ def test_citadels_crl_completes_the_roots_so_that_a_dropped_intermediate_is_refu
     path.write_bytes(root.crl(dropped, now=world.now))
     world.settle()
     assert replica.inputs.rejected()["crls"]
-    world.change(lambda state, now: renewal.ask_in_emergency(state, bytes(32), now))
+    world.change(lambda state, now: after_emergency(state, None, bytes(32), now))
     serve_for(world, 12 * MINUTE)
     assert signer(world) != dropped
     assert not replica.inputs.rejected()["crls"]
@@ -534,7 +537,7 @@ def test_ztunnel_is_not_said_to_refuse_a_dropped_intermediate_that_no_crl_lists(
     world.rotate(world.ca("next", root), emergency=True)
     revoke(world, sole_issuer=True)
     for listed in ([], [stolen.certificate]):
-        state = replace(world.state, crls=(x509.load_pem_x509_crl(root.crl(*listed, now=world.now)),))
+        state = with_fields(world.state, supplied=(x509.load_pem_x509_crl(root.crl(*listed, now=world.now)),))
         said = " ".join(reach(state, world.now))
         assert "with peerCaCrl, will refuse them" in said
         assert ("ztunnels will NOT refuse the leaves of the stolen" in said) == (not listed)
@@ -558,7 +561,7 @@ def test_a_wrong_clock_drops_no_entry_and_cuts_no_wait_short(world, restart):
 
 
 def many(world, count):
-    key = world.state.wanted.authority.key_id
+    key = world.state.target.authority.key_id
     return [RevokedLeaf((1 << 158) + number, key, world.now, world.now + DAY) for number in range(count)]
 
 
@@ -586,10 +589,10 @@ def test_entries_that_would_not_fit_beside_large_supplied_crls_are_refused(world
 def test_what_a_replica_finds_past_the_limit_is_reported(world):
     world.start()
     lookup = RevokedName("namespace", "shop", world.now, world.now + DAY)
-    world.change(lambda state, now: entries.with_lookup(state, lookup, now))
+    world.change(lambda state, now: entries.with_name(state, lookup, now))
     found = many(world, entries.MAX_REVOKED + 1)
     world.change(lambda state, now: entries.with_found(state, lookup, found, now, done=True))
-    assert len(world.state.revocations.leaves) == entries.MAX_REVOKED
+    assert len(world.state.revocation.leaves) == entries.MAX_REVOKED
     assert "--emergency" in problems(world)
 
 

@@ -19,7 +19,7 @@ STEP = DAY + 20 * MINUTE  # a lifetime, the slack and the margin
 
 def generated(world):
     world.start()
-    return world.state.wanted.authority.root
+    return world.state.target.authority.root
 
 
 def adopt(world, ca, *, released=True):
@@ -47,7 +47,7 @@ def test_with_the_old_key_the_new_root_signs_at_once_and_the_old_leaves_after_on
     assert world.shape() == (new, True, {old, new})
     world.wait(MINUTE)
     assert world.shape() == (new, False, {new})
-    assert list(world.state.keys) == [world.state.wanted.authority.key_id]
+    assert list(world.state.rotation.keys) == [world.state.target.authority.key_id]
 
 
 def test_the_cross_certificate_copies_the_new_root_and_is_short(world):
@@ -70,7 +70,7 @@ def test_between_offline_roots_each_step_waits_for_the_slowest_client(world):
     world.rotate(second)
     world.start(at=0)  # A restart in between changes nothing
     assert world.shape() == (first.certificate, False, {old, new})
-    assert "slow path: Citadel does not have the key" in world.state.history[-1].text
+    assert "slow path: Citadel does not have the key" in world.state.journal.timeline[-1].text
     (blocker,) = status.blockers(world.state, world.now)
     assert (blocker.obstacle, blocker.until) == ("leaves", START + STEP)
 
@@ -93,7 +93,7 @@ def test_the_forecast_gives_the_dates_that_then_come_true(world, slow):
     assert [step.at - START for step in steps] == [0 * STEP, STEP, 2 * STEP][: 3 if slow else 2]
     for step in steps:
         world.wait(step.at - world.now)
-        assert step.text in [event.text for event in world.state.history if event.at == step.at]
+        assert step.text in [event.text for event in world.state.journal.timeline if event.at == step.at]
     assert not world.state.rotating
 
 
@@ -103,10 +103,12 @@ def test_the_forecast_of_a_rotation_within_a_rotation_comes_true_too(world):
         world.rotate()
         world.sync()
         world.wait(span)
-    steps, known = status.forecast(world.state, world.now), world.state.history
+    steps, known = status.forecast(world.state, world.now), world.state.journal.timeline
     while world.state.rotating:
         world.wait(20 * MINUTE)
-    taken = [event.text for event in world.state.history if event not in known and event.text.startswith("Epoch")]
+    taken = [
+        event.text for event in world.state.journal.timeline if event not in known and event.text.startswith("Epoch")
+    ]
     assert [step.text for step in steps] == taken
 
 
@@ -120,7 +122,7 @@ def test_one_long_leaf_holds_the_rotation_and_the_cross_certificate_is_renewed_m
         holder = world.issue(ttl=90 * DAY)
         assert holder.end == world.now + DAY
         assert holder.gets_on_with(long_lived, world.now)
-        assert len(world.state.epochs) == 2
+        assert len(world.state.rotation.epochs) == 2
         world.now += DAY
     assert world.shape() == (new, True, {old, new})
     world.wait(20 * MINUTE)
@@ -153,7 +155,7 @@ def test_a_cross_certificate_that_expires_early_means_the_slow_path_and_says_so(
     world.rotate(second, cross=cross_certificate(second.parent, first.parent, now=START, life=12 * HOUR))
     world.sync()
     assert world.shape()[:2] == (first.certificate, False)
-    assert "expires too early" in world.state.history[-1].text
+    assert "expires too early" in world.state.journal.timeline[-1].text
 
 
 def test_a_cross_certificate_for_something_else_is_refused(world):
@@ -183,7 +185,7 @@ def test_the_old_key_is_dropped_without_a_bridge_if_the_new_root_has_expired_mea
     world.rotate(world.ca("signer", world.ca("brief", life=5 * DAY)))
     world.sync()
     world.wait(6 * DAY)
-    assert (world.state.bridges, len(world.state.keys)) == ((), 1)
+    assert (world.state.rotation.bridges, len(world.state.rotation.keys)) == ((), 1)
 
 
 def test_an_automatic_rotation_cannot_be_aborted_into_another(world):
@@ -198,7 +200,7 @@ def test_a_path_length_on_the_old_root_means_the_slow_path_and_says_so(world):
     new = world.rotate()
     world.sync()
     assert world.shape() == (old, False, {old, new})
-    assert "path length 0" in world.state.history[-1].text
+    assert "path length 0" in world.state.journal.timeline[-1].text
 
 
 def test_abort_goes_back_at_once_and_a_second_abort_does_not_start_again(world):
@@ -232,7 +234,7 @@ def test_abort_skips_a_target_that_never_signed_and_ends_when_the_old_key_is_gon
     for name in "BC":
         world.rotate(world.intermediate(name))
         world.sync()
-    assert world.state.previous.authority.signer == first.certificate
+    assert world.state.rotation.previous.authority.signer == first.certificate
     for _ in range(3):
         world.wait(STEP)
     with pytest.raises(CitadelError, match="old key is already dropped"):
@@ -303,7 +305,7 @@ def test_an_aborted_root_gets_no_long_lived_cross_certificate(world):
     world.change(targets.abort)
     world.sync()
     world.wait(2 * STEP)
-    assert (world.state.bridges, serving_chain(world.state, world.now)) == ((), ())
+    assert (world.state.rotation.bridges, serving_chain(world.state, world.now)) == ((), ())
 
 
 def test_a_generated_root_rotates_by_itself_with_a_fifth_of_its_life_left(world):
@@ -399,13 +401,18 @@ def test_an_emergency_drops_everything_and_bars_the_old_keys(world):
     adopt(world, first, released=False)
     world.rotate()
     world.sync()
-    join_key = world.state.join_key
+    join_key = world.state.access.join_key
     new = world.rotate(emergency=True)
     world.sync()
     state = world.state
     assert world.shape() == (new, False, {new})
-    assert (len(state.epochs), len(state.keys), len(state.barred), state.previous) == (1, 1, 2, None)
-    assert state.join_key != join_key
+    assert (
+        len(state.rotation.epochs),
+        len(state.rotation.keys),
+        len(state.rotation.barred),
+        state.rotation.previous,
+    ) == (1, 1, 2, None)
+    assert state.access.join_key != join_key
     assert "until 2030-01-02T00:10:00Z at the latest" in status.warnings(state, world.now)[0]
     assert serving_chain(state, world.now) == ()
     for comeback in (first, world.ca("below", first)):
@@ -444,6 +451,6 @@ def test_one_release_of_all_ends_the_holds_that_earlier_rotations_left(make_worl
     for _ in range(2):
         world.rotate()
         world.settle()
-    assert sum(epoch.held for epoch in world.state.epochs) == 2
+    assert sum(epoch.held for epoch in world.state.rotation.epochs) == 2
     world.change(holds.release_all)
-    assert not any(epoch.held for epoch in world.state.epochs)
+    assert not any(epoch.held for epoch in world.state.rotation.epochs)

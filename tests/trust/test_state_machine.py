@@ -13,6 +13,7 @@ from citadel.errors import CitadelError, Refusal
 from citadel.pki.answers import SourcedCertificates
 from citadel.report import status
 from citadel.trust import holds, planner, renewal, requests, rules, targets
+from citadel.trust.answers import rotate_to_signed
 from citadel.trust.clock import ClockCheck
 from citadel.upstream.base import Undecided
 from tests.testbed.authorities import cross_certificate, sign_request
@@ -157,7 +158,7 @@ class Mesh(RuleBasedStateMachine):
         chain = sign_request(request.csr, ours if ours and same_root else self._outside_root(), now=world.now)
         material = requests.by_hand(world.state, SourcedCertificates("chain", chain), None, "cluster.local", world.now)
         with suppress(CitadelError):
-            world.change(lambda state, now: requests.rotate_to_signed(state, material, now))
+            world.change(lambda state, now: rotate_to_signed(state, material, now))
         world.sync()
         self._everyone_issues(DAY)
 
@@ -197,9 +198,11 @@ class Mesh(RuleBasedStateMachine):
     def state_is_bounded(self):
         if self.world.document:
             state = self.world.state
-            assert len(state.epochs) <= targets.MAX_EPOCHS + 4
+            assert len(state.rotation.epochs) <= targets.MAX_EPOCHS + 4
             # Commands add keys, and only a replica that can write drops them.
-            assert len(state.keys) <= len(state.epochs) + 2 or any(each.problem for each in self.world.replicas)
+            assert len(state.rotation.keys) <= len(state.rotation.epochs) + 2 or any(
+                each.problem for each in self.world.replicas
+            )
             assert len(self.world.document) < 512 * 1024
 
     def teardown(self):
@@ -220,9 +223,11 @@ class Mesh(RuleBasedStateMachine):
             self.operator_releases()
         world.sync()
         # At worst the slow path: the leaves already out, then two more waits of a lifetime each.
-        deadline = max(world.now + policy.lifetime + policy.slack, *(epoch.horizon for epoch in world.state.epochs))
+        deadline = max(
+            world.now + policy.lifetime + policy.slack, *(epoch.horizon for epoch in world.state.rotation.epochs)
+        )
         deadline += policy.margin + 2 * policy.reach + HOUR  # the hour is for a replica to believe its clock
-        if world.state.wanted.authority.expiry < world.now + 30 * DAY:
+        if world.state.target.authority.expiry < world.now + 30 * DAY:
             return  # it may end before its turn, and then only the operator can help
         while world.state.rotating:
             dates = [blocker.until for blocker in status.blockers(world.state, world.now) if blocker.until]
@@ -230,7 +235,7 @@ class Mesh(RuleBasedStateMachine):
             self.client_renews(0, DAY)
             assert world.now <= deadline
         world.wait(6 * DAY)
-        assert (len(world.state.epochs), len(world.state.keys)) == (1, 1)
+        assert (len(world.state.rotation.epochs), len(world.state.rotation.keys)) == (1, 1)
 
     def _outside_root(self):
         root = self.world.ca(f"root {len(self.outside_roots)}")

@@ -10,6 +10,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from citadel.pki.certificates import fingerprint
 from citadel.report import status
 from citadel.trust import holds, renewal, targets
+from citadel.trust.emergency import after_emergency
+from citadel.trust.state import JoinKey
 from citadel.upstream.command import CommandUpstream
 from citadel.upstream.settings import Program
 from tests.testbed.authorities import OutsideCa, cross_certificate, openssl_accepts, pem
@@ -25,7 +27,7 @@ def start(world, replicas=1, **settings):
 
 
 def problem(world):
-    return world.state.renewal.problem if world.state.renewal else ""
+    return world.state.renewal.job.problem if world.state.renewal.job else ""
 
 
 def ask(world):
@@ -34,7 +36,7 @@ def ask(world):
 
 
 def ask_in_emergency(world):
-    world.change(lambda state, now: renewal.ask_in_emergency(state, os.urandom(32), now))
+    world.change(lambda state, now: after_emergency(state, None, JoinKey(os.urandom(32)), now))
     world.settle()
 
 
@@ -66,7 +68,7 @@ def test_without_the_flag_the_present_root_is_the_pin(world, occasion, name):
     present, corporation.issuer = corporation.issuer.certificate, world.ca(name)
     occasion(world)
     offered = corporation.issuer.certificate
-    assert offered not in (*world.state.wanted.authority.roots, *world.issue().bundle)
+    assert offered not in (*world.state.target.authority.roots, *world.issue().bundle)
     for words in (f"CN={name}", fingerprint(offered), fingerprint(present), "--upstream-roots"):
         assert words in problem(world)
 
@@ -76,14 +78,14 @@ def test_a_mesh_under_a_supplied_intermediate_keeps_its_root_when_it_gets_an_ups
     root = world.corporation.issuer if same_root else world.ca("the mesh's root")
     world.start(cacerts=Mount(world.ca("supplied", root).files()))
     start(world)
-    assert (world.state.wanted.authority.roots, bool(problem(world))) == ((root.certificate,), not same_root)
+    assert (world.state.target.authority.roots, bool(problem(world))) == ((root.certificate,), not same_root)
 
 
 def test_the_present_root_is_supplied_where_the_upstream_sends_none(world):
     corporation = start(world)
     corporation.fault = lambda order: corporation.answer(order)[:1]
     ask(world)
-    assert world.state.wanted.authority.path == (corporation.signed[1], corporation.issuer.certificate)
+    assert world.state.target.authority.path == (corporation.signed[1], corporation.issuer.certificate)
 
 
 @pytest.mark.parametrize("genuine", [True, False])
@@ -97,7 +99,7 @@ def test_a_reissued_root_is_taken_only_if_its_own_key_signed_it(world, genuine):
         reissued = x509.load_der_x509_certificate(bytes(der))
     corporation.issuer = OutsideCa(reissued, root.key)
     ask(world)
-    assert world.state.wanted.authority.path == (corporation.signed[1], reissued if genuine else root.certificate)
+    assert world.state.target.authority.path == (corporation.signed[1], reissued if genuine else root.certificate)
 
 
 def test_a_wrong_pin_costs_one_signature_and_the_right_one_none(world):
@@ -106,7 +108,7 @@ def test_a_wrong_pin_costs_one_signature_and_the_right_one_none(world):
     assert fingerprint(corporation.issuer.certificate) in problem(world)
     world.pin(corporation.issuer)
     run_for(world, 1)
-    assert corporation.signed == [world.state.wanted.authority.signer]
+    assert corporation.signed == [world.state.target.authority.signer]
 
 
 def test_an_answer_that_the_running_mesh_refuses_is_judged_again_when_the_mesh_changes(world):
@@ -115,7 +117,7 @@ def test_an_answer_that_the_running_mesh_refuses_is_judged_again_when_the_mesh_c
     run_for(world, 6)
     world.published = {}
     run_for(world, 1)
-    assert corporation.signed == [world.state.wanted.authority.signer]
+    assert corporation.signed == [world.state.target.authority.signer]
 
 
 @pytest.mark.parametrize("occasion", [ask, lambda world: start(world), lambda world: run_for(world, 8, DAY)])
@@ -128,7 +130,7 @@ def test_a_mended_upstream_is_asked_again_on_a_command_on_a_restart_and_in_good_
     assert (len(corporation.signed), "citadel root rotate" in problem(world)) == (2, True)
     world.now += MINUTE
     occasion(world)
-    assert [world.state.wanted.authority.signer] == corporation.signed[2:]
+    assert [world.state.target.authority.signer] == corporation.signed[2:]
 
 
 def test_an_answer_that_cannot_be_read_is_not_asked_for_again_at_once(world, tmp_path):
@@ -164,7 +166,7 @@ def test_nothing_is_asked_while_there_is_no_room_for_an_epoch(world, monkeypatch
     assert ("epochs are live" in problem(world), len(corporation.orders)) == (True, 2)
     way_out(world)
     run_for(world, 3, DAY)
-    assert [world.state.wanted.authority.signer] == corporation.signed[2:]
+    assert [world.state.target.authority.signer] == corporation.signed[2:]
 
 
 @pytest.mark.parametrize("backdated", [True, False])
@@ -197,6 +199,6 @@ def test_ca_files_take_the_slow_path_past_a_cross_certificate_that_cannot_serve(
     second, good = world.ca("second", new), cross_certificate(new, old, now=world.now)
     crls = {"ca-crl.pem": old.crl(cross, now=world.now)} if "revoked" in flaw else {}
     world.rotate(second, **{"cert-chain.pem": pem(*second.path, cross)}, **crls)
-    assert world.state.wanted.cross is None
+    assert world.state.target.cross is None
     world.rotate(third := world.ca("third", new), **{"cert-chain.pem": pem(*third.path, cross, good)}, **crls)
-    assert world.state.wanted.cross == good
+    assert world.state.target.cross == good

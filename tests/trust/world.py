@@ -22,7 +22,8 @@ from citadel.replica.renewer import Renewer
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.trust import rules, targets
 from citadel.trust.codec import decode, encode
-from citadel.trust.state import SharedSettings
+from citadel.trust.emergency import after_emergency
+from citadel.trust.state import JoinKey, NewSigner, SharedSettings
 from citadel.upstream.settings import Program, UpstreamSettings
 from tests.testbed.authorities import make_ca, pem, sign_request
 from tests.testbed.builders import new_target
@@ -90,7 +91,9 @@ class Link:
             raise CitadelError("cut off")
         world = self.world
         clock = world.now + self.skew if world.store_has_clock else None
-        return Reading.of(world.state, str(world.version), clock) if world.document else Reading(None, clock)
+        return (
+            Reading.of(world.document, "store", str(world.version), clock) if world.document else Reading(None, clock)
+        )
 
     async def write(self, state, version):
         world = self.world
@@ -233,7 +236,9 @@ class World:
             material = read_material(to.files() | files, self.policy.trust_domain, self.now, emergency=emergency)
             target, key, crls = targets.supplied_target(self.state, material, cross), material.key, material.crls
         if emergency:
-            self.change(lambda state, now: targets.emergency(state, target, key, crls, os.urandom(32), now))
+            self.change(
+                lambda state, now: after_emergency(state, NewSigner(target, key, crls), JoinKey(os.urandom(32)), now)
+            )
         else:
             self.change(lambda state, now: targets.want(state, target, key, crls, now, "test"))
         return target.authority.root

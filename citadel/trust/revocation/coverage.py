@@ -26,7 +26,13 @@ from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates, issued_by
 from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
-from citadel.trust.revocation.entries import authorities_in_use, dropped_signers, revoked_until, unshared_roots
+from citadel.trust.revocation.entries import (
+    authorities_in_use,
+    dropped_signers,
+    is_withdrawn,
+    revoked_until,
+    unshared_roots,
+)
 from citadel.trust.revocation.supplied import crls_in_force, revoked_crosses
 from citadel.trust.state import State
 
@@ -50,13 +56,13 @@ def crls_for_agents(state: State, now: datetime) -> CrlSet:
     Supplied CRLs reach them only beside a revocation. The first release gave agents none, so an upgrade could
     otherwise start to refuse rightful peers, such as those of a sibling cluster whose CRL nobody supplied.
     """
-    return Coverage(state, now).handout(stock=False) if state.revocations else CrlSet()
+    return Coverage(state, now).handout(stock=False) if state.revocation.own else CrlSet()
 
 
 def crls_to_publish(state: State) -> Crls:
     """Returns what goes into the CRL ConfigMaps. It takes no clock, so that every replica publishes a state alike."""
-    if state.revocations and state.policy.publish_revocations:
-        judged = max(filter(None, (state.revocations.judged, state.crls_judged)))
+    if state.revocation.own and state.policy.publish_revocations:
+        judged = max(filter(None, (state.revocation.own.checked_at, state.revocation.checked_at)))
         return Coverage(state, judged).handout(stock=True).crls or crls_in_force(state)
     return crls_in_force(state)
 
@@ -68,15 +74,21 @@ class Coverage:
         self._state, self._now = state, now
         self._authorities = authorities_in_use(state, now)
         self._signers = [authority.signer for authority in self._authorities]
-        crosses = (state.wanted.cross, *(epoch.config.signed_cross for epoch in state.epochs))
+        crosses = (state.target.cross, *(epoch.config.signed_cross for epoch in state.rotation.epochs))
         self._crosses = [cross for cross in dict.fromkeys(crosses) if cross and now < cross.not_valid_after_utc]
         self._on_paths = [ca for authority in self._authorities for ca in authority.path]
-        trusted = (*state.wanted.authority.roots, *state.newest.config.authority.roots, *state.extra_roots)
+        trusted = (
+            *state.target.authority.roots,
+            *state.newest.config.authority.roots,
+            *state.inputs.extra_roots,
+        )
         self._other_roots = [root for root in dict.fromkeys(trusted) if root not in self._on_paths]
-        self._guests = list(dict.fromkeys(root for epoch in state.epochs for root in epoch.config.own_roots))
+        self._transition_roots = list(
+            dict.fromkeys(root for epoch in state.rotation.epochs for root in epoch.config.own_roots)
+        )
         # Citadel's own CRL takes the place of a signer's, and a stolen signer must have none.
-        self._supplied = _not_from(state.crls, (*self._signers, *dropped_signers(state)))
-        self.siblings = _not_from(self._supplied, (*self._on_paths, *self._other_roots, *self._guests))
+        self._supplied = _not_from(state.revocation.supplied, (*self._signers, *dropped_signers(state)))
+        self.siblings = _not_from(self._supplied, (*self._on_paths, *self._other_roots, *self._transition_roots))
         """The supplied CRLs of CAs that Citadel does not know, which it takes for the other signers under its roots."""
 
     def handout(self, *, stock: bool) -> CrlSet:
@@ -90,9 +102,8 @@ class Coverage:
 
     def obstacles(self, *, stock: bool) -> list[str]:
         """Returns why no set would be handed out, even once the signers have signed their CRLs."""
-        record = self._state.revocations
         found = (
-            *([WITHDRAWN] if record and record.withdrawn else ()),
+            *([WITHDRAWN] if is_withdrawn(self._state) else ()),
             *self.signer_faults(),
             *self._unseen_signers(),
             *(() if self.is_leaf_only(stock=stock) else self._path_faults(stock)),
@@ -106,9 +117,9 @@ class Coverage:
         The wanted signer counts only once it is announced, or each rotation would withdraw the set for a moment.
         """
         state, leaf_only = self._state, self.is_leaf_only(stock=stock)
-        announced = state.revocations and state.revocations.announced == state.wanted.authority.digest
-        signing = {ca for epoch in state.epochs for ca in epoch.config.authority.path}
-        later = () if announced else {*state.wanted.authority.path, *state.wanted.authority.roots} - signing
+        announced = state.revocation.own and state.revocation.own.announced == state.target.authority.digest
+        signing = {ca for epoch in state.rotation.epochs for ca in epoch.config.authority.path}
+        later = () if announced else {*state.target.authority.path, *state.target.authority.roots} - signing
         own = tuple(crl for crl in self._own() if not date_fault(crl, self._now))
         cas = [ca for ca in (self._issuers() if leaf_only else self._checked()) if ca not in later]
         return list(gaps(own if leaf_only else (*own, *self._usable(stock)), cas).values())
@@ -126,7 +137,7 @@ class Coverage:
         return min(filter(None, map(_end_of, self._usable(stock=False))), default=None)
 
     def _own(self) -> Crls:
-        return self._state.revocations.crls if self._state.revocations else ()
+        return self._state.revocation.own.crls if self._state.revocation.own else ()
 
     def _usable(self, stock: bool) -> Crls:
         return tuple(crl for crl in self._supplied if not self._fault_of(crl, stock))
@@ -147,9 +158,11 @@ class Coverage:
         needed = [
             cross
             for cross in self._crosses
-            if not all(any(same_authority(cross, root) for root in e.config.own_roots) for e in self._state.epochs)
+            if not all(
+                any(same_authority(cross, root) for root in e.config.own_roots) for e in self._state.rotation.epochs
+            )
         ]
-        vouching = [root for root in self._guests if any(issued_by(cross, root) for cross in needed)]
+        vouching = [root for root in self._transition_roots if any(issued_by(cross, root) for cross in needed)]
         return list(dict.fromkeys((*self._on_paths, *self._crosses, *vouching, *self._other_roots)))
 
     def _is_ours(self, ca: x509.Certificate) -> bool:
@@ -159,9 +172,9 @@ class Coverage:
         """Yields the obstacles that take a rotation to mend, and so cannot be left until an incident."""
         for ca in self._issuers():
             if not may_sign_crls(ca):
-                if ca not in self._state.wanted.authority.path:
+                if ca not in self._state.target.authority.path:
                     fix = "wait until the rotation away from it has ended"
-                elif self._state.wanted.authority.is_root:
+                elif self._state.target.authority.is_root:
                     fix = "run `citadel root rotate --same-key`, which adds that right"
                 else:
                     fix = "rotate to an intermediate that has cRLSign"
@@ -186,7 +199,10 @@ class Coverage:
         yield from (f"{name_of(ca)} may not sign CRLs" for ca in self._other_roots if not may_sign_crls(ca))
         paths = [authority.path for authority in self._authorities]
         yield from (fault.text for fault in stranded_intermediates(paths, trusted_roots(state)))
-        yield from (f"a CRL revokes the cross-certificate of {name_of(c)}" for c in revoked_crosses(state, state.crls))
+        yield from (
+            f"a CRL revokes the cross-certificate of {name_of(c)}"
+            for c in revoked_crosses(state, state.revocation.supplied)
+        )
         yield from openssl_faults(checked)
 
     def _ztunnel_faults(self) -> Iterator[str]:

@@ -16,12 +16,15 @@ from citadel.trust.needs import NewCrl
 from citadel.trust.revocation.coverage import Coverage
 from citadel.trust.revocation.entries import (
     authorities_in_use,
+    is_withdrawn,
     revoked_leaves,
     revoked_until,
     to_announce,
     unshared_roots,
+    with_own,
+    without_name,
 )
-from citadel.trust.state import Revocations, State
+from citadel.trust.state import OwnCrls, State
 
 Supplies: TypeAlias = Mapping[NewCrl, x509.CertificateRevocationList | Refusal]
 
@@ -38,45 +41,46 @@ class ReplicaView:
 
 def plan_crls(state: State, now: datetime, view: ReplicaView, supplies: Supplies) -> State | NewCrl:
     """Returns the state with its revocations brought up to date, or else the first CRL that must be signed."""
-    if not (record := state.revocations):
+    if not view.clock_in_doubt:
+        state = _without_expired(state, now - state.policy.margin)
+    if not (record := state.revocation.own):
         return state
     # A root of Citadel's own stays unshared for the incident, even if a rotation or a write-back then holds its epoch.
-    record = replace(
-        record, leaves=revoked_leaves(state), sole_issuer=() if record.withdrawn else unshared_roots(state)
-    )
-    if not view.clock_in_doubt:
-        record = _without_expired(record, now - state.policy.margin)
-    state = replace(state, revocations=record)
+    record = replace(record, unshared=() if is_withdrawn(state) else unshared_roots(state))
+    state = with_own(state, record)
     needs = [_need(state, authority, now) for authority in unlisted(state, now)]
     for need in needs:
         if need not in supplies:
             return need
     record = _with_crls(state, record, {need: supplies[need] for need in needs})
-    record = _announced(replace(state, revocations=record), record, now, view)
-    state = replace(state, revocations=record)
+    record = _announced(with_own(state, record), record, now, view)
+    state = with_own(state, record)
     if view.clock_in_doubt:
         return state
-    if not (revoked_until(state) or record.lookups or record.settles):
-        return replace(state, revocations=None).noting(now, "No certificate is revoked any longer")
-    then, at_present = (Coverage(state, at).handout(stock=True) for at in (record.judged, now))
-    return state if then == at_present else replace(state, revocations=replace(record, judged=now))
+    if not (revoked_until(state) or state.revocation.names or record.propagated_at):
+        return with_own(state, None).noting(now, "No certificate is revoked any longer")
+    then, at_present = (Coverage(state, at).handout(stock=True) for at in (record.checked_at, now))
+    return state if then == at_present else with_own(state, replace(record, checked_at=now))
 
 
 def unlisted(state: State, now: datetime) -> list[Authority]:
     """The signers that can sign a CRL, and have none that lists exactly what it should."""
-    if not state.revocations or not revoked_until(state):
+    if not state.revocation.own or not revoked_until(state):
         return []
     needs = {authority: _need(state, authority, now) for authority in _crl_signers(state, now)}
-    crls = state.revocations.crls
+    crls = state.revocation.own.crls
     return [authority for authority, need in needs.items() if not any(_is_current(crl, need, now) for crl in crls)]
 
 
-def _without_expired(record: Revocations, moment: datetime) -> Revocations:
-    leaves = tuple(leaf for leaf in record.leaves if moment < leaf.expires)
-    return replace(record, leaves=leaves, lookups=tuple(each for each in record.lookups if moment < each.expires))
+def _without_expired(state: State, moment: datetime) -> State:
+    leaves = tuple(leaf for leaf in state.revocation.leaves if moment < leaf.expires)
+    for name in state.revocation.names:
+        if moment >= name.expires:
+            state = without_name(state, name)
+    return state.having(replace(state.revocation, leaves=leaves))
 
 
-def _with_crls(state: State, record: Revocations, results: Supplies) -> Revocations:
+def _with_crls(state: State, record: OwnCrls, results: Supplies) -> OwnCrls:
     if not revoked_until(state):
         return replace(record, crls=(), problem="")
     crls, problems = list(record.crls), []
@@ -87,8 +91,8 @@ def _with_crls(state: State, record: Revocations, results: Supplies) -> Revocati
         else:
             crls = [*(crl for crl in crls if not is_from(crl, need.issuer)), result]
     # A root's last CRL outlives its key for as long as leaves are sent with a cross-certificate that it signed.
-    crossing = {epoch.config.cross.issuer for epoch in state.epochs if epoch.config.cross}
-    signers = [authority.signer for authority in (state.wanted.authority, *(e.config.authority for e in state.epochs))]
+    crossing = {epoch.config.cross.issuer for epoch in state.rotation.epochs if epoch.config.cross}
+    signers = [authority.signer for authority in state.rotation.authorities]
     kept = (crl for crl in crls if crl.issuer in crossing or any(is_from(crl, signer) for signer in signers))
     return replace(record, crls=tuple(kept), problem="; ".join(problems))
 
@@ -103,14 +107,14 @@ def _crl_signers(state: State, now: datetime) -> list[Authority]:
 def _need(state: State, authority: Authority, now: datetime) -> NewCrl:
     """The CRL takes the place of any that was supplied for this signer, so it carries that one's entries."""
     signer = authority.signer
-    supplied = [crl for crl in state.crls if is_from(crl, signer)]
+    supplied = [crl for crl in state.revocation.supplied if is_from(crl, signer)]
     entries = {leaf.serial: leaf.revoked for leaf in revoked_leaves(state) if leaf.signer == authority.key_id}
     entries |= {serial: date for crl in supplied for serial, date in entries_of(crl).items() if 0 < serial < 1 << 159}
     # The generation rises with every write and every restore, so the number does too, from one incident to the next.
-    own = [crl for crl in (state.revocations.crls if state.revocations else ()) if is_from(crl, signer)]
+    own = [crl for crl in (state.revocation.own.crls if state.revocation.own else ()) if is_from(crl, signer)]
     number = max([state.generation + max(map(number_of, supplied), default=0), *(number_of(crl) + 1 for crl in own)])
     start, end = state.surely_past(now), signer.not_valid_after_utc
-    return NewCrl(signer, state.keys[authority.key_id], number, tuple(sorted(entries.items())), start, end)
+    return NewCrl(signer, state.rotation.keys[authority.key_id], number, tuple(sorted(entries.items())), start, end)
 
 
 def _is_current(crl: x509.CertificateRevocationList, need: NewCrl, now: datetime) -> bool:
@@ -122,25 +126,25 @@ def _is_current(crl: x509.CertificateRevocationList, need: NewCrl, now: datetime
     )
 
 
-def _announced(state: State, record: Revocations, now: datetime, view: ReplicaView) -> Revocations:
+def _announced(state: State, record: OwnCrls, now: datetime, view: ReplicaView) -> OwnCrls:
     """Starts, restarts or ends the time that proxies are given to receive the set, or its withdrawal.
 
     A replica that is cut off goes on giving agents its old set until it is stale, so the wait includes that. It is
     counted only while the CA runs, since agents that could not connect have learnt nothing.
     """
-    policy, wanted, due = state.policy, state.wanted.authority, to_announce(state)
+    policy, wanted, due = state.policy, state.target.authority, to_announce(state)
     wait = policy.margin + min(view.max_staleness, policy.lifetime)
     if record.announced != due:
         if wanted.key_id in (each.key_id for each in unlisted(state, now)):
             return record
-        if due and any(epoch.config.authority == wanted for epoch in state.epochs):
-            return replace(record, announced=due, settles=None, unpublished=False)  # every set has covered it
-        record = replace(record, announced=due, settles=now + wait, unpublished=policy.publishing)
-    if record.settles is None or view.clock_in_doubt:
+        if due and any(epoch.config.authority == wanted for epoch in state.rotation.epochs):
+            return replace(record, announced=due, propagated_at=None, unpublished=False)  # every set has covered it
+        record = replace(record, announced=due, propagated_at=now + wait, unpublished=policy.publishing)
+    if record.propagated_at is None or view.clock_in_doubt:
         return record
     # A few refused handshakes are better than a signer that expires with no successor.
     if now + policy.margin >= state.newest.config.authority.expiry:
-        return replace(record, settles=None, unpublished=False)
-    if view.was_away or record.settles > now + wait + MAX_CLOCK_SKEW:
-        return replace(record, settles=now + wait)
-    return record if record.unpublished or now < record.settles else replace(record, settles=None)
+        return replace(record, propagated_at=None, unpublished=False)
+    if view.was_away or record.propagated_at > now + wait + MAX_CLOCK_SKEW:
+        return replace(record, propagated_at=now + wait)
+    return record if record.unpublished or now < record.propagated_at else replace(record, propagated_at=None)

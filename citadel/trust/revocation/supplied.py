@@ -6,7 +6,6 @@ from datetime import datetime
 from cryptography import x509
 
 from citadel.errors import CitadelError
-from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, openssl_faults, revoked, webpki_faults
 from citadel.pki.paths import issued_by
@@ -20,7 +19,7 @@ from citadel.trust.state import State
 
 def crls_in_force(state: State) -> Crls:
     """Returns the CRLs to publish. A set that leaves out a CA in use is withheld, as Envoy would refuse good peers."""
-    return () if _reasons_to_withhold(state) else tuple(crl for crl in state.crls if not form_fault(crl))
+    return () if _reasons_to_withhold(state) else tuple(crl for crl in state.revocation.supplied if not form_fault(crl))
 
 
 def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
@@ -28,8 +27,8 @@ def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
     if supplied is None:
         return state
     if not supplied:
-        return replace(state, crls=(), crls_judged=None)
-    for authority in _in_use(state):
+        return state.having(replace(state.revocation, supplied=(), checked_at=None))
+    for authority in state.rotation.authorities:
         for certificate in revoked(supplied, authority.path):
             raise CitadelError(
                 f"ca-crl.pem revokes {name_of(certificate)}, whose leaves may be in use: rotate away from it first and "
@@ -43,39 +42,45 @@ def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
     published = crls_in_force(state)
     for crl in supplied:
         # One that has not begun is refused, not withheld, because a refusal is tried again.
-        if crl not in state.crls and (published or now < crl.last_update_utc) and (fault := date_fault(crl, now)):
+        if (
+            crl not in state.revocation.supplied
+            and (published or now < crl.last_update_utc)
+            and (fault := date_fault(crl, now))
+        ):
             raise CitadelError(f"ca-crl.pem would make Envoy refuse good peers, as {fault}")
     crls = _merged(state, supplied)
-    if published and crls == state.crls:
+    if published and crls == state.revocation.supplied:
         return state
     # A set stays published even if it would not pass today, as when one of its CRLs has expired since.
-    excused = published and (not state.crls_judged or _date_faults(crls, now))
-    changed = replace(state, crls=crls, crls_judged=None if excused else now)
+    excused = published and (not state.revocation.checked_at or _date_faults(crls, now))
+    changed = state.having(replace(state.revocation, supplied=crls, checked_at=None if excused else now))
     check_still_in_force(state, changed)
     return check_room(changed)
 
 
 def with_emergency_crls(state: State, supplied: Crls | None, now: datetime) -> State:
     """Stores supplied CRLs and refuses nothing. The set is judged afresh, and withheld if proxies cannot use it."""
-    crls = state.crls if supplied is None else supplied and _merged(state, supplied)
+    crls = state.revocation.supplied if supplied is None else supplied and _merged(state, supplied)
     try:
-        return check_room(replace(state, crls=crls, crls_judged=now if crls else None))
+        return check_room(state.having(replace(state.revocation, supplied=crls, checked_at=now if crls else None)))
     except CitadelError:
         text = "The CRLs are withdrawn, as the state has no room for them"
-        return replace(state, crls=(), crls_judged=None).noting(now, text)
+        return state.having(replace(state.revocation, supplied=(), checked_at=None)).noting(now, text)
 
 
 def with_crls_rejudged(state: State, now: datetime) -> State:
     """Keeps the verdict on a withheld set's dates current, so that it is never published with an expired CRL."""
-    if _date_faults(state.crls, now) == _date_faults(state.crls, state.crls_judged) or crls_in_force(state):
+    if _date_faults(state.revocation.supplied, now) == _date_faults(
+        state.revocation.supplied, state.revocation.checked_at
+    ) or crls_in_force(state):
         return state
-    return replace(state, crls_judged=now)
+    return state.having(replace(state.revocation, checked_at=now))
 
 
 def revoked_crosses(state: State, crls: Crls) -> list[x509.Certificate]:
     """Returns the cross-certificates that the CRLs list and that some workload may need."""
-    crosses = filter(None, (state.wanted.cross, *(epoch.config.signed_cross for epoch in state.epochs)))
-    roots = [root for epoch in state.epochs for root in epoch.config.own_roots]
+    crosses = filter(None, (state.target.cross, *(epoch.config.signed_cross for epoch in state.rotation.epochs)))
+    roots = [root for epoch in state.rotation.epochs for root in epoch.config.own_roots]
     return [
         cross
         for cross in dict.fromkeys(crosses)
@@ -85,7 +90,7 @@ def revoked_crosses(state: State, crls: Crls) -> list[x509.Certificate]:
 
 def check_still_in_force(before: State, after: State) -> None:
     """Refuses a change that would withhold published CRLs, since that would let revoked peers in again."""
-    if not after.crls or not crls_in_force(before):
+    if not after.revocation.supplied or not crls_in_force(before):
         return
     known = _all_reasons(before)
     for reason in _all_reasons(after):
@@ -98,7 +103,7 @@ def check_still_in_force(before: State, after: State) -> None:
 
 def awaits_crl(state: State, now: datetime) -> bool:
     """Whether the wanted signer must wait, because proxies may not have its CRL yet."""
-    wanted = state.wanted
+    wanted = state.target
     if awaits_own_crl(state):
         return True
     if wanted.signs_from is None or wanted.authority == state.newest.config.authority:
@@ -110,11 +115,17 @@ def crl_problems(state: State, now: datetime) -> list[str]:
     reasons = _reasons_to_withhold(state)
     if state.policy.crl_file and _lacks_a_signer(state):
         # These wait for a revocation, when Citadel completes the set. `doctor` says whether it then could.
-        return [f"--crls: {fault}" for crl in state.crls if (fault := form_fault(crl) or date_fault(crl, now))]
-    problems = [fault for crl in state.crls if (fault := date_fault(crl, now)) and fault not in reasons]
+        return [
+            f"--crls: {fault}"
+            for crl in state.revocation.supplied
+            if (fault := form_fault(crl) or date_fault(crl, now))
+        ]
+    problems = [fault for crl in state.revocation.supplied if (fault := date_fault(crl, now)) and fault not in reasons]
     if reasons:
         return [*problems, f"ca-crl.pem is withheld: {'; '.join(reasons)}"]
-    problems += [f"part of ca-crl.pem is withheld: {fault}" for crl in state.crls if (fault := form_fault(crl))]
+    problems += [
+        f"part of ca-crl.pem is withheld: {fault}" for crl in state.revocation.supplied if (fault := form_fault(crl))
+    ]
     return problems + [f"ca-crl.pem makes proxies refuse some peers: {reason}" for reason in _all_reasons(state)]
 
 
@@ -131,32 +142,42 @@ def crl_cautions(state: State) -> list[str]:
 
 
 def _lacks_a_signer(state: State) -> bool:
-    return not all(any(is_from(crl, authority.signer) for crl in state.crls) for authority in _in_use(state))
+    return not all(
+        any(is_from(crl, authority.signer) for crl in state.revocation.supplied)
+        for authority in state.rotation.authorities
+    )
 
 
 def _reasons_to_withhold(state: State) -> list[str]:
-    return _all_reasons(state) if state.crls_judged else _own_gaps(state)
+    return _all_reasons(state) if state.revocation.checked_at else _own_gaps(state)
 
 
 def _own_gaps(state: State) -> list[str]:
-    if not state.crls:
+    if not state.revocation.supplied:
         return []
-    return list(gaps(state.crls, _own_cas(state), [authority.root for authority in _in_use(state)]).values())
+    return list(
+        gaps(
+            state.revocation.supplied, _own_cas(state), [authority.root for authority in state.rotation.authorities]
+        ).values()
+    )
 
 
 def _all_reasons(state: State) -> list[str]:
-    if not state.crls:
+    if not state.revocation.supplied:
         return []
     others = _other_roots(state)
-    paths = [authority.path for authority in _in_use(state)]
+    paths = [authority.path for authority in state.rotation.authorities]
     reasons = (
         *_own_gaps(state),
-        *gaps(state.crls, others, others).values(),
+        *gaps(state.revocation.supplied, others, others).values(),
         *(fault.text for fault in stranded_intermediates(paths, trusted_roots(state))),
-        *(f"it revokes the cross-certificate of {name_of(cross)}" for cross in revoked_crosses(state, state.crls)),
+        *(
+            f"it revokes the cross-certificate of {name_of(cross)}"
+            for cross in revoked_crosses(state, state.revocation.supplied)
+        ),
         *openssl_faults(_all_cas(state)),
-        *(webpki_faults(state.crls, _all_cas(state)) if state.policy.node_proxies else ()),
-        *_date_faults(state.crls, state.crls_judged),
+        *(webpki_faults(state.revocation.supplied, _all_cas(state)) if state.policy.node_proxies else ()),
+        *_date_faults(state.revocation.supplied, state.revocation.checked_at),
     )
     return list(dict.fromkeys(reasons))
 
@@ -168,24 +189,20 @@ def _date_faults(crls: Crls, at: datetime | None) -> list[str]:
 def _merged(state: State, supplied: Crls) -> Crls:
     """Adds the last CRL of each CA in use that has none among those supplied."""
     lacking = [ca for ca in _all_cas(state) if not any(is_from(crl, ca) for crl in supplied)]
-    return (*supplied, *(crl for crl in state.crls if any(is_from(crl, ca) for ca in lacking)))
+    return (*supplied, *(crl for crl in state.revocation.supplied if any(is_from(crl, ca) for ca in lacking)))
 
 
 def _all_cas(state: State) -> list[x509.Certificate]:
     return list(dict.fromkeys((*_own_cas(state), *_other_roots(state))))
 
 
-def _in_use(state: State) -> list[Authority]:
-    return [state.wanted.authority, *(epoch.config.authority for epoch in state.epochs)]
-
-
 def _own_cas(state: State) -> list[x509.Certificate]:
-    on_paths = [certificate for authority in _in_use(state) for certificate in authority.path]
-    return [*on_paths, *([state.wanted.cross] if state.wanted.cross else [])]
+    on_paths = [certificate for authority in state.rotation.authorities for certificate in authority.path]
+    return [*on_paths, *([state.target.cross] if state.target.cross else [])]
 
 
 def _other_roots(state: State) -> list[x509.Certificate]:
     """Returns the roots that workloads trust and Citadel does not sign under."""
     own = _own_cas(state)
-    trusted = (*state.wanted.authority.roots, *state.newest.config.authority.roots, *state.extra_roots)
+    trusted = (*state.target.authority.roots, *state.newest.config.authority.roots, *state.inputs.extra_roots)
     return [root for root in dict.fromkeys(trusted) if root not in own]

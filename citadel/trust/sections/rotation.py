@@ -1,0 +1,138 @@
+"""Signers, epochs and keys come from one copy, whole. What either copy gave up in an emergency stays given up."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from citadel.durations import format_time
+from citadel.pki.certificates import fingerprint, name_of
+from citadel.trust.admission import certificate_problems
+from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
+from citadel.trust.renewal import renews_at
+from citadel.trust.revocation.entries import dropped_signers
+from citadel.trust.rules import acceptance_lapses
+from citadel.trust.state import Emergency, Epoch, Rotation, SigningConfig, State
+from citadel.trust.stolen import MAX_STOLEN, stolen_after, to_revoke, unrevoked
+
+_EXPIRY_WARNING = timedelta(days=30)
+
+
+def merge(state: State, other: State, now: datetime) -> State:
+    ours, theirs = state.rotation, other.rotation
+    stolen = {*ours.stolen, *(path for path in theirs.stolen if max(now, state.written) < path[0].not_valid_after_utc)}
+    by_age = sorted(stolen, key=lambda path: (path[0].not_valid_before_utc, [*map(fingerprint, path)]))
+    return state.having(
+        Rotation(
+            target=ours.target,
+            epochs=ours.epochs,
+            keys=ours.keys,
+            previous=ours.previous,
+            moved_keys=ours.moved_keys,
+            generated=ours.generated,
+            bridges=ours.bridges,
+            retired=ours.retired,
+            barred=tuple(sorted({*ours.barred, *theirs.barred})),
+            stolen=tuple(by_age[-MAX_STOLEN:]),
+            split_until=ours.split_until,
+            fresh_starts=ours.fresh_starts,
+        )
+    )
+
+
+def after_restore(state: State, now: datetime) -> State:
+    """Every epoch is held, since nobody knows what was issued after this copy was made."""
+    old = state.rotation
+    return state.having(
+        Rotation(
+            target=old.target,
+            epochs=tuple(replace(epoch, held=True) for epoch in old.epochs),
+            keys=old.keys,
+            previous=old.previous,
+            moved_keys=old.moved_keys,
+            generated=old.generated,
+            bridges=old.bridges,
+            retired=old.retired,
+            barred=old.barred,
+            stolen=old.stolen,
+            split_until=old.split_until,
+            fresh_starts=old.fresh_starts,
+        )
+    )
+
+
+def after_emergency(state: State, emergency: Emergency) -> State:
+    """The new signer signs at once, and every other key is barred. This alone breaks rule 2."""
+    old, now, signer, request = state.rotation, emergency.now, emergency.signer, state.renewal.request
+    barred = tuple(dict.fromkeys((*old.barred, *(old.keys if signer else ()), *([request.key_id] if request else ()))))
+    if signer is None:  # The present one goes on until the upstream answers.
+        return state.having(replace(old, barred=barred, stolen=stolen_after(state, now)))
+    config = SigningConfig(signer.target.authority, extra_roots=state.inputs.extra_roots)
+    return state.having(
+        Rotation(
+            target=replace(signer.target, cross=None),
+            epochs=(Epoch(state.newest.number + 1, config, opened=now, horizon=now),),
+            keys={config.authority.key_id: signer.key},
+            previous=None,
+            moved_keys={},
+            generated=(),
+            bridges=(),
+            retired=old.retired,
+            barred=barred,
+            stolen=stolen_after(state, now),
+            split_until=max(old.split_until or now, *(dropped.horizon for dropped in old.epochs)),
+            fresh_starts=old.fresh_starts + 1,
+        )
+    )
+
+
+def warnings(state: State, now: datetime) -> list[str]:
+    found = [*certificate_problems(state, now), *_ztunnel_restart(state, now), *_expiring(state, now)]
+    found += [
+        f"proxies accept a stolen intermediate: {to_revoke(each)}; then supply that CRL"
+        for each in unrevoked(state, now)
+    ]
+    if (split_until := state.rotation.split_until) and now < split_until:
+        effect = "trust the old root and refuse the rest"
+        if dropped_signers(state):
+            effect = "hold certificates from the dropped signer"
+        found.append(
+            f"after the emergency, workloads that have not renewed or restarted {effect}, until "
+            f"{format_time(split_until)} at the latest"
+        )
+    lapse = acceptance_lapses(state.newest.config, state.older_live(now), state.policy, now)
+    if state.newest.config.cross and lapse and lapse < now + state.policy.reach:
+        deadline = format_time(lapse - state.policy.margin)
+        found.append(
+            f"the cross-certificate is not being renewed, so signing stops at {deadline}: "
+            f"let a replica use the old root's key, or supply a new --cross-cert; {ONLY_AN_EMERGENCY}"
+        )
+    if state.rotation.moved_keys:
+        found.append("a signing key has a new place, and its old one stays in use until a replica signs from there")
+    return found
+
+
+def _expiring(state: State, now: datetime) -> Iterator[str]:
+    target, due = state.target.authority, renews_at(state)
+    for certificate in dict.fromkeys((*target.path, *target.roots, *state.inputs.extra_roots)):
+        expiry = certificate.not_valid_after_utc
+        # A renewal that fails has a warning of its own, so an upstream's signer needs this one only if nobody asks.
+        renews_itself = certificate == target.signer and due and (now < due or state.renewal.job)
+        if expiry < now + _EXPIRY_WARNING and not renews_itself:
+            yield f"{name_of(certificate)} {'expired' if expiry <= now else 'expires'} at {format_time(expiry)}"
+
+
+def _ztunnel_restart(state: State, now: datetime) -> list[str]:
+    """Warns of a rotation after which a ztunnel that read the roots only at its start could not reach the CA."""
+    if not (state.rotating and state.policy.node_proxies):
+        return []
+    leaving = {epoch.config.authority for epoch in state.live(now)} - {state.target.authority}
+    if all(can_bridge(state, authority, now) for authority in leaving):
+        return []
+    deadline = "the new one signs"
+    if state.target.cross:
+        deadline += " without a cross-certificate"
+    return [
+        "the CA's own TLS certificate cannot be made to chain to the old root, and older ztunnels (up to 1.28.5, and "
+        "1.29.0 and 1.29.1) read its roots only at start: restart them after both roots are published, and before "
+        f"{deadline}. `citadel doctor` looks for them"
+    ]
