@@ -37,7 +37,7 @@ _LONGEST_STREAM_SECONDS = 30 * 60
 
 
 class NoTrustStream(CitadelError):
-    """The CA is istiod, or an earlier release of Citadel."""
+    """The CA has no trust stream, as istiod has none."""
 
 
 class NoJwtSvid(CitadelError):

@@ -70,7 +70,7 @@ class TrustStream:
         except NoTrustStream as error:
             if latest.update:
                 self._report(error)
-            # A stale replica of an earlier release answers so too. Only a signing reply may withdraw the CRLs.
+            # A CA that signs nothing may answer so too. Only a signing reply may withdraw the CRLs.
             if latest.update and not latest.is_behind(None, utc_now()):
                 self._renewer.hurry("the CA no longer has a trust stream")
         except CitadelError as error:

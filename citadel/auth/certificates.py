@@ -63,11 +63,8 @@ def _renewal(identity: SpiffeId, method: str, leaf: x509.Certificate | None, sta
 def _vm_names(leaf: x509.Certificate, state: State) -> tuple[str, ...]:
     """Returns the names that a renewal keeps. Those from templates are made anew, so that they follow the flags."""
     names = extension(leaf, x509.SubjectAlternativeName) if state.access.vm_names else None
-    return (
-        tuple(name for name in names.get_values_for_type(x509.DNSName) if name in state.access.vm_names)
-        if names
-        else ()
-    )
+    held = names.get_values_for_type(x509.DNSName) if names else ()
+    return tuple(name for name in held if name in state.access.vm_names)
 
 
 def check_client_certificate(leaf: x509.Certificate, state: State, settings: AuthSettings, now: datetime) -> SpiffeId:

@@ -103,10 +103,8 @@ class Issuance:
         """Like `issue`, for a JWT-SVID."""
         while True:
             state, grant = await self._judge(request)
-            audiences, needs_hsm = (
-                check_audiences(request.audiences),
-                any(key.key.in_hsm for key in state.federation.jwt_keys),
-            )
+            audiences = check_audiences(request.audiences)
+            needs_hsm = any(key.key.in_hsm for key in state.federation.jwt_keys)
             async with self._hsm_turn if needs_hsm else nullcontext():
                 now = self._clock()
                 if self._replica.current(now).state != state:

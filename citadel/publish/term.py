@@ -20,7 +20,7 @@ from citadel.publish.objects import Desired, Observed
 from citadel.publish.remotes import Lag, Remotes, Source
 from citadel.publish.writer import BATCH, Survey, Writer, summary
 from citadel.replica.reconciler import Reconciler
-from citadel.trust.holds import mark_published, mark_unpublished
+from citadel.trust.holds import mark_published, mark_unpublished, with_publisher_report
 from citadel.trust.revocation.coverage import crls_to_publish
 from citadel.trust.state import State
 
@@ -156,8 +156,9 @@ class Term:
         text = "; ".join(filter(None, (summary(problems), remote.problem)))
 
         def reported(latest: State) -> State:
-            # This cluster may have had no part in an earlier confirmation: it is new, or an earlier release confirmed.
-            return (mark_unpublished(latest, utc_now()) if remote.problem else latest).with_publication_problem(text)
+            # A cluster that was added since had no part in an earlier confirmation.
+            latest = mark_unpublished(latest, utc_now()) if remote.problem else latest
+            return with_publisher_report(latest, problem=text)
 
         if reported(state) != state and time.monotonic() - self._reported_at > _REPORT_SECONDS:
             self._reported_at = time.monotonic()

@@ -135,11 +135,8 @@ class InputFiles:
                 if cacerts.is_news:
                     cacerts.reject(error)
         if cacerts.is_news:
-            state = state.having(
-                replace(
-                    state.inputs, cacerts=CacertsStatus(material.authority.digest if material else "", cacerts.problem)
-                )
-            )
+            status = CacertsStatus(material.authority.digest if material else "", cacerts.problem)
+            state = state.having(replace(state.inputs, cacerts=status))
         return state
 
     def stored(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -59,11 +59,7 @@ class Origin:
             state = adopted_state(policy, material, extra_roots, join_key, published, now)
             log.info("adopting CA files", source=str(files), warnings=[*material.damage, *material.warnings])
             # The mesh's present CA comes first. A requested signer then follows it by an ordinary rotation.
-            return (
-                state.having(replace(state.renewal, request=unstarted.renewal.request, job=unstarted.renewal.job))
-                if unstarted
-                else state
-            )
+            return state.having(unstarted.renewal) if unstarted else state
         if unstarted is None:
             check_no_mesh(published)
             root = await asyncio.to_thread(meet, first_root(policy, now))

@@ -16,11 +16,8 @@ _MAX_BYTES = 24 << 10  # The record shares a Secret with the horizon, which must
 def with_action(state: State, kind: ActionKind, what: str, author: Author, now: datetime) -> State:
     author = replace(author, actor=_one_line(author.actor))
     number = max((action.number for action in state.journal.history), default=0) + 1
-    return state.having(
-        replace(
-            state.journal, history=latest([*state.journal.history, Action(number, now, kind, _one_line(what), author)])
-        )
-    )
+    history = latest([*state.journal.history, Action(number, now, kind, _one_line(what), author)])
+    return state.having(replace(state.journal, history=history))
 
 
 def with_change_recorded(before: State | None, after: State, kind: ActionKind, author: Author, now: datetime) -> State:

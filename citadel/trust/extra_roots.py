@@ -35,10 +35,7 @@ def without_barred(state: State, roots: Certificates) -> Certificates:
 
 def extra_root_problems(state: State) -> list[str]:
     """Returns the warnings about extra roots. One that this CA has left stays, as others may still sign under it."""
-    left = {
-        *state.rotation.retired,
-        *(key_id(epoch.config.authority.root.public_key()) for epoch in state.rotation.epochs),
-    }
+    left = {*state.rotation.retired, *(key_id(each.root.public_key()) for each in state.rotation.authorities)}
     left -= {key_id(root.public_key()) for root in state.target.authority.roots}
     problems = [
         f"{name_of(root)} is a former root of this CA, and stays trusted because --extra-roots holds it: unless "

@@ -6,8 +6,6 @@ from datetime import datetime
 from citadel.errors import CitadelError
 from citadel.trust.state import Epoch, JwtPolicy, SharedSettings, State
 
-_HARMLESS = "no rotation waits for this: "
-
 
 def oldest_held(state: State, now: datetime) -> Epoch | None:
     return next((epoch for epoch in state.live(now) if epoch.held), None)
@@ -40,26 +38,23 @@ def hold_for_export(state: State, now: datetime) -> State:
 
 
 def mark_published(state: State, epoch_number: int, now: datetime, refusal: str = "") -> State:
-    """Records that every published object shows this epoch. The margin of each earlier one runs from now.
-
-    `refusal` names objects that could not be created. They show nothing old, so they are only reported.
-    """
+    """Records that every published object shows this epoch. The margin of each earlier one runs from now."""
     epochs = tuple(
         replace(epoch, published=False, replaced=now) if epoch.published and epoch.number < epoch_number else epoch
         for epoch in state.rotation.epochs
     )
     if (record := state.revocation.own) and record.unpublished:
         propagated_at = record.propagated_at and max(record.propagated_at, now + state.policy.margin)
-        state = state.having(
-            replace(state.revocation, own=replace(record, unpublished=False, propagated_at=propagated_at))
-        )
-    return state.having(
-        replace(state.rotation, epochs=epochs), replace(state.journal, publication_problem="")
-    ).with_publication_problem(refusal and _HARMLESS + refusal)
+        own = replace(record, unpublished=False, propagated_at=propagated_at)
+        state = state.having(replace(state.revocation, own=own))
+    return with_publisher_report(state.having(replace(state.rotation, epochs=epochs)), refusal=refusal)
 
 
-def publishing_is_blocked(state: State) -> bool:
-    return bool(state.journal.publication_problem) and not state.journal.publication_problem.startswith(_HARMLESS)
+def with_publisher_report(state: State, *, problem: str = "", refusal: str = "") -> State:
+    """Records what troubles the publisher, unless publishing has been turned off: nothing would then clear it."""
+    if not state.policy.publishing:
+        problem = refusal = ""
+    return state.having(replace(state.journal, publication_problem=problem, publication_refusal=refusal))
 
 
 def mark_unpublished(state: State, now: datetime) -> State:

@@ -78,11 +78,9 @@ def spent(state: State, spends: Iterable[Spend]) -> State:
             _check_count(state)
             if len(ended) < MAX_ENDED:
                 ended[spend.token] = str(spend)
-    return (
-        state
-        if ended == state.access.ended_tokens
-        else check_room(state.having(replace(state.access, ended_tokens=ended)))
-    )
+    if ended == state.access.ended_tokens:
+        return state
+    return check_room(state.having(replace(state.access, ended_tokens=ended)))
 
 
 def without_expired_tokens(state: State, now: datetime) -> State:

@@ -4,6 +4,7 @@ A period is cut short no sooner than every replica must have read the state agai
 token whose key has left the bundle, just as none can pass a horizon.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -61,29 +62,24 @@ def with_jwt_key(
         keys = (*keys[:-1], last)
     until = max(start, now) + policy.key_lifetime
     added = JwtKey(reference, public_key, start, until, until + policy.lifetime)
-    return state.having(replace(state.federation, jwt_keys=(*keys, added))).noting(
-        now, f"JWT key {added.id[:8]} is published"
-    )
+    return _with_keys(state, (*keys, added)).noting(now, f"JWT key {added.id[:8]} is published")
 
 
 def without_ended_jwt_keys(state: State, now: datetime, max_staleness: timedelta) -> State:
     """Drops the keys whose last token has ended. The newest stays while JWTs are on, as verifiers know no other."""
     if not state.policy.jwt:
         end = now + max_staleness
-        state = state.having(
-            replace(
-                state.federation,
-                jwt_keys=tuple(_stopped(key, end) for key in state.federation.jwt_keys if key.signs_from <= end),
-            )
-        )
+        state = _with_keys(state, (_stopped(key, end) for key in state.federation.jwt_keys if key.signs_from <= end))
     kept = state.federation.jwt_keys[-1:] if state.policy.jwt else ()
     for key in state.federation.jwt_keys:
         if key not in kept and now >= key.expires + state.policy.margin:
-            state = state.having(
-                replace(state.federation, jwt_keys=tuple(other for other in state.federation.jwt_keys if other != key))
-            )
+            state = _with_keys(state, (other for other in state.federation.jwt_keys if other != key))
             state = state.noting(now, f"The last token of JWT key {key.id[:8]} has ended; the key is dropped")
     return state
+
+
+def _with_keys(state: State, keys: Iterable[JwtKey]) -> State:
+    return state.having(replace(state.federation, jwt_keys=tuple(keys)))
 
 
 def _stopped(key: JwtKey, end: datetime, lifetime: timedelta = timedelta(0)) -> JwtKey:

@@ -169,9 +169,5 @@ def _in_sequence(partner: Partner, bundle: Bundle) -> Bundle:
 
 
 def _replacing(state: State, changed: Partner) -> State:
-    return state.having(
-        replace(
-            state.federation,
-            partners=tuple(changed if each.domain == changed.domain else each for each in state.federation.partners),
-        )
-    )
+    partners = tuple(changed if each.domain == changed.domain else each for each in state.federation.partners)
+    return state.having(replace(state.federation, partners=partners))

@@ -85,24 +85,16 @@ def describe(epoch: Epoch) -> str:
 
 
 def without_unused_keys(state: State) -> State:
-    needed = {
-        state.target.authority.key_id,
-        *(epoch.config.authority.key_id for epoch in state.rotation.epochs),
-    }
-    previous = (
-        state.rotation.previous
-        if state.rotation.previous and state.rotation.previous.authority.key_id in needed
-        else None
+    old = state.rotation
+    needed = {authority.key_id for authority in old.authorities}
+    rotation = replace(
+        old,
+        keys={name: key for name, key in old.keys.items() if name in needed},
+        moved_keys={name: key for name, key in old.moved_keys.items() if name in needed},
+        previous=old.previous if old.previous and old.previous.authority.key_id in needed else None,
+        generated=tuple(name for name in old.generated if name in needed),
     )
-    return state.having(
-        replace(
-            state.rotation,
-            keys={name: key for name, key in state.rotation.keys.items() if name in needed},
-            moved_keys={name: key for name, key in state.rotation.moved_keys.items() if name in needed},
-            previous=previous,
-            generated=tuple(name for name in state.rotation.generated if name in needed),
-        )
-    )
+    return state.having(rotation)
 
 
 def _holding(state: State, epochs: Sequence[Epoch], *, held: bool) -> State:

@@ -71,10 +71,9 @@ def renews_at(state: State) -> datetime | None:
 
 def due(document: State | Unstarted, now: datetime) -> RenewalJob | None:
     """Returns the renewal that is under way, or should be."""
-    if isinstance(document, Unstarted) or (
-        document.renewal.job and document.renewal.job.upstream == document.policy.upstream
-    ):
-        return document.renewal.job
+    job = document.renewal.job
+    if isinstance(document, Unstarted) or (job and job.upstream == document.policy.upstream):
+        return job
     if not document.policy.upstream:
         return None
     if (at := next_renewal(document)) is None:
@@ -114,12 +113,11 @@ def claimed(document: Document, until: datetime, now: datetime) -> Document:
     assert renewal, "`may_claim` is asked first"
     # A request that was made for someone else may have been signed by them, or be of a form that this one refuses.
     request = document.renewal.request if renewal == document.renewal.job else None
-    return document.having(replace(document.renewal, request=request, job=replace(renewal, claimed_until=until)))
+    return document.having(Renewal(request, replace(renewal, claimed_until=until)))
 
 
 def order_name(document: State | Unstarted) -> str:
-    assert document.renewal.job
-    return f"citadel-{requests.pending(document).key_id[:16]}-{document.renewal.job.order}"
+    return f"citadel-{requests.pending(document).key_id[:16]}-{_job(document).order}"
 
 
 def check_worth_asking(
@@ -132,42 +130,35 @@ def check_worth_asking(
 
 
 def keeping(document: State | Unstarted, answer: Certificates, now: datetime) -> KeptAnswer:
-    assert document.renewal.job
-    return KeptAnswer(
-        answer, requests.pending(document).csr, document.renewal.job.failures, now + _respite(document, now)
-    )
+    return KeptAnswer(answer, requests.pending(document).csr, _job(document).failures, now + _respite(document, now))
 
 
 def answered(
     document: Document, answer: Certificates, pinned: Certificates, policy: SharedSettings, now: datetime
 ) -> Document:
     """Stores the upstream's answer if it can serve, and else the failure."""
-    assert document.renewal.job
     try:
         material = read_pinned(document, SourcedCertificates("its answer", answer), pinned, policy.trust_domain, now)
         check_size(material, trusted_roots(document) if isinstance(document, State) else ())
         _check_life(material.authority, policy, now)
     except CitadelError as error:
         return refused(document, str(error), now)
-    document = document.having(
-        replace(document.renewal, job=replace(document.renewal.job, claimed_until=None, retry_at=None, undecided=""))
-    )
+    job = replace(_job(document), claimed_until=None, retry_at=None, undecided="")
+    document = document.having(replace(document.renewal, job=job))
     return requests.with_signed(document, requests.with_known_roots(document, material))
 
 
 def undecided(document: Document, text: str, policy: SharedSettings, now: datetime) -> Document:
-    assert document.renewal.job
     retry_at = now + min(_UNDECIDED_PAUSE, _longest_pause(policy))
-    renewal = replace(document.renewal.job, claimed_until=None, retry_at=retry_at, undecided=text[:_MAX_PROBLEM])
-    return document.having(replace(document.renewal, job=renewal))
+    job = replace(_job(document), claimed_until=None, retry_at=retry_at, undecided=text[:_MAX_PROBLEM])
+    return document.having(replace(document.renewal, job=job))
 
 
 def failed(document: Document, problem: str, policy: SharedSettings, now: datetime, *, final: bool) -> Document:
     """Stores a failure and when to try again. The key stays, so that failures do not fill an HSM with keys."""
-    assert document.renewal.job
     if document.renewal.request and document.renewal.request.signed:
         return refused(document, problem, now)
-    return _with_failure(document, problem, now, _pause(document.renewal.job.failures + 1, policy), final)
+    return _with_failure(document, problem, now, _pause(_job(document).failures + 1, policy), final)
 
 
 def refused(document: Document, problem: str, now: datetime) -> Document:
@@ -178,9 +169,8 @@ def refused(document: Document, problem: str, now: datetime) -> Document:
 
 
 def _with_failure(document: Document, problem: str, now: datetime, pause: timedelta, final: bool) -> Document:
-    before = document.renewal.job
-    assert before
-    renewal = replace(
+    before, request = _job(document), document.renewal.request
+    job = replace(
         before,
         claimed_until=None,
         retry_at=now + pause,
@@ -190,13 +180,7 @@ def _with_failure(document: Document, problem: str, now: datetime, pause: timede
         failed_at=now,
         problem=problem[:_MAX_PROBLEM],
     )
-    return document.having(
-        replace(
-            document.renewal,
-            request=document.renewal.request and replace(document.renewal.request, signed=None, cross=None),
-            job=renewal,
-        )
-    )
+    return document.having(Renewal(request and replace(request, signed=None, cross=None), job))
 
 
 def answer_is_usable(document: State | Unstarted, now: datetime) -> bool:
@@ -207,9 +191,8 @@ def answer_is_usable(document: State | Unstarted, now: datetime) -> bool:
     if isinstance(document, State) and document.renewal.job and document.renewal.job.urgency == "scheduled":
         # Some CAs do not backdate, and a peer with a slow clock would refuse what has only just begun.
         lifetime = document.policy.lifetime
-        start = max(
-            start, min(start + min(_SLOW_CLOCKS, lifetime / 10), document.newest.config.authority.expiry - lifetime)
-        )
+        at_latest = document.newest.config.authority.expiry - lifetime
+        start = max(start, min(start + min(_SLOW_CLOCKS, lifetime / 10), at_latest))
     return now >= start
 
 
@@ -218,9 +201,12 @@ def ask(state: State, now: datetime) -> State:
     renewal = due(state, now) or RenewalJob(state.policy.upstream, "now")
     request = state.renewal.request if renewal == state.renewal.job else None
     renewal = replace(renewal, urgency="emergency" if renewal.urgency == "emergency" else "now", retry_at=None)
-    return state.having(replace(state.renewal, request=request, job=renewal)).noting(
-        now, f"{renewal.upstream} is to be asked now"
-    )
+    return state.having(Renewal(request, renewal)).noting(now, f"{renewal.upstream} is to be asked now")
+
+
+def _job(document: State | Unstarted) -> RenewalJob:
+    assert document.renewal.job, "a job is claimed before anything is done for it"
+    return document.renewal.job
 
 
 def _check_life(authority: Authority, policy: SharedSettings, now: datetime) -> None:

@@ -498,6 +498,9 @@ class Journal:
     planning_problem: str = ""
     """Why a replica could not take the next step."""
     publication_problem: str = ""
+    """What keeps the publisher from replacing an object. A rotation waits for it."""
+    publication_refusal: str = ""
+    """Which objects it could not create. They show nothing old, so nothing waits."""
 
 
 Section: TypeAlias = Rotation | Inputs | Renewal | Revocation | Access | Federation | Journal
@@ -567,20 +570,8 @@ class State:
         return (*self.older_live(now), self.newest)
 
     def with_epoch(self, changed: Epoch) -> "State":
-        return self.having(
-            replace(
-                self.rotation, epochs=tuple(changed if e.number == changed.number else e for e in self.rotation.epochs)
-            )
-        )
-
-    def with_publication_problem(self, problem: str) -> "State":
-        """Records what blocks the publisher, unless publishing has been turned off: nothing would then clear it."""
-        problem = problem if self.policy.publishing else ""
-        return (
-            self
-            if problem == self.journal.publication_problem
-            else self.having(replace(self.journal, publication_problem=problem))
-        )
+        epochs = tuple(changed if epoch.number == changed.number else epoch for epoch in self.rotation.epochs)
+        return self.having(replace(self.rotation, epochs=epochs))
 
     def noting(self, now: datetime, text: str) -> "State":
         """Adds a line to the timeline."""

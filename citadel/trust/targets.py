@@ -148,13 +148,8 @@ def _with_key(state: State, name: str, reference: KeyRef) -> State:
 def with_moved_key(state: State, authority: Authority, now: datetime) -> State:
     """Takes the new reference of a key, once a replica has signed with it."""
     moved = dict(state.rotation.moved_keys)
-    state = state.having(
-        replace(
-            state.rotation,
-            keys={**state.rotation.keys, authority.key_id: moved.pop(authority.key_id)},
-            moved_keys=moved,
-        )
-    )
+    keys = {**state.rotation.keys, authority.key_id: moved.pop(authority.key_id)}
+    state = state.having(replace(state.rotation, keys=keys, moved_keys=moved))
     return state.noting(now, f"The key of {label_of(authority.signer)} is used from its new place")
 
 
@@ -232,11 +227,5 @@ def with_offer(state: State, material: Material, now: datetime, *, witnessed: bo
         state = with_crls(state, material.crls, now)
     else:
         state = want(state, supplied_target(state, material), material.key, material.crls, now, "New --cacerts")
-    return state.having(
-        replace(
-            state.inputs,
-            applied_digests=(*(digest for digest in state.inputs.applied_digests if digest not in digests), *digests)[
-                -_MAX_SEEN:
-            ],
-        )
-    )
+    earlier = [digest for digest in state.inputs.applied_digests if digest not in digests]
+    return state.having(replace(state.inputs, applied_digests=(*earlier, *digests)[-_MAX_SEEN:]))

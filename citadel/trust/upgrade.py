@@ -86,6 +86,7 @@ def upgraded(old: Json) -> Json:
             "planning_problem": old.pop("planning_problem", ""),
             # A publisher could store one after publishing was turned off, and nothing would clear it.
             "publication_problem": publication_problem if policy["publishing"] else "",
+            "publication_refusal": "",
         },
     }
     return old | sections

@@ -27,7 +27,7 @@ def state(world):
     return world.state
 
 
-def test_the_record_stays_small_and_in_the_first_format_whatever_its_text(world, state):
+def test_the_record_stays_small_whatever_its_text(world, state):
     size = len(encode(state))
     for _ in range(2 * MAX_ACTIONS):
         state = with_action(state, "token", "\U0001f511\x1b" * 9000, replace(ALICE, actor="a\n" * 9000), world.now)
@@ -40,10 +40,10 @@ def test_the_record_stays_small_and_in_the_first_format_whatever_its_text(world,
 def test_two_copies_of_the_state_keep_the_actions_of_both(world, state):
     one = with_action(state, "token", "First", ALICE, world.now)
     other = with_action(state, "backup", "Second", ALICE, world.now + MINUTE)
-    assert [action.what for action in merged(other, one, world.now).actions] == ["First", "Second"]
+    assert [action.what for action in merged(other, one, world.now).journal.history] == ["First", "Second"]
 
 
-def test_a_replica_forgets_an_ended_token_an_hour_after_its_expiry_and_the_state_is_in_format_1_again(world, state):
+def test_a_replica_forgets_an_ended_token_an_hour_after_its_expiry(world, state):
     world.state = join_tokens.withdrawn(state, token(world.now + HOUR), world.now)
     world.wait(2 * HOUR - 2 * MINUTE)
     world.wait(20 * MINUTE)

@@ -12,7 +12,7 @@ from citadel.pki.material import read_material
 from citadel.publish.istiod import chain_in, hosts_of, istiod_files
 from citadel.report import status
 from citadel.trust.revocation.supplied import crl_problems, crls_in_force
-from citadel.trust.state import Epoch, SigningConfig, State, Target
+from citadel.trust.state import Access, Epoch, JoinKey, Rotation, SigningConfig, State, Target
 from tests.pki.specimens import Specimen
 from tests.pki.traits import TRAITS, hierarchy_with
 from tests.testbed.authorities import openssl_accepts, pem
@@ -35,11 +35,12 @@ def warnings(world):
 
 
 def store_unjudged(world, files, extra_roots=()):
-    """The state that the first release made of these files."""
+    """A stored state whose files would be refused today."""
     material = read_material(files, "cluster.local", world.now)
     authority = material.authority
     epoch = Epoch(1, SigningConfig(authority, extra_roots=extra_roots), world.now, world.now)
-    state = State("id", 1, world.policy, Target(authority), (epoch,), {authority.key_id: material.key}, bytes(32))
+    rotation = Rotation(Target(authority), (epoch,), {authority.key_id: material.key})
+    state = State("id", 1, world.policy, world.now, rotation, Access(JoinKey(bytes(32))))
     seen = (material.digest, authority.digest)
     world.state = with_fields(state, extra_roots=extra_roots, supplied=material.crls or (), applied_digests=seen)
     return authority

@@ -25,7 +25,7 @@ def signer(world):
     return jwt_terms(world.state, world.now)[0]
 
 
-def test_a_mesh_without_jwts_has_no_key_and_stays_in_format_1(world):
+def test_a_mesh_without_jwts_has_no_key(world):
     world.policy = replace(world.policy, jwt=None)
     world.start()
     assert world.state.federation.jwt_keys == ()

@@ -19,13 +19,10 @@ from citadel.pki.crl import (
     gaps,
     is_from,
     may_sign_crls,
-    openssl_faults,
     webpki_faults,
 )
 from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates, issued_by
-from citadel.pki.verdict import stranded_intermediates
-from citadel.trust.admission import trusted_roots
 from citadel.trust.revocation.entries import (
     authorities_in_use,
     dropped_signers,
@@ -33,7 +30,7 @@ from citadel.trust.revocation.entries import (
     revoked_until,
     unshared_roots,
 )
-from citadel.trust.revocation.supplied import crls_in_force, revoked_crosses
+from citadel.trust.revocation.supplied import chain_faults, crls_in_force, other_roots
 from citadel.trust.state import State
 
 WITHDRAWN = "they were withdrawn, by hand or by a restore: `citadel revoke --resume` hands them out again"
@@ -53,8 +50,8 @@ class CrlSet:
 def crls_for_agents(state: State, now: datetime) -> CrlSet:
     """Returns what Citadel's agents are given.
 
-    Supplied CRLs reach them only beside a revocation. The first release gave agents none, so an upgrade could
-    otherwise start to refuse rightful peers, such as those of a sibling cluster whose CRL nobody supplied.
+    Supplied CRLs reach them only beside a revocation, when an operator has vouched for the other signers. Until then
+    they could refuse rightful peers, such as those of a sibling cluster whose CRL nobody supplied.
     """
     return Coverage(state, now).handout(stock=False) if state.revocation.own else CrlSet()
 
@@ -77,12 +74,7 @@ class Coverage:
         crosses = (state.target.cross, *(epoch.config.signed_cross for epoch in state.rotation.epochs))
         self._crosses = [cross for cross in dict.fromkeys(crosses) if cross and now < cross.not_valid_after_utc]
         self._on_paths = [ca for authority in self._authorities for ca in authority.path]
-        trusted = (
-            *state.target.authority.roots,
-            *state.newest.config.authority.roots,
-            *state.inputs.extra_roots,
-        )
-        self._other_roots = [root for root in dict.fromkeys(trusted) if root not in self._on_paths]
+        self._other_roots = other_roots(state, self._on_paths)
         self._transition_roots = list(
             dict.fromkeys(root for epoch in state.rotation.epochs for root in epoch.config.own_roots)
         )
@@ -155,12 +147,11 @@ class Coverage:
 
     def _checked(self) -> list[x509.Certificate]:
         """Every CA on a rightful peer's path. Verifiers use a cross-certificate only if they lack its root."""
+        bundles = [epoch.config.own_roots for epoch in self._state.rotation.epochs]
         needed = [
             cross
             for cross in self._crosses
-            if not all(
-                any(same_authority(cross, root) for root in e.config.own_roots) for e in self._state.rotation.epochs
-            )
+            if not all(any(same_authority(cross, root) for root in bundle) for bundle in bundles)
         ]
         vouching = [root for root in self._transition_roots if any(issued_by(cross, root) for cross in needed)]
         return list(dict.fromkeys((*self._on_paths, *self._crosses, *vouching, *self._other_roots)))
@@ -190,20 +181,14 @@ class Coverage:
                 )
 
     def _path_faults(self, stock: bool) -> Iterator[str]:
-        state, checked = self._state, self._checked()
+        checked = self._checked()
         above = [ca for ca in checked if not self._is_ours(ca)]
         if missing := gaps((*self._usable(stock), *self._own()), above, self.roots()):
             relevant = (crl for crl in self._supplied if any(is_from(crl, ca) for ca in missing))
             yield from [fault for crl in relevant if (fault := self._fault_of(crl, stock))] or missing.values()
         yield from (fault for crl in self.siblings if (fault := self._fault_of(crl, stock)))
         yield from (f"{name_of(ca)} may not sign CRLs" for ca in self._other_roots if not may_sign_crls(ca))
-        paths = [authority.path for authority in self._authorities]
-        yield from (fault.text for fault in stranded_intermediates(paths, trusted_roots(state)))
-        yield from (
-            f"a CRL revokes the cross-certificate of {name_of(c)}"
-            for c in revoked_crosses(state, state.revocation.supplied)
-        )
-        yield from openssl_faults(checked)
+        yield from chain_faults(self._state, self._authorities, checked)
 
     def _ztunnel_faults(self) -> Iterator[str]:
         supplied = self._usable(stock=True)

@@ -84,10 +84,7 @@ def is_withdrawn(state: State) -> bool:
 
 def unshared_roots(state: State) -> tuple[str, ...]:
     """The key IDs of the roots under which only Citadel signs: those declared so, and its own unless they are held."""
-    own = (
-        *state.rotation.generated,
-        *([state.target.authority.key_id] if state.target.generated else ()),
-    )
+    own = (*state.rotation.generated, *([state.target.authority.key_id] if state.target.generated else ()))
     held = {epoch.config.authority.key_id for epoch in state.rotation.epochs if epoch.held}
     record, order = state.revocation.own, state.revocation.order
     declared = (*record.unshared, *(order.sole_issuer if order else ())) if record and not is_withdrawn(state) else ()

@@ -1,18 +1,19 @@
-"""Which of the supplied CRLs are in force. Citadel's own are in `handout.py`."""
+"""Which of the supplied CRLs are in force. Citadel's own are in `coverage.py`."""
 
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 
 from cryptography import x509
 
 from citadel.errors import CitadelError
+from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, openssl_faults, revoked, webpki_faults
 from citadel.pki.paths import issued_by
 from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
 from citadel.trust.codec import check_room
-from citadel.trust.holds import publishing_is_blocked
 from citadel.trust.revocation.entries import awaits_own_crl
 from citadel.trust.state import State
 
@@ -70,11 +71,25 @@ def with_emergency_crls(state: State, supplied: Crls | None, now: datetime) -> S
 
 def with_crls_rejudged(state: State, now: datetime) -> State:
     """Keeps the verdict on a withheld set's dates current, so that it is never published with an expired CRL."""
-    if _date_faults(state.revocation.supplied, now) == _date_faults(
-        state.revocation.supplied, state.revocation.checked_at
-    ) or crls_in_force(state):
+    crls, checked_at = state.revocation.supplied, state.revocation.checked_at
+    if _date_faults(crls, now) == _date_faults(crls, checked_at) or crls_in_force(state):
         return state
     return state.having(replace(state.revocation, checked_at=now))
+
+
+def other_roots(state: State, own: Collection[x509.Certificate]) -> list[x509.Certificate]:
+    """Returns the roots that workloads trust and Citadel does not sign under."""
+    trusted = (*state.target.authority.roots, *state.newest.config.authority.roots, *state.inputs.extra_roots)
+    return [root for root in dict.fromkeys(trusted) if root not in own]
+
+
+def chain_faults(state: State, authorities: Iterable[Authority], cas: list[x509.Certificate]) -> Iterator[str]:
+    """Yields why a verifier that checks these CAs would refuse a rightful chain, even with a CRL from each."""
+    paths = [authority.path for authority in authorities]
+    yield from (fault.text for fault in stranded_intermediates(paths, trusted_roots(state)))
+    for cross in revoked_crosses(state, state.revocation.supplied):
+        yield f"a CRL revokes the cross-certificate of {name_of(cross)}"
+    yield from openssl_faults(cas)
 
 
 def revoked_crosses(state: State, crls: Crls) -> list[x509.Certificate]:
@@ -108,7 +123,7 @@ def awaits_crl(state: State, now: datetime) -> bool:
         return True
     if wanted.signs_from is None or wanted.authority == state.newest.config.authority:
         return False
-    return now < wanted.signs_from or publishing_is_blocked(state)
+    return now < wanted.signs_from or bool(state.journal.publication_problem)
 
 
 def crl_problems(state: State, now: datetime) -> list[str]:
@@ -155,27 +170,18 @@ def _reasons_to_withhold(state: State) -> list[str]:
 def _own_gaps(state: State) -> list[str]:
     if not state.revocation.supplied:
         return []
-    return list(
-        gaps(
-            state.revocation.supplied, _own_cas(state), [authority.root for authority in state.rotation.authorities]
-        ).values()
-    )
+    roots = [authority.root for authority in state.rotation.authorities]
+    return list(gaps(state.revocation.supplied, _own_cas(state), roots).values())
 
 
 def _all_reasons(state: State) -> list[str]:
     if not state.revocation.supplied:
         return []
     others = _other_roots(state)
-    paths = [authority.path for authority in state.rotation.authorities]
     reasons = (
         *_own_gaps(state),
         *gaps(state.revocation.supplied, others, others).values(),
-        *(fault.text for fault in stranded_intermediates(paths, trusted_roots(state))),
-        *(
-            f"it revokes the cross-certificate of {name_of(cross)}"
-            for cross in revoked_crosses(state, state.revocation.supplied)
-        ),
-        *openssl_faults(_all_cas(state)),
+        *chain_faults(state, state.rotation.authorities, _all_cas(state)),
         *(webpki_faults(state.revocation.supplied, _all_cas(state)) if state.policy.node_proxies else ()),
         *_date_faults(state.revocation.supplied, state.revocation.checked_at),
     )
@@ -202,7 +208,4 @@ def _own_cas(state: State) -> list[x509.Certificate]:
 
 
 def _other_roots(state: State) -> list[x509.Certificate]:
-    """Returns the roots that workloads trust and Citadel does not sign under."""
-    own = _own_cas(state)
-    trusted = (*state.target.authority.roots, *state.newest.config.authority.roots, *state.inputs.extra_roots)
-    return [root for root in dict.fromkeys(trusted) if root not in own]
+    return other_roots(state, _own_cas(state))

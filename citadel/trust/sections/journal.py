@@ -19,6 +19,7 @@ def merge(state: State, other: State, now: datetime) -> State:
             history=latest((*ours.history, *other.journal.history)),
             planning_problem=ours.planning_problem,
             publication_problem=ours.publication_problem,
+            publication_refusal=ours.publication_refusal,
         )
     )
 
@@ -31,6 +32,7 @@ def after_restore(state: State, now: datetime) -> State:
             history=old.history,
             planning_problem=old.planning_problem,
             publication_problem=old.publication_problem,
+            publication_refusal=old.publication_refusal,
         )
     )
 
@@ -47,6 +49,7 @@ def after_emergency(state: State, emergency: Emergency) -> State:
             history=old.history,
             planning_problem=old.planning_problem,
             publication_problem=old.publication_problem,
+            publication_refusal=old.publication_refusal,
         )
     )
 
@@ -66,4 +69,6 @@ def warnings(state: State, now: datetime) -> list[str]:
         found.append(f"a replica reports: {journal.planning_problem}")
     if journal.publication_problem:
         found.append(f"publishing: {journal.publication_problem}")
+    if journal.publication_refusal:
+        found.append(f"publishing: no rotation waits for this: {journal.publication_refusal}")
     return found
