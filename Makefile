@@ -10,13 +10,16 @@ BIN := $(VENV)/bin
 INTERPRETER := $(VENV)/made-by-$(notdir $(PYTHON))
 TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 postgresql=18.6 vault=2.0.1
 
-.PHONY: run test test-cluster lint setup bench soak fuzz proto docs pins
+.PHONY: run test test-fast test-cluster lint setup bench soak fuzz proto docs pins
 
 run: $(VENV)/run.done
 	$(BIN)/citadel dev
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+
+test-fast: $(VENV)/dev.done
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 # The first line names what this machine lacks, before anything is downloaded.
 test-cluster:

@@ -153,7 +153,7 @@ def test_a_used_token_can_be_withdrawn_and_no_older_copy_undoes_that(world, used
     world.change(lambda state, now: join_tokens.withdrawn(state, name, now))
     assert caller.ask(token) == "join_token_withdrawn"
     for known, stored in ((world.state, replace(older, generation=999)), (replace(older, generation=999), world.state)):
-        assert recovered_state(known, stored, world.now).ended_tokens == {name: join_tokens.WITHDRAWN}
+        assert recovered_state(known, stored, world.now).access.ended_tokens == {name: join_tokens.WITHDRAWN}
 
 
 def test_a_spend_that_was_stored_without_its_key_is_final(world, used):

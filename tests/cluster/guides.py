@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,8 +27,8 @@ def subheadings(page, heading):
 
 def commands(text):
     """Returns each command in the text's shell blocks."""
-    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
-    return blocks.replace("\\\n", "").splitlines()
+    blocks = re.findall(r"^ *```sh\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
+    return "".join(map(textwrap.dedent, blocks)).replace("\\\n", "").splitlines()
 
 
 @dataclass
@@ -45,7 +46,6 @@ class Reader:
         shutil.copytree(self.source / "charts", self.folder / "charts", dirs_exist_ok=True)
 
     def page(self, name):
-        """Finds a page by its name, since an earlier release keeps it in another folder."""
         (page,) = (self.source / "docs").rglob(name)
         return page
 

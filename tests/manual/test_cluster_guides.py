@@ -13,12 +13,12 @@ from tests.testbed.kube import unique
 from tests.testbed.process import CITADEL, REPOSITORY, Process, free_port, http_get
 
 
-def test_an_upgrade_and_a_rollback_keep_the_root_and_the_history_names_each_actor(operator, tmp_path):
+def test_an_upgrade_and_the_way_back_keep_the_root_and_the_history_names_each_actor(operator, tmp_path):
     roots = operator.roots()
     (tmp_path / "my-citadel.yaml").write_text(json.dumps({"image": {"repository": "later"}, **operator.values}))
     operator.follow(*steps("guides/install.md", "4. Set up your own machine")[0])
     images = []
-    for step in steps("guides/upgrade.md", "Upgrading and rolling back"):
+    for step in steps("guides/upgrade.md", "Upgrading"):
         operator.follow(*step)
         images.append(operator.pod.container["image"].partition(":")[0])
     assert (set(images), images[-1], operator.roots()) == ({"citadel", "later"}, "citadel", roots)

@@ -46,6 +46,11 @@ class Operator:
         if command.startswith(IN_THE_POD):
             return self.pod.run(*shlex.split(command.removeprefix(IN_THE_POD))).stdout
         command = command.replace("istio-system", self.namespace)
+        if command.startswith("kubectl delete deployment"):
+            self.stop()
+            command = command.replace("--cascade=foreground", "")  # No controller would end that wait.
+        elif command.startswith("helm rollback"):
+            command = command.replace("--wait", "")
         printed = follow("\n".join([*self._exports, command]), self.folder, self.env)
         if command.startswith("export "):
             self._exports.append(command)

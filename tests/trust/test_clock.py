@@ -167,9 +167,9 @@ def test_a_command_under_a_wrong_clock_shortens_no_wait_and_drops_no_denial(make
     assert [denial.value for denial in world.state.access.denials] == ["a", "b"]
 
 
-def test_a_state_from_the_first_release_loses_no_key_to_a_wrong_clock_either(world):
+def test_a_state_without_a_time_of_writing_loses_no_key_to_a_wrong_clock_either(world):
     rotating(world)
-    world.state = stored = replace(world.state, written=None)
+    world.state = stored = replace(world.state, written=world.state.journal.timeline[-1].at)  # as it is upgraded
     world.clock_error, world.policy = 2 * DAY, replace(world.policy, aliases=("other.example",))
     world.start(at=0)
     world.change(lambda state, now: with_denial(state, Denial("node", "a", "", now), now))

@@ -54,7 +54,8 @@ def test_the_full_fixture_reaches_every_field_that_a_release_could_set():
             elif is_dataclass(part) and path.count(".") < 2 and field.name != "target":
                 yield from unset(part, f"{path}.{field.name}")
 
-    assert [*unset(FULL, "")] == [".renewal.request.cross", ".revocation.searched", ".revocation.own.unshared"]
+    new = [".renewal.request.cross", ".revocation.searched", ".revocation.own.unshared", ".journal.publication_refusal"]
+    assert [*unset(FULL, "")] == new
 
 
 def test_each_field_of_format_2_lands_in_its_section():

@@ -18,24 +18,27 @@ from tests.testbed.builders import new_state, with_fields
 from tests.trust.world import START
 
 COUNT = """
-import asyncio, dataclasses, pathlib, sys
+import asyncio, pathlib, sys
 from citadel.store.folder import FolderStore
 from citadel.store.base import update
+from citadel.trust.state import Inputs
 for number in range(25):
-    mark = lambda state: dataclasses.replace(state, seen=(*state.inputs.applied_digests, f"{sys.argv[2]}-{number}"))
+    name = f"{sys.argv[2]}-{number}"
+    mark = lambda state: state.having(Inputs(applied_digests=(*state.inputs.applied_digests, name)))
     asyncio.run(update(FolderStore(pathlib.Path(sys.argv[1])), mark))
 """
 # Dies, with no clean-up, at the n-th file operation of a write.
 CRASH = """
-import asyncio, dataclasses, itertools, os, pathlib, sys
+import asyncio, itertools, os, pathlib, sys
 from citadel.store.folder import FolderStore
 from citadel.store.base import update
+from citadel.trust.state import Inputs
 calls = itertools.count()
 def dying(real):
     return lambda *args, **more: os._exit(9) if next(calls) == int(sys.argv[2]) else real(*args, **more)
 for name in ("fdopen", "fchmod", "fsync", "replace"):
     setattr(os, name, dying(getattr(os, name)))
-mark = lambda state: dataclasses.replace(state, seen=(sys.argv[2],))
+mark = lambda state: state.having(Inputs(applied_digests=(sys.argv[2],)))
 asyncio.run(update(FolderStore(pathlib.Path(sys.argv[1])), mark))
 """
 
@@ -70,7 +73,7 @@ def test_processes_that_write_together_lose_no_change(store):
 
 
 def test_a_crash_at_any_point_of_a_write_leaves_the_old_state_or_the_new(store):
-    keys, outcomes = asyncio.run(load(store)).keys, []
+    keys, outcomes = asyncio.run(load(store)).rotation.keys, []
     while subprocess.run([sys.executable, "-c", CRASH, store.folder, str(len(outcomes))], timeout=60).returncode == 9:
         state = asyncio.run(load(store))
         assert state.rotation.keys == keys

@@ -1,5 +1,6 @@
 """Changes to --cacerts, its CRLs and --extra-roots while replicas run."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -149,7 +150,7 @@ def test_an_incomplete_crl_set_does_not_block_a_new_intermediate(world, mount, r
     mount.files = with_crls(second, root)
     world.settle()
     assert (world.shape()[0], crls_in_force(world.state)) == (second.certificate, ())
-    assert "ca-crl.pem is withheld: add a CRL signed by 'CN=second,O=Example'" in warnings(world)
+    assert re.search("ca-crl.pem is withheld: .*add a CRL signed by 'CN=second,O=Example'", warnings(world))
 
 
 def test_while_a_crl_is_published_a_signer_that_it_does_not_cover_is_refused(world, mount, root, first):

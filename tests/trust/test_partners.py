@@ -172,7 +172,7 @@ def test_an_earlier_bundle_is_ignored_and_reported_until_the_partner_is_added_ag
 def test_expired_roots_are_dropped_before_a_bundle_is_counted_and_stored(world, partner):
     expired = tuple(make_ca(str(number), now=world.now - 2 * DAY, life=DAY).certificate for number in range(70))
     served = parse_bundle("its reply", bundle_bytes(Bundle((*expired, *partner.bundle.roots))))
-    [polled] = with_poll(world.state, partner, served, world.now).partners
+    [polled] = with_poll(world.state, partner, served, world.now).federation.partners
     assert (polled.problem, polled.bundle.roots) == ("", partner.bundle.roots)
     lapsed = with_poll(world.state, partner, Bundle(expired), world.now)
     assert any("every root of the partner" in warning for warning in warnings(lapsed, world.now))
@@ -180,5 +180,5 @@ def test_expired_roots_are_dropped_before_a_bundle_is_counted_and_stored(world, 
 
 def test_a_reply_whose_only_root_is_skipped_leaves_the_last_bundle_and_names_the_key(world, partner):
     served = parse_bundle("its reply", bundle_bytes(partner.bundle).replace(b'"EC"', b'"ec"'))
-    [polled] = with_poll(world.state, partner, served, world.now).partners
+    [polled] = with_poll(world.state, partner, served, world.now).federation.partners
     assert (polled.bundle, "key 1 (use 'x509-svid', kty 'ec')" in polled.problem) == (partner.bundle, True)

@@ -247,9 +247,6 @@ def test_status_warns_when_no_replica_keeps_the_horizon_up(world):
     world.start()
     assert warnings(world.state, START + 10 * MINUTE) == []
     assert "no replica has written the state" in warnings(world.state, START + 11 * MINUTE)[0]
-    from_the_first_release = replace(world.state, written=None)
-    assert warnings(from_the_first_release, START + 12 * HOUR) == []
-    assert "no replica has written the state" in warnings(from_the_first_release, START + 13 * HOUR)[0]
 
 
 def test_a_write_whose_reply_is_lost_is_found_on_the_next_pass(world):

@@ -9,13 +9,12 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from citadel.ca.signer import meet
+from citadel.ca.signer import meet, sign_crl
 from citadel.durations import utc_now
 from citadel.errors import CitadelError, Unavailable
 from citadel.pki.crl import crls_pem, number_of
 from citadel.pki.csr import VerifiedCsr
 from citadel.pki.keys import generate_key
-from citadel.replica import reconciler
 from citadel.report import status
 from citadel.report.revocation import reach
 from citadel.trust import holds, targets
@@ -438,7 +437,7 @@ def test_a_key_that_cannot_sign_its_crl_holds_up_no_other_signers_revocation(wor
     world.sync()
     third = world.issue()
     revoke(world, first)
-    sign_crl, lost = reconciler.sign_crl, Unavailable("token_unavailable", "the HSM is away")
+    lost = Unavailable("token_unavailable", "the HSM is away")
     monkeypatch.setattr("citadel.ca.signer.sign_crl", lambda need: lost if need.issuer == old else sign_crl(need))
     revoke(world, second, third)
     assert verdicts(world, first, second, third) == ["revoked", "ok", "revoked"]
@@ -600,6 +599,6 @@ def test_what_a_replica_finds_past_the_limit_is_reported(world):
 def test_a_damaged_entry_is_never_read_as_no_revocation(world, entry):
     revoke(world, two_holders(world)[0])
     document = json.loads(world.document)
-    document["revocations"]["leaves"] = [entry]
+    document["revocation"]["leaves"] = [entry]
     with pytest.raises(DamagedState):
         decode(json.dumps(document).encode(), "store")

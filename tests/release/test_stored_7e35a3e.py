@@ -1,7 +1,7 @@
 """What release 7e35a3e stored still opens, whole.
 
-That release wrote `stored/` once. Never regenerate it. Its keys and its token were made for these tests and were never
-used anywhere else. The certificates and the token last for 90 years or more.
+That release wrote `stored-7e35a3e/` once. Never regenerate it. Its keys and its token were made for these tests and
+were never used anywhere else. The certificates and the token last for 90 years or more.
 """
 
 import json
@@ -16,7 +16,7 @@ from tests.testbed.authorities import openssl_accepts
 from tests.testbed.ca import Ca, leaf_of, refusal_of
 from tests.testbed.process import citadel
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).with_name("stored-7e35a3e")
 ROOTS = STORED / "output-certs/root-cert.pem"
 TOKEN = (STORED / "join-token").read_text().strip()
 
