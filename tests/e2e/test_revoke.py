@@ -19,7 +19,7 @@ from citadel.pki.csr import make_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.pem import parse_crls
 from citadel.trust.revocation.entries import MAX_REVOKED
-from tests.cluster.guides import commands
+from tests.cluster.guides import commands, section
 from tests.testbed.authorities import make_ca, openssl
 from tests.testbed.ca import Ca, leaf_of, refusal_of, sign
 from tests.testbed.ledger import certs, spiffe
@@ -143,8 +143,9 @@ def test_every_command_of_the_runbook_works_and_prints_what_it_says(tmp_path):
         late_entry(ca, 0xA1, "bank/vault", utc_now(), node="node-1")
         recorded(ca, 2)
         env = os.environ | {"CITADEL_STATE": str(ca.state), "SERIAL": f"{other:X}", "COLUMNS": "200"}
-        said = {}
-        for command in commands((REPOSITORY / "docs/runbook.md").read_text()):
+        said, page = {}, REPOSITORY / "docs/runbook.md"
+        # That section needs Vault, so test_upstream_guide.py follows it.
+        for command in commands(page.read_text().replace(section(page, "A stolen intermediate"), "")):
             if "--emergency" in command:
                 assert listed(ca) == {cart, other, 0xA1}
                 assert ca.status()["revocations"]["reaches_agents"]

@@ -23,7 +23,7 @@ def test_the_guide_moves_a_mesh_to_vault_and_answers_a_stolen_intermediate(opera
     (stolen,) = vault.signed("pki")
 
     operator.follow(*steps("guides/install.md", "4. Set up your own machine")[0])
-    replace_key, find_serial, have_revoked, publish, report = steps(PAGE, "A stolen intermediate")
+    replace_key, find_serial, have_revoked, publish, report = steps("runbook.md", "A stolen intermediate")
     operator.follow(*replace_key)
     (operator.env["SERIAL"],) = set(re.findall(r"revoke serial (\S+)", operator.follow(*find_serial)))
     wait_for(lambda: operator.pod.metric("citadel_stolen_intermediates") == 1, "the alert's metric")

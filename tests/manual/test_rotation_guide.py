@@ -1,4 +1,4 @@
-"""Each part of docs/guides/root-rotation.md, against a running replica."""
+"""Each part of docs/guides/root-rotation.md, and the runbook's emergency, against a running replica."""
 
 import shutil
 
@@ -13,7 +13,6 @@ FOLLOWED = (
     "Going back",
     "To CA files of your own",
     "Clusters that share a root",
-    "Emergency",
     "Backup and restore",
 )
 
@@ -23,9 +22,9 @@ def take(ca, step):
     follow(block, ca.folder, {"CITADEL_STATE": str(ca.state)}, shown)
 
 
-def take_all(ca, heading):
-    assert heading in FOLLOWED
-    for step in steps(PAGE, heading):
+def take_all(ca, heading, page=PAGE):
+    assert page != PAGE or heading in FOLLOWED
+    for step in steps(page, heading):
         take(ca, step)
         wait_for(lambda: ca.status()["phase"] != "pending", "a replica to take the step")
 
@@ -46,7 +45,7 @@ def test_a_planned_rotation_going_back_and_an_emergency(tmp_path):
         assert issuer() != old
         take_all(ca, "Going back")
         assert (issuer(), ca.bundle()) == (old, first)
-        take_all(ca, "Emergency")
+        take_all(ca, "A signing key, the trust state or a backup is stolen", "runbook.md")
         wait_for(lambda: ca.metric("citadel_epoch") == 4, "the replica to read the emergency")
         roots = (tmp_path / "root-cert.pem").read_bytes()
         assert first not in roots
