@@ -1,4 +1,4 @@
-"""A stock pilot-agent on a VM, set up with the commands and variables that docs/reference/agent.md prints."""
+"""A stock pilot-agent on a VM, set up with the commands and variables that docs/guides/vms.md prints."""
 
 import re
 import shlex
@@ -20,7 +20,7 @@ LIFETIME = "20s"
 
 
 def documented():
-    section = (REPOSITORY / "docs/reference/agent.md").read_text().partition("### VMs that run Istio's pilot-agent")[2]
+    section = (REPOSITORY / "docs/guides/vms.md").read_text().partition("## VMs that run Istio's pilot-agent")[2]
     command, variables = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)[:2]
     return shlex.split(command.replace("\\\n", " ")), dict(line.split("=") for line in variables.split())
 
