@@ -25,7 +25,7 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.trust.emergency import after_emergency
 from citadel.trust.revocation.entries import with_revoked, withdrawn
 from citadel.trust.state import JoinKey, NewSigner, RevokedLeaf, SigningConfig
-from tests.testbed.builders import LeafSigner, cross_sign, make_root, new_target
+from tests.testbed.builders import LeafSigner, cross_sign, make_root, new_target, with_fields
 from tests.testbed.gate import JOIN_KEY, STATE, open_gate, spiffe
 
 NOW, DAY = utc_now(), timedelta(days=1)
@@ -91,7 +91,7 @@ async def test_a_certificate_must_be_current_and_name_one_workload_of_this_mesh(
 )
 async def test_a_revoked_chain_is_refused_directly_and_forwarded_but_a_token_still_works(revoked, refused):
     header = forwarded(f'Chain="{escaped(LEAF, INTERMEDIATE)}";URI={DB}')
-    token, state = mint_join_token(JOIN_KEY, SpiffeId.parse(DB), DAY, NOW), replace(OURS, crls=(revoked,))
+    token, state = mint_join_token(JOIN_KEY, SpiffeId.parse(DB), DAY, NOW), with_fields(OURS, supplied=(revoked,))
     async with open_gate(client_certificates=True, trusted_gateways=GATEWAYS, state=state) as gate:
         verdicts = [
             await gate.verdict(certificate=LEAF),
@@ -169,7 +169,7 @@ def test_no_subject_can_add_a_field(subject):
 
 
 async def test_after_an_emergency_a_gateway_cannot_vouch_for_a_certificate_of_the_dropped_root():
-    state = replace(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
+    state = with_fields(OURS, epochs=(replace(OURS.newest, horizon=NOW + DAY),))
     state = after_emergency(state, NewSigner(*new_target(state, NOW)), JoinKey(os.urandom(32)), NOW)
     headers = [f'Chain="{escaped(LEAF, INTERMEDIATE, ROOT)}";URI={DB}', f'Cert="{escaped(LEAF)}";URI={DB}', f"URI={DB}"]
     async with open_gate(state=state, trusted_gateways=GATEWAYS) as gate:

@@ -17,6 +17,7 @@ from citadel.trust.codec import decode, encode
 from citadel.trust.denials import with_denial
 from citadel.trust.state import Denial, Partner
 from tests.testbed.authorities import make_ca, pem, sign_request
+from tests.testbed.builders import with_fields
 from tests.testbed.commands import COMMANDS, options_of, run_here, variables_of
 from tests.trust.world import DAY
 
@@ -206,7 +207,7 @@ def test_no_state_is_stored_that_could_not_be_read_back(folder):
     version = folder.world.run(store.read()).version
     for damage in ({"keys": {}}, {"partners": (Partner("Not a domain"),)}, {"planning_problem": "x" * (17 << 20)}):
         with pytest.raises(CitadelError, match="could not have been read back"):
-            folder.world.run(store.write(replace(folder.state, **damage), version))
+            folder.world.run(store.write(with_fields(folder.state, **damage), version))
     assert folder.files() == before
 
 
