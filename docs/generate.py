@@ -16,7 +16,7 @@ INTRODUCTION = """\
 
 Every flag has an environment variable, and the flag wins. Where Istio has a variable for the same thing, Citadel takes
 its name. A duration is written like `90s`, `15m`, `1h30m` or `7d`. A switch's variable is `true` or `false`.
-[The Helm chart](chart.md#values) has values of its own.
+A flag that several commands share is described once. [The Helm chart](chart.md#values) has values of its own.
 """
 
 
@@ -59,12 +59,31 @@ def row(option):
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
+def section(name, command, homes):
+    """A flag that several commands share has its row under one of them, and the others link to that."""
+    rows, shared = [], {}
+    for option in command.params:
+        home = homes[row(option)]
+        if home == name or option.param_type_name == "argument":
+            rows.append(row(option))
+        else:
+            shared.setdefault(home, []).append(option.opts[0])
+    table = "\n".join(["| Flag | Variable | Default | Meaning |", "|---|---|---|---|", *rows])
+    links = "\n".join(
+        f"- As for [{home.removeprefix('citadel ')}](#{home.replace(' ', '-')}): {code(*flags)}"
+        for home, flags in shared.items()
+    )
+    return "\n\n".join(filter(None, [f"## {name}", " ".join(command.help.split()), rows and table, links])) + "\n"
+
+
 def settings_page():
-    sections = [INTRODUCTION]
-    for name, command in commands(typer.main.get_command(build_app())):
-        rows = ["| Flag | Variable | Default | Meaning |", "|---|---|---|---|", *map(row, command.params)]
-        sections.append("\n".join([f"## {name}", "", " ".join(command.help.split()), "", *rows, ""]))
-    return "\n".join(sections)
+    every = dict(commands(typer.main.get_command(build_app())))
+    # `serve` and `agent` keep whole tables where they can. Otherwise the first command with a flag describes it.
+    homes = {}
+    for name in ("citadel serve", "citadel agent", *every):
+        for option in every[name].params:
+            homes.setdefault(row(option), name)
+    return "\n".join([INTRODUCTION, *(section(name, command, homes) for name, command in every.items())])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,24 @@
 """Which DNS names and common name an identity gets. They come from the operator, and never from the CSR."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from cryptography import x509
 
 from citadel.auth.caller import Grant
+from citadel.auth.settings import parse_lists
+from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.pki.names import allows, constrains
+from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import MAX_COMMON_NAME, NO_NAMES, LeafNames, Template, can_be_named, check_apart, is_dns_name
+from citadel.store.flags import ISTIO_NAMESPACE
 from citadel.trust.state import State
+
+_MAX_TEMPLATES = 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Naming:
     """The namespaces that the templates apply to. If it is empty, they apply to all."""
     own_hosts: tuple[str, ...] = ()
     """The names of this CA and of istiod."""
-    istio_namespace: str = "istio-system"
+    istio_namespace: str = ISTIO_NAMESPACE
 
     def __post_init__(self) -> None:
         check_apart(self.templates)
@@ -70,6 +78,54 @@ class Naming:
         if "." in host and not all(allows(ca, x509.DNSName(host)) for ca in above):
             return "a name constraint forbids it"
         return None
+
+
+@dataclass(frozen=True)
+class NameSettings:
+    """The flags that add names to workloads' leaves."""
+
+    dns_name: Annotated[
+        tuple[str, ...],
+        Flag(
+            "CITADEL_DNS_NAME",
+            "Add a name such as {account}.{namespace}.svc to each leaf. Repeat it, or separate with commas.",
+            "TEMPLATE",
+        ),
+    ] = ()
+    common_name: Annotated[
+        str | None, Flag("CITADEL_COMMON_NAME", "Give each leaf a subject such as {namespace}/{account}.", "TEMPLATE")
+    ] = None
+    dns_namespace: Annotated[
+        tuple[str, ...],
+        Flag(
+            "CITADEL_DNS_NAMESPACE",
+            "Apply those templates only in this namespace. Repeat it, or separate with commas.",
+            "NAME",
+        ),
+    ] = ()
+
+    def naming(self, own_hosts: Sequence[str], istio_namespace: str) -> Naming:
+        texts, namespaces = parse_lists(self.dns_name), parse_lists(self.dns_namespace)
+        if len(texts) > _MAX_TEMPLATES:
+            raise CitadelError(f"--dns-name is given over {_MAX_TEMPLATES} times, which is the limit")
+        if self.dns_namespace and not (namespaces and (texts or self.common_name)):
+            raise CitadelError("--dns-namespace narrows --dns-name or --common-name: give it a name, and one of those")
+        return Naming(
+            dns_names=tuple(dict.fromkeys(_template("--dns-name", Template.for_dns, text) for text in texts)),
+            common_name=_template("--common-name", Template.for_common_name, self.common_name)
+            if self.common_name
+            else None,
+            namespaces=frozenset(SpiffeId("any", name, "any").namespace for name in namespaces),
+            own_hosts=tuple(own_hosts),
+            istio_namespace=istio_namespace,
+        )
+
+
+def _template(flag: str, parse: Callable[[str], Template], text: str) -> Template:
+    try:
+        return parse(text)
+    except CitadelError as error:
+        raise CitadelError(f"{flag} {error}") from None
 
 
 def has_vm_names(grant: Grant, state: State) -> bool:

@@ -1,17 +1,24 @@
 """The settings that say who may have a certificate, and the parsers of their flags."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from citadel.errors import CitadelError, Unauthenticated
+from citadel.flags import Flag
 from citadel.pki.spiffe import SpiffeId, check_trust_domain
+from citadel.store.flags import ISTIO_NAMESPACE, IstioNamespaceOption
+from citadel.trust.state import SharedSettings
 
 EXACT_ISSUER = "write exactly that as the issuer in JWT_RULE, where even a final slash counts"
+TRUST_DOMAIN = SharedSettings().trust_domain
+# Watches last whole seconds, and several must fit into the limit.
+_LEAST_STALENESS = timedelta(seconds=5)
 
 
 class TokenCheck(StrEnum):
@@ -30,59 +37,13 @@ class JwtRule:
     jwks_uri: str | None = None
 
 
-@dataclass(frozen=True)
-class AuthSettings:
-    """Which credentials the CA accepts, and from whom."""
-
-    trust_domain: str = "cluster.local"
-    max_staleness: timedelta = timedelta(minutes=10)
-    istio_namespace: str = "istio-system"
-    trust_domain_aliases: tuple[str, ...] = ()
-    audiences: tuple[str, ...] = ("istio-ca",)
-    token_check: TokenCheck = TokenCheck.LOCAL
-    cluster_id: str = "Kubernetes"
-    cluster_aliases: Mapping[str, str] = field(default_factory=dict)
-    remote_clusters: bool = False
-    trusted_node_accounts: tuple[str, ...] = ()
-    """Each is NAMESPACE/ACCOUNT."""
-    ambient_only: bool = False
-    join_tokens: bool = False
-    jwt_rule: JwtRule | None = None
-    client_certificates: bool = False
-    trusted_gateways: tuple[IPv4Network | IPv6Network, ...] = ()
-
-    @property
-    def trust_domains(self) -> tuple[str, ...]:
-        return (self.trust_domain, *self.trust_domain_aliases)
-
-    @property
-    def fresh_for(self) -> timedelta:
-        """The age up to which a cache is trusted. An older one is used only if the API server cannot be asked."""
-        return min(timedelta(minutes=3), self.max_staleness / 2)
-
-    @property
-    def watch_period(self) -> timedelta:
-        """The length of one watch. A healthy cache is at most two periods old, so several may fail in a row."""
-        return max(timedelta(seconds=1), self.fresh_for / 6)
-
-    def check_in_mesh(self, identity: SpiffeId) -> SpiffeId:
-        """Returns the identity if it is in one of this CA's trust domains, and refuses it otherwise."""
-        if identity.trust_domain not in self.trust_domains:
-            raise Unauthenticated(
-                "foreign_trust_domain",
-                f"{identity} is outside this CA's trust domains, {list(self.trust_domains)}",
-                "set TRUST_DOMAIN to istiod's; during a move, list the other in --trust-domain-aliases",
-            )
-        return identity
-
-    def check_impersonation_enabled(self) -> None:
-        if not self.trusted_node_accounts:
-            fix = "set CA_TRUSTED_NODE_ACCOUNTS to ztunnel's NAMESPACE/ACCOUNT"
-            raise Unauthenticated("impersonation_disabled", "no account may ask for another's identity", fix)
-
-
 def parse_list(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(entry.strip() for entry in text.split(",") if entry.strip()))
+
+
+def parse_lists(texts: Iterable[str]) -> tuple[str, ...]:
+    """Reads a flag that may be repeated, and may also hold commas."""
+    return parse_list(",".join(texts))
 
 
 def parse_audiences(text: str) -> tuple[str, ...]:
@@ -159,3 +120,109 @@ def check_key_url(url: object) -> str:
     except ValueError:
         pass
     raise CitadelError(f"signing keys cannot be fetched safely from {url!r:.200}: give an https:// address")
+
+
+TrustDomainOption = Annotated[
+    str, Flag("TRUST_DOMAIN", "The mesh's trust domain. It must equal istiod's.", "NAME", check_trust_domain)
+]
+NODE_ACCOUNTS = Flag(
+    "CA_TRUSTED_NODE_ACCOUNTS",
+    "Node proxies, which may have the identities of the pods on their own node.",
+    "NAMESPACE/ACCOUNT,...",
+)
+
+
+@dataclass(frozen=True)
+class AuthSettings:
+    """The flags that say who may have a certificate."""
+
+    trust_domain: TrustDomainOption = TRUST_DOMAIN
+    max_staleness: Annotated[
+        timedelta,
+        Flag(
+            "CITADEL_MAX_STALENESS",
+            "Sign nothing from a trust state or a cluster cache that was last confirmed longer ago than this.",
+        ),
+    ] = timedelta(minutes=10)
+    istio_namespace: IstioNamespaceOption = ISTIO_NAMESPACE
+    trust_domain_aliases: Annotated[
+        tuple[str, ...],
+        Flag(
+            "CITADEL_TRUST_DOMAIN_ALIASES", "Other names of the trust domain.", "NAME,...", convert=parse_trust_domains
+        ),
+    ] = ()
+    audiences: Annotated[
+        tuple[str, ...],
+        Flag(
+            "TOKEN_AUDIENCES",
+            "A pod's token must be for one of these.",
+            "NAME,...",
+            convert=parse_audiences,
+            name="--token-audiences",
+        ),
+    ] = ("istio-ca",)
+    token_check: Annotated[
+        TokenCheck, Flag("CITADEL_TOKEN_CHECK", "Check tokens from caches, or all by TokenReview.")
+    ] = TokenCheck.LOCAL
+    cluster_id: Annotated[str, Flag("CLUSTER_ID", "The name that proxies give this cluster.", "NAME")] = "Kubernetes"
+    cluster_aliases: Annotated[
+        Mapping[str, str],
+        Flag("CITADEL_CLUSTER_ALIASES", "Other names of clusters.", "ALIAS=CLUSTER,...", convert=parse_aliases),
+    ] = field(default_factory=dict)
+    remote_clusters: Annotated[
+        bool, Flag("CITADEL_REMOTE_CLUSTERS", "Serve the clusters in istio/multiCluster Secrets.")
+    ] = False
+    trusted_node_accounts: Annotated[tuple[str, ...], replace(NODE_ACCOUNTS, convert=parse_accounts)] = ()
+    ambient_only: Annotated[bool, Flag("CITADEL_AMBIENT_ONLY", "Give node proxies only pods in ambient mode.")] = False
+    join_tokens: Annotated[
+        bool, Flag("CITADEL_JOIN_TOKENS", "Take tokens from `citadel token` even with a cluster.")
+    ] = False
+    jwt_rule: Annotated[
+        JwtRule | None,
+        Flag("JWT_RULE", "Take an OIDC issuer's tokens: issuer, audiences, jwks_uri.", "JSON", convert=parse_jwt_rule),
+    ] = None
+    trusted_gateways: Annotated[
+        tuple[IPv4Network | IPv6Network, ...],
+        Flag(
+            "TRUSTED_GATEWAY_CIDR",
+            "Believe x-forwarded-client-cert from these.",
+            "CIDR,...",
+            convert=parse_networks,
+            name="--trusted-gateway-cidr",
+        ),
+    ] = ()
+    client_certificates: bool = False
+    """It has no flag, but follows --mtls-listen."""
+
+    def __post_init__(self) -> None:
+        if self.max_staleness < _LEAST_STALENESS:
+            raise CitadelError("--max-staleness (CITADEL_MAX_STALENESS) is too short to be met: give 5s or more")
+
+    @property
+    def trust_domains(self) -> tuple[str, ...]:
+        return (self.trust_domain, *self.trust_domain_aliases)
+
+    @property
+    def fresh_for(self) -> timedelta:
+        """The age up to which a cache is trusted. An older one is used only if the API server cannot be asked."""
+        return min(timedelta(minutes=3), self.max_staleness / 2)
+
+    @property
+    def watch_period(self) -> timedelta:
+        """The length of one watch. A healthy cache is at most two periods old, so several may fail in a row."""
+        return max(timedelta(seconds=1), self.fresh_for / 6)
+
+    def check_in_mesh(self, identity: SpiffeId) -> SpiffeId:
+        """Returns the identity if it is in one of this CA's trust domains, and refuses it otherwise."""
+        if identity.trust_domain not in self.trust_domains:
+            raise Unauthenticated(
+                "foreign_trust_domain",
+                f"{identity} is outside this CA's trust domains, {list(self.trust_domains)}",
+                "set TRUST_DOMAIN to istiod's; during a move, list the other in --trust-domain-aliases",
+            )
+        return identity
+
+    def check_impersonation_enabled(self) -> None:
+        if not self.trusted_node_accounts:
+            fix = "set CA_TRUSTED_NODE_ACCOUNTS to ztunnel's NAMESPACE/ACCOUNT"
+            raise Unauthenticated("impersonation_disabled", "no account may ask for another's identity", fix)

@@ -3,15 +3,14 @@
 import asyncio
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from itertools import islice
 from textwrap import indent
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
+from citadel.cli.declared import with_flags
 from citadel.cli.lists import print_csv, print_table
 from citadel.cli.options import (
     ListOutput,
@@ -22,12 +21,11 @@ from citadel.cli.options import (
     parse_node,
     parse_past,
     parse_serial,
-    parsed_by,
-    with_option_groups,
 )
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import gaps_between
 from citadel.ledger.queries import Search, find
@@ -36,30 +34,29 @@ from citadel.trust.revocation.entries import revoked_leaves
 _HEADINGS = ("identity", "pod", "node", "serial", "issuer", "issued", "expires", "revoked")
 
 
-def _filter(name: str, parse: Callable[[str], object], metavar: str, text: str) -> Any:
-    envvar = f"CITADEL_CERTS_{name.upper()}"
-    return typer.Option(f"--{name}", envvar=envvar, parser=parsed_by(parse), metavar=metavar, help=text)
-
-
 @dataclass(frozen=True)
 class Filters:
     """The flags that select certificates."""
 
-    identity: Annotated[str | None, _filter("identity", parse_identity, "SPIFFE-ID", "For this identity.")] = None
-    namespace: Annotated[str | None, _filter("namespace", parse_namespace, "NAME", "In this namespace.")] = None
-    node: Annotated[str | None, _filter("node", parse_node, "NAME", "Given to this node's pods or to its ztunnel.")] = (
+    identity: Annotated[
+        str | None, Flag("CITADEL_CERTS_IDENTITY", "For this identity.", "SPIFFE-ID", parse_identity)
+    ] = None
+    namespace: Annotated[str | None, Flag("CITADEL_CERTS_NAMESPACE", "In this namespace.", "NAME", parse_namespace)] = (
         None
     )
-    serial: Annotated[str | None, _filter("serial", parse_serial, "HEX", "With this serial number.")] = None
+    node: Annotated[
+        str | None, Flag("CITADEL_CERTS_NODE", "Given to this node's pods or to its ztunnel.", "NAME", parse_node)
+    ] = None
+    serial: Annotated[str | None, Flag("CITADEL_CERTS_SERIAL", "With this serial number.", "HEX", parse_serial)] = None
     root: Annotated[
         str | None,
-        _filter("root", parse_fingerprint, "HEX", "Under the root or intermediate whose SHA-256 starts so."),
+        Flag("CITADEL_CERTS_ROOT", "Under the root or intermediate whose SHA-256 starts so.", "HEX", parse_fingerprint),
     ] = None
     since: Annotated[
-        datetime | None, _filter("since", parse_past, "TIME", "Issued from this time, or this long ago.")
+        datetime | None, Flag("CITADEL_CERTS_SINCE", "Issued from this time, or this long ago.", "TIME", parse_past)
     ] = None
     until: Annotated[
-        datetime | None, _filter("until", parse_past, "TIME", "Issued before this time, or this long ago.")
+        datetime | None, Flag("CITADEL_CERTS_UNTIL", "Issued before this time, or this long ago.", "TIME", parse_past)
     ] = None
 
     def search(self, expired: bool, now: datetime) -> Search:
@@ -69,25 +66,20 @@ class Filters:
         return Search(**asdict(self), valid_at=None if history else now)
 
 
-@with_option_groups
+@with_flags
 def certs(
     where: StateOptions,
     ledger: LedgerQueryOptions,
     filters: Filters,
     expired: Annotated[
-        bool,
-        typer.Option(
-            "--all", envvar="CITADEL_CERTS_ALL", help="Expired ones too, as with --serial, --since and --until."
-        ),
+        bool, Flag("CITADEL_CERTS_ALL", "Expired ones too, as with --serial, --since and --until.", name="--all")
     ] = False,
-    limit: Annotated[
-        int, typer.Option("--limit", envvar="CITADEL_CERTS_LIMIT", min=1, max=10**9, help="The most to show.")
-    ] = 1000,
+    limit: Annotated[int, Flag("CITADEL_CERTS_LIMIT", "The most to show.", min=1, max=10**9)] = 1000,
     output: ListOutputOption = ListOutput.TEXT,
 ) -> None:
     """List the certificates that were issued and are still valid, newest first."""
     search = filters.search(expired, utc_now())
-    with ledger.open(where.location) as database:
+    with ledger.open(where.state) as database:
         revoked = asyncio.run(_revoked(where))
         gaps = gaps_between(database, search.since, search.until) if search.since or search.until else []
         found = find(database, search, limit + 1)

@@ -4,53 +4,38 @@ import asyncio
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
-import typer
-
+from citadel.auth.settings import NODE_ACCOUNTS, TRUST_DOMAIN, TrustDomainOption
 from citadel.ca.signer import check_key_of
-from citadel.cli.options import (
-    ClusterOptions,
-    Output,
-    OutputOption,
-    TrustDomainOption,
-    parsed_by,
-    plain_option,
-    with_option_groups,
-)
+from citadel.cli.declared import with_flags
+from citadel.cli.options import ClusterOptions, Output, OutputOption
 from citadel.cli.root_report import print_certificates, print_plan
-from citadel.cli.server_options import HostnameOption, checked_hostnames
-from citadel.cli.state_options import LOCATION_HELP, PassphraseOption, location_option
 from citadel.cli.terminal import print_json, say
 from citadel.diagnose.ca_files import examine
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.flags import argument
 from citadel.pki.certificates import name_of
 from citadel.replica.inputs import load_material
 from citadel.report import status
 from citadel.report.status_json import certificate_json
+from citadel.server.settings import HostnameOption, checked_hostnames
 from citadel.store.base import load
-from citadel.store.locations import open_files, open_store, parse_location
+from citadel.store.flags import LOCATION_HELP, PassphraseOption, location_flag
+from citadel.store.locations import Location, open_files, open_store, parse_location
 from citadel.trust.state import SharedSettings
 
 
-@with_option_groups
+@with_flags
 def check(
-    files: Annotated[Any, typer.Argument(metavar="FILES", parser=parsed_by(parse_location), help=LOCATION_HELP)],
+    files: Annotated[Location, argument("FILES", LOCATION_HELP, parse_location)],
     cluster: ClusterOptions,
     state: Annotated[
-        Any, location_option("--state", "CITADEL_STATE", "STATE", "Also print the plan for this CA.")
+        Location | None, location_flag("CITADEL_STATE", "Also print the plan for this CA.", "STATE")
     ] = None,
     passphrase_file: PassphraseOption = None,
-    trust_domain: TrustDomainOption = "cluster.local",
-    hostname: HostnameOption = None,
-    trusted_node_accounts: Annotated[
-        str,
-        plain_option(
-            "--trusted-node-accounts",
-            "CA_TRUSTED_NODE_ACCOUNTS",
-            "Node proxies, which may have the identities of the pods on their own node.",
-            "NAMESPACE/ACCOUNT,...",
-        ),
-    ] = "",
+    trust_domain: TrustDomainOption = TRUST_DOMAIN,
+    hostname: HostnameOption = (),
+    trusted_node_accounts: Annotated[str, NODE_ACCOUNTS] = "",
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Check CA files. Exits with 0 only if they can sign."""

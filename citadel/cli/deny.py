@@ -8,22 +8,15 @@ from typing import Annotated, Literal
 import typer
 
 from citadel.auth.deny import keys_covering
+from citadel.cli.declared import with_flags
 from citadel.cli.lists import print_csv, print_table
-from citadel.cli.options import (
-    ListOutput,
-    ListOutputOption,
-    parse_future,
-    parse_identity,
-    parse_namespace,
-    parse_node,
-    parsed_by,
-    with_option_groups,
-)
-from citadel.cli.procedure import Procedure, reason_option
+from citadel.cli.options import ListOutput, ListOutputOption, parse_future, parse_identity, parse_namespace, parse_node
+from citadel.cli.procedure import Procedure, reason_flag
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import print_json, say, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag, argument
 from citadel.ledger.entry import time_of
 from citadel.ledger.queries import holdings
 from citadel.pki.spiffe import SpiffeId
@@ -44,29 +37,13 @@ deny = typer.Typer(no_args_is_help=True, help="Refuse new certificates to an ide
 class Subject:
     """What a denial names: an identity, a namespace or a node."""
 
-    identity: Annotated[
-        str | None, typer.Argument(metavar="[SPIFFE-ID]", parser=parsed_by(parse_identity), help="One identity.")
-    ] = None
+    identity: Annotated[str | None, argument("[SPIFFE-ID]", "One identity.", parse_identity)] = None
     namespace: Annotated[
-        str | None,
-        typer.Option(
-            "--namespace",
-            envvar="CITADEL_DENY_NAMESPACE",
-            parser=parsed_by(parse_namespace),
-            metavar="NAME",
-            help="Every identity in this namespace.",
-        ),
+        str | None, Flag("CITADEL_DENY_NAMESPACE", "Every identity in this namespace.", "NAME", parse_namespace)
     ] = None
-    node: Annotated[
-        str | None,
-        typer.Option(
-            "--node",
-            envvar="CITADEL_DENY_NODE",
-            parser=parsed_by(parse_node),
-            metavar="NAME",
-            help="This node's pods and its ztunnel.",
-        ),
-    ] = None
+    node: Annotated[str | None, Flag("CITADEL_DENY_NODE", "This node's pods and its ztunnel.", "NAME", parse_node)] = (
+        None
+    )
 
     def chosen(self) -> tuple[Literal["identity", "namespace", "node"], str]:
         match self.identity, self.namespace, self.node:
@@ -84,26 +61,19 @@ class DenialProcedure(Procedure):
     """The flags that every change of trust takes."""
 
     reason: Annotated[
-        str, reason_option("CITADEL_DENY_REASON", "Shown in the list, the history and each audit line.")
+        str, reason_flag("CITADEL_DENY_REASON", "Shown in the list, the history and each audit line.")
     ] = "no reason given"
 
 
 @deny.command()
-@with_option_groups
+@with_flags
 def add(
     subject: Subject,
     where: StateOptions,
     ledger: LedgerQueryOptions,
     procedure: DenialProcedure,
     expires: Annotated[
-        datetime | None,
-        typer.Option(
-            "--expires",
-            envvar="CITADEL_DENY_EXPIRES",
-            parser=parsed_by(parse_future),
-            metavar="TIME",
-            help="Lift it at this time, or after this long.",
-        ),
+        datetime | None, Flag("CITADEL_DENY_EXPIRES", "Lift it at this time, or after this long.", "TIME", parse_future)
     ] = None,
 ) -> None:
     """Stop new certificates. Those already issued stay valid, and this says until when."""
@@ -126,7 +96,7 @@ def add(
 
 
 @deny.command()
-@with_option_groups
+@with_flags
 def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
     """Lift a denial."""
     kind, value = subject.chosen()
@@ -142,7 +112,7 @@ def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
 
 
 @deny.command("list")
-@with_option_groups
+@with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show the denials in force."""
     state, now = asyncio.run(where.load()), utc_now()
@@ -171,7 +141,7 @@ def _print_bound(state: State) -> None:
 def _print_outstanding(ledger: LedgerQueryOptions, where: StateOptions, key: DenialKey) -> None:
     now = utc_now()
     try:
-        with ledger.open_if_kept(where.location) as database:
+        with ledger.open_if_kept(where.state) as database:
             if database is None:
                 return
             covered = [

@@ -5,15 +5,15 @@ import re
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from citadel.cli.options import ClusterOptions, Output, OutputOption, duration_option, with_option_groups
-from citadel.cli.server_options import AuthOptions, HostnameOption, TrustBundleOption, parse_hostnames
-from citadel.cli.state_options import LedgerQueryOptions, RootConfigMapOption, StateOptions, location_option
+from citadel.auth.settings import AuthSettings, parse_lists
+from citadel.cli.declared import with_flags
+from citadel.cli.options import ClusterOptions, Output, OutputOption
+from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import plain, print_checks, print_json, say
-from citadel.cli.upstream_options import UpstreamOptions
 from citadel.diagnose.census import take_census
 from citadel.diagnose.doctor import Checkup, Finding
 from citadel.diagnose.explain import Diagnosis, diagnose
@@ -22,27 +22,32 @@ from citadel.diagnose.ledger import check_ledger
 from citadel.diagnose.upstream import check_upstream, compare_upstreams
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag, argument
 from citadel.publish.objects import root_config_maps, trust_bundle
+from citadel.publish.settings import TrustBundleOption
+from citadel.server.settings import HostnameOption
 from citadel.store.base import load
-from citadel.store.locations import RootNames, open_store
+from citadel.store.flags import ROOT_CONFIG_MAP, RootConfigMapOption, location_flag
+from citadel.store.locations import Location, RootNames, open_store
+from citadel.upstream.flags import UpstreamFlags
 
 _POD = re.compile(r"([a-z0-9][a-z0-9-]{0,62})/([a-z0-9][a-z0-9.-]{0,252})")
 
 
-@with_option_groups
+@with_flags
 def explain(
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="The pod that needs a certificate.")],
+    pod: Annotated[str, argument("NAMESPACE/POD", "The pod that needs a certificate.")],
     cluster: ClusterOptions,
-    auth: AuthOptions,
+    auth: AuthSettings,
     state: Annotated[
-        Any, location_option("--state", "CITADEL_STATE", "STATE", "Check its deny list and revocations too.")
+        Location | None, location_flag("CITADEL_STATE", "Check its deny list and revocations too.", "STATE")
     ] = None,
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Say whether a pod, or the ztunnel on its node, would get its certificate. Give the server's settings."""
     if not (names := _POD.fullmatch(pod)):
         raise CitadelError(f"{pod!r} is not NAMESPACE/POD: write it like default/web-0")
-    namespace, name, settings = names[1], names[2], auth.settings()
+    namespace, name, settings = names[1], names[2], auth
 
     async def run() -> Diagnosis:
         async with cluster.connect() as api:
@@ -72,29 +77,28 @@ def _show(pod: str, report: Diagnosis) -> None:
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
-@with_option_groups
+@with_flags
 def doctor(
     where: StateOptions,
-    auth: AuthOptions,
-    upstream: UpstreamOptions,
+    auth: AuthSettings,
+    upstream: UpstreamFlags,
     ledger: LedgerQueryOptions,
-    hostname: HostnameOption = None,
-    root_configmap: RootConfigMapOption = "istio-ca-root-cert",
+    hostname: HostnameOption = (),
+    root_configmap: RootConfigMapOption = ROOT_CONFIG_MAP,
     cluster_trust_bundle: TrustBundleOption = False,
     max_ttl: Annotated[
-        timedelta | None,
-        duration_option("--max-ttl", envvar="MAX_WORKLOAD_CERT_TTL", help="The server's longest lifetime, if set."),
+        timedelta | None, Flag("MAX_WORKLOAD_CERT_TTL", "The server's longest lifetime, if set.")
     ] = None,
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Compare the CA with the live mesh. Give the server's settings. It changes nothing, and exits 1 on a failure."""
-    settings, hostnames = auth.settings(), parse_hostnames(hostname)
+    settings, hostnames = auth, parse_lists(hostname)
     roots = trust_bundle(RootNames().trust_bundle) if cluster_trust_bundle else root_config_maps(root_configmap)
     asked = upstream.settings()
 
     async def examine() -> list[Finding]:
         async with where.open() as (store, api):
-            found = [await check_upstream(asked, api, where.location, settings.istio_namespace)] if asked else []
+            found = [await check_upstream(asked, api, where.state, settings.istio_namespace)] if asked else []
             if api is None:
                 if asked:  # Outside Kubernetes there is nothing else to compare.
                     return found
@@ -108,7 +112,7 @@ def doctor(
                 raise
             return [
                 *Checkup(census, state, settings, hostnames, roots, utc_now(), max_ttl).findings(),
-                await asyncio.to_thread(check_ledger, partial(ledger.open_if_kept, where.location), state),
+                await asyncio.to_thread(check_ledger, partial(ledger.open_if_kept, where.state), state),
                 await check_replicas(api, settings.istio_namespace, state),
                 *found,
                 *compare_upstreams(asked, state.policy.upstream),

@@ -8,14 +8,9 @@ from typing import Annotated
 import typer
 
 from citadel.addresses import check_https_url
+from citadel.cli.declared import with_flags
 from citadel.cli.lists import print_csv
-from citadel.cli.options import (
-    ListOutput,
-    ListOutputOption,
-    parsed_by,
-    plain_option,
-    with_option_groups,
-)
+from citadel.cli.options import ListOutput, ListOutputOption
 from citadel.cli.procedure import Procedure
 from citadel.cli.root_report import describe_partner, print_certificates
 from citadel.cli.state_options import StateOptions
@@ -23,6 +18,7 @@ from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.files import read_file
+from citadel.flags import Flag, argument
 from citadel.pki.bundles import Bundle, parse_bundle
 from citadel.pki.certificates import name_of
 from citadel.pki.pem import read_certificates
@@ -41,40 +37,31 @@ def _domain(text: str) -> str:
     return check_trust_domain(text.removeprefix("spiffe://").removesuffix("/"))
 
 
-DomainArgument = Annotated[
-    str, typer.Argument(metavar="DOMAIN", parser=parsed_by(_domain), help="The partner's trust domain.")
-]
+DomainArgument = Annotated[str, argument("DOMAIN", "The partner's trust domain.", _domain)]
 
 
 @federate.command()
-@with_option_groups
+@with_flags
 def add(
     domain: DomainArgument,
     where: StateOptions,
     procedure: Procedure,
     bundle: Annotated[
-        Path | None,
-        plain_option(
-            "--bundle", "CITADEL_PARTNER_BUNDLE", "Its SPIFFE bundle, or its roots as PEM, from a safe channel."
-        ),
+        Path | None, Flag("CITADEL_PARTNER_BUNDLE", "Its SPIFFE bundle, or its roots as PEM, from a safe channel.")
     ] = None,
     url: Annotated[
-        str | None, plain_option("--url", "CITADEL_PARTNER_URL", "Its bundle endpoint, for replicas to follow.", "URL")
+        str | None, Flag("CITADEL_PARTNER_URL", "Its bundle endpoint, for replicas to follow.", "URL")
     ] = None,
     endpoint_id: Annotated[
         str | None,
-        plain_option(
-            "--endpoint-id",
+        Flag(
             "CITADEL_PARTNER_ENDPOINT_ID",
             "The ID that the endpoint must show under the partner's own roots (https_spiffe). Needs --bundle.",
             "SPIFFE-ID",
         ),
     ] = None,
     web_roots: Annotated[
-        Path | None,
-        plain_option(
-            "--web-roots", "CITADEL_PARTNER_WEB_ROOTS", "Check the endpoint's host name under these, not the system's."
-        ),
+        Path | None, Flag("CITADEL_PARTNER_WEB_ROOTS", "Check the endpoint's host name under these, not the system's.")
     ] = None,
 ) -> None:
     """Add a partner, or change how it is followed."""
@@ -103,7 +90,7 @@ def add(
 
 
 @federate.command()
-@with_option_groups
+@with_flags
 def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) -> None:
     """Stop trusting a partner."""
     without_partner(asyncio.run(where.load()), domain, utc_now())  # a mistyped name is refused before the question
@@ -114,7 +101,7 @@ def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) ->
 
 
 @federate.command("list")
-@with_option_groups
+@with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each partner, and when its bundle was last refreshed."""
     partners, now = asyncio.run(where.load()).federation.partners, utc_now()

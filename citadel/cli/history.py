@@ -5,13 +5,13 @@ import sys
 from datetime import datetime
 from typing import Annotated
 
-import typer
-
+from citadel.cli.declared import with_flags
 from citadel.cli.lists import print_csv, print_table
-from citadel.cli.options import ListOutput, ListOutputOption, parse_past, parsed_by, with_option_groups
+from citadel.cli.options import ListOutput, ListOutputOption, parse_past
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import print_json
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.ledger.actions import recorded_actions
 from citadel.trust.actions import action_fields, count_missing, merged
 from citadel.trust.state import Action, ActionKind, State
@@ -25,24 +25,14 @@ _SOURCES = {
 }
 
 
-@with_option_groups
+@with_flags
 def history(
     where: StateOptions,
     ledger: LedgerQueryOptions,
     since: Annotated[
-        datetime | None,
-        typer.Option(
-            "--since",
-            envvar="CITADEL_HISTORY_SINCE",
-            parser=parsed_by(parse_past),
-            metavar="TIME",
-            help="Only from this time, or this long ago.",
-        ),
+        datetime | None, Flag("CITADEL_HISTORY_SINCE", "Only from this time, or this long ago.", "TIME", parse_past)
     ] = None,
-    kind: Annotated[
-        ActionKind | None,
-        typer.Option("--kind", envvar="CITADEL_HISTORY_KIND", metavar="KIND", help="Only actions of this kind."),
-    ] = None,
+    kind: Annotated[ActionKind | None, Flag("CITADEL_HISTORY_KIND", "Only actions of this kind.", "KIND")] = None,
     output: ListOutputOption = ListOutput.TEXT,
 ) -> None:
     """Show who changed what, when and why, oldest first."""
@@ -62,7 +52,7 @@ def _all_known(state: State, where: StateOptions, ledger: LedgerQueryOptions) ->
         "the trust state keeps only the latest, and no ledger here has the rest",
     )
     try:
-        with ledger.open_if_kept(where.location) as database:
+        with ledger.open_if_kept(where.state) as database:
             actions = merged(actions, recorded_actions(database, state.id) if database else ())
     except CitadelError as error:
         cause = str(error)

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
+from citadel.cli.declared import with_flags
 from citadel.cli.lists import print_csv, print_table
-from citadel.cli.options import ListOutput, ListOutputOption, parsed_by, with_option_groups
+from citadel.cli.options import ListOutput, ListOutputOption
 from citadel.cli.procedure import Procedure
 from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
+from citadel.flags import argument
 from citadel.pki.templates import parse_dns_name
 from citadel.trust.vm_names import without_vm_name
 
@@ -18,7 +20,7 @@ names = typer.Typer(no_args_is_help=True, help="See and take back the DNS names 
 
 
 @names.command("list")
-@with_option_groups
+@with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each name, and the identity that it is given to."""
     given = sorted((name, each.owner) for name, each in asyncio.run(where.load()).access.vm_names.items())
@@ -32,9 +34,9 @@ def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> Non
 
 
 @names.command()
-@with_option_groups
+@with_flags
 def remove(
-    name: Annotated[str, typer.Argument(metavar="NAME", parser=parsed_by(parse_dns_name), help="The DNS name.")],
+    name: Annotated[str, argument("NAME", "The DNS name.", parse_dns_name)],
     where: StateOptions,
     procedure: Procedure,
 ) -> None:

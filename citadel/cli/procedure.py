@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from citadel.cli.options import ReasonOption, check_reason, parsed_by
+from citadel.cli.options import ReasonOption, check_reason
 from citadel.cli.state_options import StateOptions
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.store.base import Store, update
 from citadel.store.recording import RecordingStore, find_author
 from citadel.trust.state import ActionKind, State
@@ -24,21 +25,18 @@ if TYPE_CHECKING:
 Change = Callable[[State, datetime], State]
 
 
-def reason_option(envvar: str, text: str) -> Any:
+def reason_flag(variable: str, text: str) -> Flag:
     """Declares the --reason of a command that has a variable of its own for it."""
-    parser = parsed_by(check_reason)
-    return typer.Option("--reason", envvar=[envvar, "CITADEL_REASON"], parser=parser, metavar="TEXT", help=text)
+    return Flag((variable, "CITADEL_REASON"), text, "TEXT", check_reason)
 
 
 @dataclass(frozen=True)
 class Procedure:
     """The flags that every change of trust takes."""
 
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", envvar="CITADEL_DRY_RUN", help="Say what would happen; change nothing.")
-    ] = False
+    dry_run: Annotated[bool, Flag("CITADEL_DRY_RUN", "Say what would happen; change nothing.")] = False
     reason: ReasonOption = ""
-    yes: Annotated[bool, typer.Option("--yes", "-y", envvar="CITADEL_YES", help="Do not ask first.")] = False
+    yes: Annotated[bool, Flag("CITADEL_YES", "Do not ask first.", name="--yes -y")] = False
 
     def end_if_dry_run(self, output: TextIO | None = None) -> None:
         if self.dry_run:
@@ -61,7 +59,7 @@ class Procedure:
     async def open(self, where: StateOptions, kind: ActionKind) -> AsyncIterator[tuple[Store, "Api | None"]]:
         """Opens the state for writing. Each write is recorded for `citadel history`."""
         async with where.open() as (store, api):
-            author = await find_author(where.location, api, where.in_cluster, self.reason)
+            author = await find_author(where.state, api, where.in_cluster, self.reason)
             yield RecordingStore(store, kind, author), api
 
     def store(self, where: StateOptions, kind: ActionKind, change: Change) -> State:

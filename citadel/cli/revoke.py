@@ -6,23 +6,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import typer
-
-from citadel.cli.options import (
-    parse_identity,
-    parse_namespace,
-    parse_node,
-    parse_serial,
-    parsed_by,
-    with_option_groups,
-)
-from citadel.cli.procedure import Change, Procedure, reason_option
+from citadel.cli.declared import with_flags
+from citadel.cli.options import parse_identity, parse_namespace, parse_node, parse_serial
+from citadel.cli.procedure import Change, Procedure, reason_flag
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import say, when
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag, argument
 from citadel.ledger.database import Database
 from citadel.ledger.queries import Search, find
 from citadel.ledger.revoking import as_revoked, hiding_gaps, look_up
@@ -40,31 +33,33 @@ from citadel.trust.state import Denial, RevokedLeaf, RevokedName, State
 _SIGNING_SECONDS = 5
 
 
-def _option(name: str, text: str, parse: Callable[[str], str] | None = None, metavar: str | None = None) -> Any:
-    envvar = f"CITADEL_REVOKE_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=envvar, parser=parse and parsed_by(parse), metavar=metavar, help=text)
-
-
 @dataclass(frozen=True)
 class Request(Procedure):
     """What to revoke, and how."""
 
-    identity: Annotated[
-        str | None, typer.Argument(metavar="[SPIFFE-ID]", parser=parsed_by(parse_identity), help="One identity.")
+    identity: Annotated[str | None, argument("[SPIFFE-ID]", "One identity.", parse_identity)] = None
+    serial: Annotated[str | None, Flag("CITADEL_REVOKE_SERIAL", "One certificate.", "HEX", parse_serial)] = None
+    namespace: Annotated[
+        str | None, Flag("CITADEL_REVOKE_NAMESPACE", "Every identity in it.", "NAME", parse_namespace)
     ] = None
-    serial: Annotated[str | None, _option("serial", "One certificate.", parse_serial, "HEX")] = None
-    namespace: Annotated[str | None, _option("namespace", "Every identity in it.", parse_namespace, "NAME")] = None
-    node: Annotated[str | None, _option("node", "What its pods and its ztunnel were given.", parse_node, "NAME")] = None
+    node: Annotated[
+        str | None, Flag("CITADEL_REVOKE_NODE", "What its pods and its ztunnel were given.", "NAME", parse_node)
+    ] = None
     reason: Annotated[
-        str, reason_option("CITADEL_REVOKE_REASON", "Shown in the history, the audit log and the deny list.")
+        str, reason_flag("CITADEL_REVOKE_REASON", "Shown in the history, the audit log and the deny list.")
     ] = "no reason given"
-    no_deny: Annotated[bool, _option("no-deny", "Let the name have new certificates.")] = False
+    no_deny: Annotated[bool, Flag("CITADEL_REVOKE_NO_DENY", "Let the name have new certificates.")] = False
     sole_issuer: Annotated[
         bool,
-        _option("sole-issuer", "Declare that no other CA signs under the mesh's roots. Its peers would be refused."),
+        Flag(
+            "CITADEL_REVOKE_SOLE_ISSUER",
+            "Declare that no other CA signs under the mesh's roots. Its peers would be refused.",
+        ),
     ] = False
-    withdraw: Annotated[bool, _option("withdraw", "Revoke nothing, and take Citadel's CRLs away from proxies.")] = False
-    resume: Annotated[bool, _option("resume", "Revoke nothing more, and hand Citadel's CRLs out.")] = False
+    withdraw: Annotated[
+        bool, Flag("CITADEL_REVOKE_WITHDRAW", "Revoke nothing, and take Citadel's CRLs away from proxies.")
+    ] = False
+    resume: Annotated[bool, Flag("CITADEL_REVOKE_RESUME", "Revoke nothing more, and hand Citadel's CRLs out.")] = False
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.identity, self.serial, self.namespace, self.node, self.withdraw, self.resume))) != 1:
@@ -78,7 +73,7 @@ class Request(Procedure):
         return ("namespace", self.namespace) if self.namespace else ("node", self.node or "")
 
 
-@with_option_groups
+@with_flags
 def revoke(request: Request, where: StateOptions, ledger: LedgerQueryOptions) -> None:
     """Have proxies refuse certificates that were issued. It first says who will learn of it, and who will not."""
     state, now = asyncio.run(where.load()), utc_now()
@@ -108,7 +103,7 @@ class _Ledger:
     def search(self, query: Callable[[Database], list[RevokedLeaf] | None]) -> list[RevokedLeaf] | None:
         """Returns None, having said why, if the ledger cannot answer. That must not stop a denial or a --serial."""
         try:
-            with self.options.open_if_kept(self.where.location) as database:
+            with self.options.open_if_kept(self.where.state) as database:
                 if database:
                     return query(database)
                 say("There is no ledger here: give the --ledger that `citadel serve` has, if it has one.", "red")
@@ -225,7 +220,7 @@ async def _store(where: StateOptions, procedure: Procedure, change: Change) -> N
         say(f"Warning: {problem}", "bold red")
 
 
-@with_option_groups
+@with_flags
 def crl(where: StateOptions) -> None:
     """Print Citadel's own CRLs and the supplied ones as PEM, whether or not proxies are given them."""
     state, now = asyncio.run(where.load()), utc_now()

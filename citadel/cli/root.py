@@ -3,26 +3,22 @@
 import asyncio
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from citadel.cli import root_change, root_csr, root_rotate
-from citadel.cli.options import Output, OutputOption, ReasonOption, with_option_groups
+from citadel.cli.declared import with_flags
+from citadel.cli.options import Output, OutputOption, ReasonOption
 from citadel.cli.procedure import Procedure
 from citadel.cli.root_report import print_status, print_status_json
-from citadel.cli.state_options import (
-    IstioNamespaceOption,
-    LedgerQueryOptions,
-    RootConfigMapOption,
-    StateOptions,
-    location_option,
-)
+from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.federation.documents import oidc_keys
 from citadel.files import exists, make_output_private, read_file, write_file
+from citadel.flags import Flag
 from citadel.ledger.holders import count_holders
 from citadel.pki.bundles import bundle_json
 from citadel.pki.certificates import certificates_pem, name_of
@@ -30,7 +26,14 @@ from citadel.report.status import warnings
 from citadel.report.status_json import unstarted_json
 from citadel.store.backup import check_vacant, export_signer, prepare_restore
 from citadel.store.base import load, started
-from citadel.store.locations import RootNames, open_files
+from citadel.store.flags import (
+    ISTIO_NAMESPACE,
+    ROOT_CONFIG_MAP,
+    IstioNamespaceOption,
+    RootConfigMapOption,
+    location_flag,
+)
+from citadel.store.locations import Location, RootNames, open_files
 from citadel.trust.codec import FORMAT, MAX_BYTES, decode_stored
 from citadel.trust.holds import hold_for_export
 from citadel.trust.own_bundle import own_bundle
@@ -42,7 +45,7 @@ root = typer.Typer(no_args_is_help=True, help="See, change, back up and export t
 
 
 @root.command()
-@with_option_groups
+@with_flags
 def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption = Output.TEXT) -> None:
     """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
     state, now = asyncio.run(where.load_document()), utc_now()
@@ -51,7 +54,7 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
     problems, holders = warnings(state, now), None
     if state.rotating or (state.rotation.split_until and now < state.rotation.split_until):
         try:
-            with ledger.open_if_kept(where.location) as database:
+            with ledger.open_if_kept(where.state) as database:
                 holders = count_holders(database, state, now) if database else None
         except CitadelError as error:
             problems.append(f"the ledger cannot say who has moved: {error}")
@@ -59,18 +62,16 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
 
 
 @root.command()
-@with_option_groups
+@with_flags
 def bundle(
     where: StateOptions,
-    own: Annotated[
-        bool, typer.Option("--own", envvar="CITADEL_OWN", help="Leave out the extra roots, as for another cluster.")
-    ] = False,
+    own: Annotated[bool, Flag("CITADEL_OWN", "Leave out the extra roots, as for another cluster.")] = False,
     form: Annotated[
         Literal["pem", "spiffe", "oidc"],
-        typer.Option(
-            "--format",
-            envvar="CITADEL_BUNDLE_FORMAT",
-            help="The roots as PEM; the SPIFFE bundle, with the JWT keys; or those keys alone, as OIDC wants them.",
+        Flag(
+            "CITADEL_BUNDLE_FORMAT",
+            "The roots as PEM; the SPIFFE bundle, with the JWT keys; or those keys alone, as OIDC wants them.",
+            name="--format",
         ),
     ] = "pem",
 ) -> None:
@@ -88,10 +89,10 @@ for command in (root_csr.csr, root_rotate.rotate, root_change.abort, root_change
 
 
 @root.command()
-@with_option_groups
+@with_flags
 def export(
     where: StateOptions,
-    to: Annotated[Any, location_option("--to", "CITADEL_EXPORT_TO", "FILES", "Where to write. It must not exist yet.")],
+    to: Annotated[Location, location_flag("CITADEL_EXPORT_TO", "Where to write. It must not exist yet.")],
     procedure: Procedure,
 ) -> None:
     """Write the signer and its key in Istio's `cacerts` layout, for istiod or another cluster."""
@@ -112,13 +113,10 @@ def export(
 
 
 @root.command()
-@with_option_groups
+@with_flags
 def backup(
     where: StateOptions,
-    to: Annotated[
-        Path | None,
-        typer.Option("--to", envvar="CITADEL_BACKUP_TO", help="A new file. The default is standard output."),
-    ] = None,
+    to: Annotated[Path | None, Flag("CITADEL_BACKUP_TO", "A new file. The default is standard output.")] = None,
     reason: ReasonOption = "",
 ) -> None:
     """Write the whole trust state, private keys included."""
@@ -148,18 +146,16 @@ async def _stored_bytes(where: StateOptions) -> bytes:
 
 
 @root.command()
-@with_option_groups
+@with_flags
 def restore(
     where: StateOptions,
     procedure: Procedure,
     source: Annotated[
-        Path | None, typer.Option("--from", envvar="CITADEL_RESTORE_FROM", help="The default is standard input.")
+        Path | None, Flag("CITADEL_RESTORE_FROM", "The default is standard input.", name="--from")
     ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", envvar="CITADEL_FORCE", help="Even if the mesh has been given other roots since.")
-    ] = False,
-    istio_namespace: IstioNamespaceOption = "istio-system",
-    root_configmap: RootConfigMapOption = "istio-ca-root-cert",
+    force: Annotated[bool, Flag("CITADEL_FORCE", "Even if the mesh has been given other roots since.")] = False,
+    istio_namespace: IstioNamespaceOption = ISTIO_NAMESPACE,
+    root_configmap: RootConfigMapOption = ROOT_CONFIG_MAP,
 ) -> None:
     """Put a backup where there is no state."""
     if source is None and sys.stdin.isatty():
@@ -178,7 +174,7 @@ def restore(
                 await store.write(copy, None)
             else:
                 names = RootNames(istio_namespace, root_configmap)
-                state = await prepare_restore(copy, where.location, api, names, force=force)
+                state = await prepare_restore(copy, where.state, api, names, force=force)
                 say(f"State {state.id} will be restored: {describe(state.newest)}")
                 say("Later certificates are not in the backup, so rotations are on hold until `citadel root release`.")
                 procedure.confirm()

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
-from citadel.cli.options import with_option_groups
+from citadel.cli.declared import with_flags
 from citadel.cli.procedure import Change, Procedure
 from citadel.cli.root_report import print_plan
 from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import console, plain, say, when
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.report import status
 from citadel.store.base import Store, load, update
 from citadel.trust import clock, holds, targets
@@ -32,9 +32,7 @@ issued for longer, by them or before a restore, wait out the difference first.""
 class RootProcedure(Procedure):
     """The flags that every change of trust takes."""
 
-    wait: Annotated[
-        bool, typer.Option("--wait", envvar="CITADEL_WAIT", help="Show progress until the last step is taken.")
-    ] = False
+    wait: Annotated[bool, Flag("CITADEL_WAIT", "Show progress until the last step is taken.")] = False
 
     def run(self, where: StateOptions, kind: ActionKind, change: Change, preface: Callable[[State], str]) -> None:
         async def main() -> None:
@@ -110,19 +108,17 @@ async def _follow(store: Store, state: State) -> None:
     say("Done: the new signer signs, and only its roots are trusted.", "green")
 
 
-@with_option_groups
+@with_flags
 def abort(where: StateOptions, procedure: RootProcedure) -> None:
     """Go back to the previous signer, as safely as it was left."""
     procedure.run(where, "rotation", targets.abort, lambda state: "")
 
 
-@with_option_groups
+@with_flags
 def release(
     where: StateOptions,
     procedure: RootProcedure,
-    every: Annotated[
-        bool, typer.Option("--all", envvar="CITADEL_RELEASE_ALL", help="End every hold that there is now.")
-    ] = False,
+    every: Annotated[bool, Flag("CITADEL_RELEASE_ALL", "End every hold that there is now.", name="--all")] = False,
 ) -> None:
     """End the oldest hold on a rotation, once no other CA signs the old way."""
 
@@ -133,7 +129,7 @@ def release(
     procedure.run(where, "release", holds.release_all if every else holds.release, preface)
 
 
-@with_option_groups
+@with_flags
 def confirm_clock(where: StateOptions, procedure: RootProcedure) -> None:
     """Declare that this machine's clock is right, so that replicas which doubt theirs go on."""
 

@@ -11,26 +11,27 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.ca import signer
-from citadel.cli.options import parsed_by, plain_option, with_option_groups
+from citadel.cli.declared import with_flags
 from citadel.cli.parsing import was_typed
 from citadel.cli.procedure import Procedure
-from citadel.cli.state_options import (
-    KEY_FLAGS,
-    IstioNamespaceOption,
-    KeyStoreOption,
-    NewKeyTypeOption,
-    RootConfigMapOption,
-    StateOptions,
-)
+from citadel.cli.state_options import KEY_FLAGS, NewKeyTypeOption, StateOptions
 from citadel.cli.terminal import plain, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.pki.certificates import label_of
 from citadel.pki.keys import describe_key
 from citadel.pki.material import Material
 from citadel.pki.spiffe import check_trust_domain
 from citadel.pki.subjects import parse_subject
 from citadel.store.base import Store, load, update, update_document
+from citadel.store.flags import (
+    ISTIO_NAMESPACE,
+    ROOT_CONFIG_MAP,
+    IstioNamespaceOption,
+    KeyStoreOption,
+    RootConfigMapOption,
+)
 from citadel.store.locations import Location, RootNames, published_roots
 from citadel.trust import requests
 from citadel.trust.adoption import ExistingMesh, requested_state
@@ -41,12 +42,12 @@ if TYPE_CHECKING:
 
 FirstTrustDomainOption = Annotated[
     str | None,
-    typer.Option(
-        "--trust-domain",
-        envvar="TRUST_DOMAIN",
-        parser=parsed_by(check_trust_domain),
-        metavar="NAME",
-        help="The mesh's trust domain, where there is no state yet.",
+    Flag(
+        "TRUST_DOMAIN",
+        "The mesh's trust domain, where there is no state yet.",
+        "NAME",
+        check_trust_domain,
+        name="--trust-domain",
     ),
 ]
 
@@ -56,18 +57,15 @@ class RequestOptions:
     """The flags that describe a request's key and subject."""
 
     subject: Annotated[
-        Any,
-        typer.Option(
-            "--subject",
-            envvar="CITADEL_SUBJECT",
-            parser=parsed_by(parse_subject),
-            metavar="DN",
-            help="Such as 'CN=Mesh CA 2,O=Example'. The default is a subject that no other key has.",
+        x509.Name | None,
+        Flag(
+            "CITADEL_SUBJECT",
+            "Such as 'CN=Mesh CA 2,O=Example'. The default is a subject that no other key has.",
+            "DN",
+            parse_subject,
         ),
     ] = None
-    new_key: Annotated[
-        bool, plain_option("--new-key", "CITADEL_NEW_KEY", "Drop the pending request and its key, and make another.")
-    ] = False
+    new_key: Annotated[bool, Flag("CITADEL_NEW_KEY", "Drop the pending request and its key, and make another.")] = False
     key_type: NewKeyTypeOption = None
     key_store: KeyStoreOption = None
     trust_domain: FirstTrustDomainOption = None
@@ -92,14 +90,14 @@ class RequestOptions:
                 raise CitadelError(f"the pending request {fact}: pass --new-key to drop it and make another")
 
 
-@with_option_groups
+@with_flags
 def csr(
     ctx: typer.Context,
     where: StateOptions,
     options: RequestOptions,
     procedure: Procedure,
     withdraw: Annotated[
-        bool, plain_option("--withdraw", "CITADEL_WITHDRAW", "Drop the pending request and its key, and make no other.")
+        bool, Flag("CITADEL_WITHDRAW", "Drop the pending request and its key, and make no other.")
     ] = False,
 ) -> None:
     """Print a CSR for an intermediate, whose key never leaves the state or the HSM."""
@@ -190,11 +188,9 @@ class FirstSignerOptions:
     """The flags of `root rotate --signed` that count only where there is no state yet."""
 
     trust_domain: FirstTrustDomainOption = None
-    istio_namespace: IstioNamespaceOption = "istio-system"
-    root_configmap: RootConfigMapOption = "istio-ca-root-cert"
-    force: Annotated[
-        bool, plain_option("--force", "CITADEL_FORCE", "Store a first signer even if the mesh has other roots.")
-    ] = False
+    istio_namespace: IstioNamespaceOption = ISTIO_NAMESPACE
+    root_configmap: RootConfigMapOption = ROOT_CONFIG_MAP
+    force: Annotated[bool, Flag("CITADEL_FORCE", "Store a first signer even if the mesh has other roots.")] = False
 
     def domain_of(self, document: State | Unstarted) -> str:
         return (

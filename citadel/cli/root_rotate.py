@@ -5,28 +5,22 @@ import secrets
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from cryptography import x509
 
 from citadel.ca import signer
-from citadel.cli.options import plain_option, with_option_groups
+from citadel.cli.declared import with_flags
 from citadel.cli.parsing import was_typed
 from citadel.cli.procedure import Change
 from citadel.cli.root_change import RootProcedure
 from citadel.cli.root_csr import FirstSignerOptions
-from citadel.cli.state_options import (
-    KEY_FLAGS,
-    KeyStoreOption,
-    NewKeyTypeOption,
-    PassphraseOption,
-    StateOptions,
-    location_option,
-)
+from citadel.cli.state_options import KEY_FLAGS, NewKeyTypeOption, StateOptions
 from citadel.cli.terminal import plain
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.pki.answers import SourcedCertificates
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import Crls
@@ -35,7 +29,8 @@ from citadel.pki.material import Material
 from citadel.replica.inputs import load_certificates, load_material
 from citadel.report.revocation import hands_out_crls
 from citadel.store.base import load_document, started
-from citadel.store.locations import open_files
+from citadel.store.flags import KeyStoreOption, PassphraseOption, location_flag
+from citadel.store.locations import Location, open_files
 from citadel.trust import renewal, requests, targets
 from citadel.trust.answers import rotate_to_signed
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
@@ -74,33 +69,16 @@ _CRLS_BREAK = (
 class RotateOptions:
     """The flags that say which signer to move to, and how."""
 
-    to: Annotated[Any, location_option("--to", "CITADEL_ROTATE_TO", "FILES", "Use these CA files, not a new root.")] = (
-        None
-    )
+    to: Annotated[Location | None, location_flag("CITADEL_ROTATE_TO", "Use these CA files, not a new root.")] = None
     signed: Annotated[
-        Path | None,
-        plain_option("--signed", "CITADEL_SIGNED", "The certificate for `citadel root csr`, with its chain.", "FILE"),
+        Path | None, Flag("CITADEL_SIGNED", "The certificate for `citadel root csr`, with its chain.", "FILE")
     ] = None
-    roots: Annotated[
-        Path | None, plain_option("--roots", "CITADEL_ROOTS", "The roots to trust with --signed.", "FILE")
-    ] = None
+    roots: Annotated[Path | None, Flag("CITADEL_ROOTS", "The roots to trust with --signed.", "FILE")] = None
     passphrase_file: PassphraseOption = None
-    cross_cert: Annotated[
-        Path | None,
-        typer.Option("--cross-cert", envvar="CITADEL_CROSS_CERT", help="The new root, signed by the old one."),
-    ] = None
-    same_key: Annotated[
-        bool,
-        typer.Option(
-            "--same-key", envvar="CITADEL_SAME_KEY", help="Renew the root with its own key, and with cRLSign."
-        ),
-    ] = False
-    self_signed: Annotated[
-        bool, plain_option("--self-signed", "CITADEL_SELF_SIGNED", "Leave a corporate root for a generated one.")
-    ] = False
-    emergency: Annotated[
-        bool, typer.Option("--emergency", envvar="CITADEL_EMERGENCY", help="Drop the old root now. This is an outage.")
-    ] = False
+    cross_cert: Annotated[Path | None, Flag("CITADEL_CROSS_CERT", "The new root, signed by the old one.")] = None
+    same_key: Annotated[bool, Flag("CITADEL_SAME_KEY", "Renew the root with its own key, and with cRLSign.")] = False
+    self_signed: Annotated[bool, Flag("CITADEL_SELF_SIGNED", "Leave a corporate root for a generated one.")] = False
+    emergency: Annotated[bool, Flag("CITADEL_EMERGENCY", "Drop the old root now. This is an outage.")] = False
     key_type: NewKeyTypeOption = None
     key_store: KeyStoreOption = None
 
@@ -165,9 +143,9 @@ class _Rotation:
     join_key: JoinKey | None
     """Set in an emergency."""
 
-    async def to_files(self, api: "Api | None") -> Change:
+    async def to_files(self, to: Location, api: "Api | None") -> Change:
         options, domain = self.options, self.state.policy.trust_domain
-        files = open_files(options.to, api)
+        files = open_files(to, api)
         material = await load_material(files, options.passphrase_file, domain, utc_now(), emergency=options.emergency)
         target = targets.supplied_target(self.state, _checked(material), options.cross())
         return self._proven(self._moving_to(target, material.key, material.crls), material)
@@ -219,7 +197,7 @@ class _Rotation:
         self.procedure.agree(before, after, _departure(before, after.target) + preface)
 
 
-@with_option_groups
+@with_flags
 def rotate(
     ctx: typer.Context, where: StateOptions, options: RotateOptions, first: FirstSignerOptions, procedure: RootProcedure
 ) -> None:
@@ -234,14 +212,14 @@ def rotate(
             if isinstance(document, Unstarted) and options.signed:
                 requests.check_no_upstream(document, "--signed")
                 material = options.answer(document, first.domain_of(document))
-                return await first.store_first(store, where.location, api, material, document, procedure)
+                return await first.store_first(store, where.state, api, material, document, procedure)
             state = started(store, document)
             options.check_allowed(state)
             rotation = _Rotation(
                 state, options, procedure, JoinKey(secrets.token_bytes(JOIN_KEY_BYTES)) if options.emergency else None
             )
             if options.to:
-                change = await rotation.to_files(api)
+                change = await rotation.to_files(options.to, api)
             elif options.signed:
                 change = rotation.to_signed()
             elif options.sources or not state.policy.upstream:

@@ -9,21 +9,18 @@ import typer
 
 from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.naming import is_reserved, stored_hosts
-from citadel.auth.settings import parse_list
-from citadel.cli.options import (
-    duration_default,
-    duration_option,
-    plain_option,
-    with_option_groups,
-)
+from citadel.auth.settings import parse_lists
+from citadel.cli.declared import with_flags
 from citadel.cli.procedure import Procedure
-from citadel.cli.state_options import IstioNamespaceOption, StateOptions
+from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import say
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.files import make_output_private
+from citadel.flags import Flag, argument
 from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import parse_dns_name
+from citadel.store.flags import ISTIO_NAMESPACE, IstioNamespaceOption
 from citadel.text import decode_text
 from citadel.trust.join_tokens import Spend, expiry_of, withdrawn
 from citadel.trust.state import JOIN_TOKEN_ID, State
@@ -33,38 +30,30 @@ _MAX_NAMES = 16
 _MAX_TOKEN_BYTES = 64 << 10
 
 
-@with_option_groups
+@with_flags
 def token(
     where: StateOptions,
     procedure: Procedure,
-    account: Annotated[
-        str | None, typer.Argument(metavar="NAMESPACE/ACCOUNT", help="The identity that the token proves.")
-    ] = None,
-    ttl: Annotated[
-        timedelta, duration_option("--ttl", envvar="CITADEL_TOKEN_TTL", help="How long the token can be used.")
-    ] = duration_default("1h"),
+    account: Annotated[str | None, argument("NAMESPACE/ACCOUNT", "The identity that the token proves.")] = None,
+    ttl: Annotated[timedelta, Flag("CITADEL_TOKEN_TTL", "How long the token can be used.")] = timedelta(hours=1),
     dns_name: Annotated[
-        list[str] | None,
-        plain_option(
-            "--dns-name",
+        tuple[str, ...],
+        Flag(
             "CITADEL_TOKEN_DNS_NAME",
             "A name for this VM's certificates, kept through renewals. Repeat it, or separate with commas.",
             "NAME",
         ),
-    ] = None,
-    once: Annotated[
-        bool, plain_option("--once", "CITADEL_TOKEN_ONCE", "Make it good for one certificate, across all replicas.")
-    ] = False,
+    ] = (),
+    once: Annotated[bool, Flag("CITADEL_TOKEN_ONCE", "Make it good for one certificate, across all replicas.")] = False,
     withdraw: Annotated[
         str | None,
-        plain_option(
-            "--withdraw",
+        Flag(
             "CITADEL_TOKEN_WITHDRAW",
             "Make none, but end the token with this ID. With -, read the token itself from standard input.",
             "ID",
         ),
     ] = None,
-    istio_namespace: IstioNamespaceOption = "istio-system",
+    istio_namespace: IstioNamespaceOption = ISTIO_NAMESPACE,
 ) -> None:
     """Print a join token for a workload outside Kubernetes, or withdraw one."""
     if withdraw is not None and not (account or once or dns_name):
@@ -77,7 +66,7 @@ def token(
         raise CitadelError("--ttl is under a second: give the token time to be used")
     state = asyncio.run(where.load())
     identity = SpiffeId(state.policy.trust_domain, *account.split("/"))
-    names = tuple(dict.fromkeys(map(parse_dns_name, parse_list(",".join(dns_name or ())))))
+    names = tuple(dict.fromkeys(map(parse_dns_name, parse_lists(dns_name))))
     if names:
         _check_names(state, account, names, istio_namespace)
     if procedure.dry_run:

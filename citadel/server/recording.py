@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import TypeAlias
 
 import structlog
@@ -13,7 +12,8 @@ from prometheus_client import CollectorRegistry
 from citadel.auth.caller import Grant
 from citadel.ca.issuance import Issued
 from citadel.ledger.entry import Entry, stored_text, stored_time
-from citadel.ledger.location import Choice, connector, locate
+from citadel.ledger.location import connector, locate
+from citadel.ledger.settings import LedgerSettings
 from citadel.ledger.writer import Writer
 from citadel.pki.certificates import fingerprint, label_of
 from citadel.store.locations import Location
@@ -25,25 +25,16 @@ log = structlog.get_logger()
 _Record: TypeAlias = tuple[int, datetime, datetime, Grant, str, Epoch]
 
 
-@dataclass(frozen=True)
-class LedgerSettings:
-    """Where the CA records what it issues, and for how long."""
-
-    choice: Choice | None = None
-    retention: timedelta = timedelta(days=30)
-    """How long an entry is kept after its certificate has expired."""
-
-
 @asynccontextmanager
 async def open_recorder(
     settings: LedgerSettings, state: Location, registry: CollectorRegistry
 ) -> AsyncIterator[Callable[[Issued], None]]:
     """Yields a function that records a certificate. It runs on the request path, so it never blocks or raises."""
-    location = locate(settings.choice, state)
+    location = locate(settings.ledger, state)
     if location is None:
         yield lambda issued: None
         return
-    writer = Writer(connector(location, writing=True), _Entries(), settings.retention)
+    writer = Writer(connector(location, writing=True), _Entries(), settings.ledger_retention)
 
     def record(issued: Issued) -> None:
         leaf = issued.leaf

@@ -1,10 +1,9 @@
-"""The settings of `citadel serve`, and the one function that wires the CA together."""
+"""The one function that wires the CA together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,18 +12,12 @@ import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from citadel.addresses import Address
-from citadel.auth.naming import Naming
-from citadel.auth.settings import AuthSettings
 from citadel.ca.issuance import Issuance
-from citadel.ca.lifetimes import Lifetimes
-from citadel.durations import format_duration, utc_now
-from citadel.errors import CitadelError
+from citadel.durations import utc_now
 from citadel.federation.follower import follow_partners
-from citadel.federation.settings import EndpointSettings
 from citadel.ledger.location import locate
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
-from citadel.publish.settings import PublishSettings
 from citadel.replica.history import copy_history
 from citadel.replica.lookups import Lookups
 from citadel.replica.origin import Origin
@@ -34,87 +27,18 @@ from citadel.server.authentication import open_authenticator
 from citadel.server.feed import Feed
 from citadel.server.listener import listening, new_lobby
 from citadel.server.metrics import JwtMetrics, RequestMetrics, TrustMetrics
-from citadel.server.recording import LedgerSettings, open_recorder
+from citadel.server.recording import open_recorder
 from citadel.server.scheduler import Scheduler, next_step
 from citadel.server.service import MAX_CALL_SECONDS, SigningService
+from citadel.server.settings import ServerSettings
 from citadel.server.streams import TrustStreams
 from citadel.server.tls import OwnCertificate
-from citadel.store.locations import Location, RootNames, left_by_istiod, open_files, open_store, published_roots
+from citadel.store.locations import left_by_istiod, open_files, open_store, published_roots
 from citadel.tasks import background
-from citadel.trust.state import SharedSettings
 from citadel.upstream.settings import UpstreamSettings
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
-
-_SHORTEST = timedelta(seconds=2)
-
-
-@dataclass(frozen=True)
-class ServerSettings:
-    """Everything that `citadel serve` was told, checked once."""
-
-    state: Location
-    listen: Address
-    monitoring: Address
-    mtls_listen: Address | None = None
-    hostnames: tuple[str, ...] = ()
-    max_calls: int = 20_000
-    max_streams: int = 5_000
-    idle_timeout: timedelta = timedelta(seconds=15)
-    max_lifetime: timedelta | None = None
-    policy: SharedSettings = field(default_factory=SharedSettings)
-    cacerts: Location | None = None
-    passphrase_file: Path | None = None
-    extra_roots: Path | None = None
-    crls: Path | None = None
-    new_root: bool = False
-    root_names: RootNames = field(default_factory=RootNames)
-    auth: AuthSettings = field(default_factory=AuthSettings)
-    ledger: LedgerSettings = field(default_factory=LedgerSettings)
-    publish: PublishSettings | None = None
-    upstream: UpstreamSettings | None = None
-    naming: Naming = field(default_factory=Naming)
-    endpoint: EndpointSettings | None = None
-
-    def __post_init__(self) -> None:
-        if _resolved(self.state) == _resolved(self.cacerts):
-            raise CitadelError(
-                "--state and --cacerts are the same place, and one would overwrite the other: separate them"
-            )
-        if not timedelta(seconds=1) <= self.idle_timeout <= timedelta(hours=24):
-            raise CitadelError("--idle-timeout is out of range: set it between 1s and 24h")
-        lifetime = self.policy.lifetime
-        if not _SHORTEST <= lifetime <= (limit := Lifetimes(lifetime, self.max_lifetime).limit):
-            raise CitadelError(
-                f"DEFAULT_WORKLOAD_CERT_TTL is {format_duration(lifetime)}: set it between 2s and "
-                f"MAX_WORKLOAD_CERT_TTL ({format_duration(limit)})"
-            )
-        if self.policy.jwt and self.auth.jwt_rule and self.policy.jwt.issuer == self.auth.jwt_rule.issuer:
-            raise CitadelError(
-                "--jwt-issuer is also the issuer of JWT_RULE, but a JWT-SVID is no credential: change one"
-            )
-        if self.crls and self.cacerts:
-            raise CitadelError("--crls and --cacerts both supply CRLs: put them in ca-crl.pem among the CA files")
-        if self.upstream and self.cacerts:
-            raise CitadelError("--upstream and --cacerts both supply the signer: leave --cacerts out to move upstream")
-        # An intermediate is replaced at half of its life, and the other half must hold a leaf.
-        if self.upstream and self.upstream.lifetime < 2 * lifetime:
-            raise CitadelError(
-                f"--upstream-ttl is too short for leaves of {format_duration(lifetime)}: "
-                f"set it to {format_duration(2 * lifetime)} or more"
-            )
-        # A root is replaced with a fifth of its life left, and that must leave time for a leaf.
-        if self.policy.root_lifetime < 5 * lifetime:
-            raise CitadelError(
-                f"CITADEL_SELF_SIGNED_CA_CERT_TTL is too short for leaves of {format_duration(lifetime)}: "
-                f"set it to {format_duration(5 * lifetime)} or more"
-            )
-
-
-def _resolved(place: Location | None) -> Location | None:
-    return place.resolve() if isinstance(place, Path) else place
-
 
 log = structlog.get_logger()
 _UPKEEP_SECONDS = 0.25
@@ -155,11 +79,11 @@ async def running_ca(
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        monitoring = stack.enter_context(serve_monitoring(settings.monitoring, registry, unready))
+        monitoring = stack.enter_context(serve_monitoring(settings.listeners.monitoring, registry, unready))
         authenticator = await enter(open_authenticator(settings.auth, api=api, registry=registry))
         record = await enter(open_recorder(settings.ledger, settings.state, registry))
         unready.checks.append(authenticator.unready)
-        if settings.publish:
+        if settings.publish.enabled:
             from citadel.publish.publisher import open_publisher
 
             clusters = authenticator.kubernetes.clusters if authenticator.kubernetes else None
@@ -174,26 +98,24 @@ async def running_ca(
             reconciler.current(utc_now())
         await enter(background(reconciler.run(), _keep_up(reconciler, own)))
         await own.first()
-        ledger = locate(settings.ledger.choice, settings.state)
+        ledger = locate(settings.ledger.ledger, settings.state)
         lookups = Lookups(reconciler, ledger, settings.auth.max_staleness)
         await enter(background(lookups.run(), copy_history(reconciler, ledger), follow_partners(reconciler)))
-        if settings.endpoint:
+        if endpoint := settings.federation.endpoint():
             from citadel.server.bundle_endpoint import running_endpoint
 
-            await enter(
-                running_endpoint(settings.endpoint, settings.hostnames, settings.policy.trust_domain, reconciler)
-            )
+            await enter(running_endpoint(endpoint, settings.hostnames, settings.policy.trust_domain, reconciler))
 
-        lifetimes = settings.policy.lifetime, settings.max_lifetime
+        lifetimes = settings.policy.lifetime, settings.trust.max_ttl
         issuance = Issuance(reconciler, authenticator, *lifetimes, next_step, naming=settings.naming)
-        scheduler = Scheduler(settings.max_calls, partial(_signs_in_hsm, reconciler))
+        scheduler = Scheduler(settings.listeners.max_calls, partial(_signs_in_hsm, reconciler))
         feed = Feed(settings.auth.max_staleness)
         service = SigningService(issuance, scheduler, metrics, jwt_metrics, record, feed, lobby)
-        streams = TrustStreams(reconciler, authenticator, feed, lobby, settings.max_streams)
+        streams = TrustStreams(reconciler, authenticator, feed, lobby, settings.listeners.max_streams)
         registry.register(streams)
         await enter(background(streams.push(), streams.review(), lobby.run()))
-        ports = settings.listen, settings.mtls_listen
-        address = await enter(listening(*ports, service, streams, lobby, unready, own, settings.idle_timeout))
+        ports = settings.listeners.listen, settings.listeners.mtls_listen
+        address = await enter(listening(*ports, service, streams, lobby, unready, own, settings.listeners.idle_timeout))
         unready.not_listening = None
         if api:
             from citadel.diagnose.heartbeat import keep_heartbeat
@@ -231,11 +153,11 @@ def _reconciler(settings: ServerSettings, api: "Api | None") -> Reconciler:
     origin = Origin(
         published=partial(published_roots, settings.state, api, settings.root_names),
         left_by_istiod=left_by_istiod(settings.state, api),
-        cacerts=open_files(settings.cacerts, api) if settings.cacerts else None,
-        passphrase_file=settings.passphrase_file,
-        extra_roots=settings.extra_roots,
-        crls=settings.crls,
-        new_root=settings.new_root,
+        cacerts=open_files(settings.trust.cacerts, api) if settings.trust.cacerts else None,
+        passphrase_file=settings.trust.passphrase_file,
+        extra_roots=settings.trust.extra_roots,
+        crls=settings.trust.crls,
+        new_root=settings.trust.new_root,
     )
     return Reconciler(open_store(settings.state, api), origin, settings.policy, settings.auth.max_staleness)
 

@@ -12,6 +12,9 @@ from citadel.errors import CitadelError
 
 CERT_MANAGER_GROUP = "cert-manager.io"
 POD_TOKEN_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+AUTH_MOUNT = "kubernetes"
+LIFETIME = timedelta(days=30)
+TIMEOUT = timedelta(seconds=30)
 
 _OWN_KINDS = {"issuer": "Issuer", "clusterissuer": "ClusterIssuer"}
 _DNS_NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
@@ -24,7 +27,7 @@ class KubernetesLogin:
     """A login at Vault's Kubernetes auth method, with a service account's token."""
 
     role: str
-    mount: str = "kubernetes"
+    mount: str = AUTH_MOUNT
     jwt_file: Path = POD_TOKEN_FILE
 
 
@@ -83,10 +86,10 @@ class UpstreamSettings:
     name: str
     """The text of --upstream, such as `vault:pki`."""
     source: VaultSettings | IssuerRef | Program
-    lifetime: timedelta = timedelta(hours=720)
+    lifetime: timedelta = LIFETIME
     roots: Path | None = None
     """The only roots that an answer may chain to."""
-    timeout: timedelta = timedelta(seconds=30)
+    timeout: timedelta = TIMEOUT
 
 
 def parse_vault_path(flag: str, text: str) -> str:

@@ -21,7 +21,7 @@ DB = SpiffeId("cluster.local", "shop", "db")
 
 
 async def test_each_call_has_a_new_key_and_the_token_that_is_in_the_file_now(ca, start, settings):
-    agent = await start(cluster_id="east", ttl=timedelta(hours=1), key_type="P-384")
+    agent = await start(cluster_id="east", ttl=timedelta(hours=1), ecc_curve="P384")
     first = agent.catalog.identity
     settings.token_file.write_text("unknown")
     await renew(agent)

@@ -205,7 +205,7 @@ async def test_a_page_without_a_key_set_withdraws_no_key_but_an_empty_set_does(i
 
 
 async def test_keys_that_cannot_be_confirmed_are_dropped_at_the_staleness_limit(issuer):
-    async with open_gate(jwt_rule=issuer.rule(), max_staleness=timedelta(seconds=1)) as gate:
+    async with open_gate(jwt_rule=issuer.rule(), max_staleness=timedelta(seconds=5)) as gate:
         assert await gate.verdict(issuer.token()) == "oidc"
         issuer.broken = lambda: web.Response(status=500)
         await gate.until("auth_unavailable", issuer.token())

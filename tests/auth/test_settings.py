@@ -5,11 +5,12 @@ from datetime import timedelta
 from ipaddress import ip_network
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
 from citadel.auth.settings import AuthSettings, JwtRule
-from citadel.cli.server_options import AuthOptions
+from citadel.cli.declared import with_flags
 from citadel.errors import CitadelError
 from tests.testbed.gate import JSON
 from tests.testbed.process import REPOSITORY
@@ -17,8 +18,22 @@ from tests.testbed.process import REPOSITORY
 LISTS = ["trust_domain_aliases", "token_audiences", "cluster_aliases", "trusted_node_accounts", "trusted_gateway_cidr"]
 
 
+APP = typer.Typer()
+PARSED = []
+
+
+@APP.command()
+@with_flags
+def keep(auth: AuthSettings):
+    PARSED.append(auth)
+
+
+COMMAND = typer.main.get_command(APP)
+
+
 def settings(**options):
-    return AuthOptions(**{"max_staleness": timedelta(minutes=10)} | options).settings()
+    COMMAND.main([f"--{name.replace('_', '-')}={text}" for name, text in options.items()], standalone_mode=False)
+    return PARSED.pop()
 
 
 def test_the_flags_defaults_are_the_settings_defaults():
@@ -54,7 +69,7 @@ def test_istios_syntax_is_read():
         ("jwt_rule", "issuer: me", "JWT_RULE: it is not a rule"),
         ("jwt_rule", '{"issuer": "https://id.example", "audiences": []}', "JWT_RULE: it is not a rule"),
         ("jwt_rule", '{"issuer": "http://id.example", "audiences": ["a"]}', "give an https:// address"),
-        ("max_staleness", timedelta(seconds=4), "give 5s or more"),
+        ("max_staleness", "4s", "give 5s or more"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_fix(option, value, message):

@@ -7,9 +7,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from citadel.cli.options import with_option_groups
-from citadel.cli.upstream_options import UpstreamOptions
+from citadel.cli.declared import with_flags
 from citadel.errors import CitadelError
+from citadel.upstream.flags import UpstreamFlags
 from citadel.upstream.settings import IssuerRef, KubernetesLogin, Program, UpstreamSettings, VaultSettings
 
 ADDRESS = "https://vault.example:8200"
@@ -20,8 +20,8 @@ def parse(line, **env):
     found, app = [], typer.Typer()
 
     @app.command()
-    @with_option_groups
-    def command(upstream: UpstreamOptions):
+    @with_flags
+    def command(upstream: UpstreamFlags):
         found.append(upstream.settings())
 
     variables = {"VAULT_ADDR": ADDRESS, "VAULT_CACERT": None, "VAULT_NAMESPACE": None} | env

@@ -6,11 +6,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-from citadel.cli.options import duration_default, duration_option, plain_option
-from citadel.durations import parse_duration
 from citadel.errors import CitadelError
+from citadel.flags import Flag
 from citadel.upstream.settings import (
+    AUTH_MOUNT,
+    LIFETIME,
     POD_TOKEN_FILE,
+    TIMEOUT,
     IssuerRef,
     KubernetesLogin,
     Program,
@@ -20,57 +22,35 @@ from citadel.upstream.settings import (
     parse_vault_path,
 )
 
-_TTL, _TIMEOUT, _AUTH_MOUNT = "720h", "30s", "kubernetes"
 _FORMS = "vault:MOUNT, cert-manager:KIND/NAME or exec:PROGRAM"
 
 
 @dataclass(frozen=True)
-class UpstreamOptions:
+class UpstreamFlags:
     """The flags that say which CA signs Citadel's intermediates, and how to reach it."""
 
-    upstream: Annotated[
-        str, plain_option("--upstream", "CITADEL_UPSTREAM", f"Get and renew an intermediate from {_FORMS}.", "CA")
-    ] = ""
-    upstream_ttl: Annotated[
-        timedelta,
-        duration_option("--upstream-ttl", envvar="CITADEL_UPSTREAM_TTL", help="The life to ask the upstream for."),
-    ] = duration_default(_TTL)
+    upstream: Annotated[str, Flag("CITADEL_UPSTREAM", f"Get and renew an intermediate from {_FORMS}.", "CA")] = ""
+    upstream_ttl: Annotated[timedelta, Flag("CITADEL_UPSTREAM_TTL", "The life to ask the upstream for.")] = LIFETIME
     upstream_roots: Annotated[
-        Path | None,
-        plain_option("--upstream-roots", "CITADEL_UPSTREAM_ROOTS", "The only roots that the upstream may chain to."),
+        Path | None, Flag("CITADEL_UPSTREAM_ROOTS", "The only roots that the upstream may chain to.")
     ] = None
     upstream_timeout: Annotated[
-        timedelta,
-        duration_option(
-            "--upstream-timeout", envvar="CITADEL_UPSTREAM_TIMEOUT", help="The time for one attempt at the upstream."
-        ),
-    ] = duration_default(_TIMEOUT)
+        timedelta, Flag("CITADEL_UPSTREAM_TIMEOUT", "The time for one attempt at the upstream.")
+    ] = TIMEOUT
     # Vault's three variables may be set for other programs, so they stay unchecked text until Vault is named.
-    vault_addr: Annotated[str, plain_option("--vault-addr", "VAULT_ADDR", "Where Vault or OpenBao is.", "URL")] = ""
-    vault_cacert: Annotated[
-        str, plain_option("--vault-cacert", "VAULT_CACERT", "Verify Vault by these roots, not the system's.", "PATH")
-    ] = ""
-    vault_namespace: Annotated[
-        str, plain_option("--vault-namespace", "VAULT_NAMESPACE", "The Vault namespace of both mounts.", "NAME")
-    ] = ""
-    vault_issuer: Annotated[
-        str, plain_option("--vault-issuer", "CITADEL_VAULT_ISSUER", "The mount's issuer, if not its default.", "NAME")
-    ] = ""
-    vault_role: Annotated[
-        str, plain_option("--vault-role", "CITADEL_VAULT_ROLE", "Log in by Kubernetes auth, in this role.", "NAME")
-    ] = ""
-    vault_auth_mount: Annotated[
-        str, plain_option("--vault-auth-mount", "CITADEL_VAULT_AUTH_MOUNT", "Where Kubernetes auth is mounted.", "NAME")
-    ] = _AUTH_MOUNT
+    vault_addr: Annotated[str, Flag("VAULT_ADDR", "Where Vault or OpenBao is.", "URL")] = ""
+    vault_cacert: Annotated[str, Flag("VAULT_CACERT", "Verify Vault by these roots, not the system's.", "PATH")] = ""
+    vault_namespace: Annotated[str, Flag("VAULT_NAMESPACE", "The Vault namespace of both mounts.", "NAME")] = ""
+    vault_issuer: Annotated[str, Flag("CITADEL_VAULT_ISSUER", "The mount's issuer, if not its default.", "NAME")] = ""
+    vault_role: Annotated[str, Flag("CITADEL_VAULT_ROLE", "Log in by Kubernetes auth, in this role.", "NAME")] = ""
+    vault_auth_mount: Annotated[str, Flag("CITADEL_VAULT_AUTH_MOUNT", "Where Kubernetes auth is mounted.", "NAME")] = (
+        AUTH_MOUNT
+    )
     vault_jwt_file: Annotated[
-        Path | None,
-        plain_option(
-            "--vault-jwt-file", "CITADEL_VAULT_JWT_FILE", "The service account token to log in with, if not the pod's."
-        ),
+        Path | None, Flag("CITADEL_VAULT_JWT_FILE", "The service account token to log in with, if not the pod's.")
     ] = None
     vault_token_file: Annotated[
-        Path | None,
-        plain_option("--vault-token-file", "CITADEL_VAULT_TOKEN_FILE", "Use the Vault token in this file, not a role."),
+        Path | None, Flag("CITADEL_VAULT_TOKEN_FILE", "Use the Vault token in this file, not a role.")
     ] = None
 
     def settings(self) -> UpstreamSettings | None:
@@ -116,9 +96,9 @@ class UpstreamOptions:
 
     def _common_flags(self) -> dict[str, object]:
         return {
-            "--upstream-ttl": self.upstream_ttl != parse_duration(_TTL),
+            "--upstream-ttl": self.upstream_ttl != LIFETIME,
             "--upstream-roots": self.upstream_roots,
-            "--upstream-timeout": self.upstream_timeout != parse_duration(_TIMEOUT),
+            "--upstream-timeout": self.upstream_timeout != TIMEOUT,
         }
 
     def _vault_flags(self) -> dict[str, object]:
@@ -132,7 +112,7 @@ class UpstreamOptions:
         }
 
     def _login_flags(self) -> dict[str, object]:
-        return {"--vault-auth-mount": self.vault_auth_mount != _AUTH_MOUNT, "--vault-jwt-file": self.vault_jwt_file}
+        return {"--vault-auth-mount": self.vault_auth_mount != AUTH_MOUNT, "--vault-jwt-file": self.vault_jwt_file}
 
 
 def _refuse(flags: dict[str, object], needed: str) -> None:
