@@ -1,6 +1,5 @@
 """`citadel deny add`, `remove` and `list`."""
 
-import asyncio
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from typing import Annotated, Literal
@@ -13,13 +12,14 @@ from citadel.cli.lists import print_csv, print_table
 from citadel.cli.options import ListOutput, ListOutputOption, parse_future, parse_identity, parse_namespace, parse_node
 from citadel.cli.procedure import Procedure, reason_flag
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
-from citadel.cli.terminal import print_json, say, when
+from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.flags import Flag, argument
 from citadel.ledger.entry import time_of
 from citadel.ledger.queries import holdings
 from citadel.pki.spiffe import SpiffeId
+from citadel.report.lines import when
 from citadel.trust.denials import DenialKey, denial_key, find_denial, in_force, with_denial, without_denial
 from citadel.trust.partners import check_own_identity
 from citadel.trust.state import Denial, State
@@ -78,17 +78,16 @@ def add(
 ) -> None:
     """Stop new certificates. Those already issued stay valid, and this says until when."""
     kind, value = subject.chosen()
-    state, now, key = asyncio.run(where.load()), utc_now(), denial_key(kind, value)
+    run, now, key = procedure.begin(where, "denial"), utc_now(), denial_key(kind, value)
     if kind == "identity":
-        check_own_identity(state, value)
+        check_own_identity(run.state, value)
     denial = Denial(kind, value, procedure.reason, now, expires)
-    with_denial(state, denial, now)  # a full list is refused before the question
+    proposal = run.attempt(lambda state, now: with_denial(state, denial, now))
     say(f"New certificates will be refused to the {kind} {value}: {_REACH[kind]}.", "bold")
     say(f"That lasts until {when(expires, now) if expires else '`citadel deny remove`'}.")
-    if earlier := find_denial(state, key, now):
+    if earlier := find_denial(run.state, key, now):
         say(f"It replaces the entry of {when(earlier.added, now)}: {earlier.reason}")
-    procedure.confirm()
-    state = procedure.store(where, "denial", lambda latest, now: with_denial(latest, denial, now))
+    state = proposal.carry_out()
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
     # Only now, so that a ledger that is slow or down cannot delay the denial.
     _print_bound(state)
@@ -100,14 +99,13 @@ def add(
 def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
     """Lift a denial."""
     kind, value = subject.chosen()
-    state, key = asyncio.run(where.load()), denial_key(kind, value)
+    run, key = procedure.begin(where, "denial"), denial_key(kind, value)
     # An entry keeps the trust domain that it was made with, and may be lifted by the name that the list shows.
-    if kind == "identity" and all(denial.value != value for denial in state.access.denials):
-        check_own_identity(state, value)
-    without_denial(state, key, utc_now())  # a mistyped name is refused before the question
+    if kind == "identity" and all(denial.value != value for denial in run.state.access.denials):
+        check_own_identity(run.state, value)
+    proposal = run.attempt(lambda state, now: without_denial(state, key, now))
     say(f"The {kind} {value} will get certificates again, unless another entry covers it.", "bold")
-    procedure.confirm()
-    procedure.store(where, "denial", lambda latest, now: without_denial(latest, key, now))
+    proposal.carry_out()
     say("Stored. Running replicas follow within 5 seconds.", "green")
 
 
@@ -115,7 +113,7 @@ def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
 @with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show the denials in force."""
-    state, now = asyncio.run(where.load()), utc_now()
+    state, now = where.load(), utc_now()
     denials = in_force(state.access.denials, now)
     if output is ListOutput.JSON:
         print_json([asdict(denial) for denial in denials])

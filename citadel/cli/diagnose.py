@@ -14,12 +14,8 @@ from citadel.cli.declared import with_flags
 from citadel.cli.options import ClusterOptions, Output, OutputOption
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import plain, print_checks, print_json, say
-from citadel.diagnose.census import take_census
-from citadel.diagnose.doctor import Checkup, Finding
+from citadel.diagnose.examination import Examination
 from citadel.diagnose.explain import Diagnosis, diagnose
-from citadel.diagnose.heartbeat import check_replicas
-from citadel.diagnose.ledger import check_ledger
-from citadel.diagnose.upstream import check_upstream, compare_upstreams
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.flags import Flag, argument
@@ -92,33 +88,10 @@ def doctor(
     output: OutputOption = Output.TEXT,
 ) -> None:
     """Compare the CA with the live mesh. Give the server's settings. It changes nothing, and exits 1 on a failure."""
-    settings, hostnames = auth, parse_lists(hostname)
     roots = trust_bundle(RootNames().trust_bundle) if cluster_trust_bundle else root_config_maps(root_configmap)
-    asked = upstream.settings()
-
-    async def examine() -> list[Finding]:
-        async with where.open() as (store, api):
-            found = [await check_upstream(asked, api, where.state, settings.istio_namespace)] if asked else []
-            if api is None:
-                if asked:  # Outside Kubernetes there is nothing else to compare.
-                    return found
-                raise CitadelError("the mesh is in a cluster: pass --kubeconfig FILE or --in-cluster")
-            census = await take_census(api, settings.istio_namespace, roots)
-            try:
-                state = await load(store)
-            except CitadelError as error:
-                if asked:  # The upstream may be the reason why there is no state yet.
-                    return [*found, Finding("trust state", "failed", str(error))]
-                raise
-            return [
-                *Checkup(census, state, settings, hostnames, roots, utc_now(), max_ttl).findings(),
-                await asyncio.to_thread(check_ledger, partial(ledger.open_if_kept, where.state), state),
-                await check_replicas(api, settings.istio_namespace, state),
-                *found,
-                *compare_upstreams(asked, state.policy.upstream),
-            ]
-
-    findings = asyncio.run(examine())
+    open_ledger = partial(ledger.open_if_kept, where.state)
+    visit = Examination(where.state, auth, upstream.settings(), open_ledger, parse_lists(hostname), roots, max_ttl)
+    findings = where.run(visit.findings)
     passed = all(finding.verdict != "failed" for finding in findings)
     if output is Output.JSON:
         print_json({"passed": passed, "checks": [asdict(finding) for finding in findings]})

@@ -1,6 +1,5 @@
 """`citadel federate add`, `list` and `remove`."""
 
-import asyncio
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -78,14 +77,13 @@ def add(
         endpoint_id or "",
         read_certificates(str(web_roots), read_file(web_roots)) if web_roots else (),
     )
-    state, now = asyncio.run(where.load()), utc_now()
-    with_partner(state, partner, now)  # what cannot be stored is refused before the question
-    _print_plan(partner, now)
-    for root in shared_roots(partner, state.newest.config.bundle):
+    run = procedure.begin(where, "partner")
+    proposal = run.attempt(lambda state, now: with_partner(state, partner, now))
+    _print_plan(partner, utc_now())
+    for root in shared_roots(partner, run.state.newest.config.bundle):
         cause = f"this mesh trusts {name_of(root)} for its own domain too"
         say(f"Warning: {cause}, so the partner's CA may be able to sign for it", "bold red")
-    procedure.confirm()
-    procedure.store(where, "partner", lambda latest, now: with_partner(latest, partner, now))
+    proposal.carry_out()
     say("Stored." + (" `citadel federate list` shows how the first poll went." if url else ""), "green")
 
 
@@ -93,10 +91,9 @@ def add(
 @with_flags
 def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) -> None:
     """Stop trusting a partner."""
-    without_partner(asyncio.run(where.load()), domain, utc_now())  # a mistyped name is refused before the question
+    proposal = procedure.begin(where, "partner").attempt(lambda state, now: without_partner(state, domain, now))
     say(f"Agents will refuse the SVIDs of {domain} within seconds. Open connections stay.", "bold")
-    procedure.confirm()
-    procedure.store(where, "partner", lambda latest, now: without_partner(latest, domain, now))
+    proposal.carry_out()
     say("Stored.", "green")
 
 
@@ -104,7 +101,7 @@ def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) ->
 @with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each partner, and when its bundle was last refreshed."""
-    partners, now = asyncio.run(where.load()).federation.partners, utc_now()
+    partners, now = where.load().federation.partners, utc_now()
     if output is ListOutput.CSV:
         print_csv(_CSV_FIELDS, map(partner_json, partners))
         return

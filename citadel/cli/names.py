@@ -1,6 +1,5 @@
 """`citadel names list` and `remove`, for the DNS names that `citadel token --dns-name` has given out."""
 
-import asyncio
 from typing import Annotated
 
 import typer
@@ -11,7 +10,6 @@ from citadel.cli.options import ListOutput, ListOutputOption
 from citadel.cli.procedure import Procedure
 from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import print_json, say
-from citadel.durations import utc_now
 from citadel.flags import argument
 from citadel.pki.templates import parse_dns_name
 from citadel.trust.vm_names import without_vm_name
@@ -23,7 +21,7 @@ names = typer.Typer(no_args_is_help=True, help="See and take back the DNS names 
 @with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each name, and the identity that it is given to."""
-    given = sorted((name, each.owner) for name, each in asyncio.run(where.load()).access.vm_names.items())
+    given = sorted((name, each.owner) for name, each in where.load().access.vm_names.items())
     records = [{"name": name, "account": owner} for name, owner in given]
     if output is ListOutput.JSON:
         print_json(records)
@@ -41,10 +39,11 @@ def remove(
     procedure: Procedure,
 ) -> None:
     """Leave a name out of new certificates, so that it can be given to another identity."""
-    state = asyncio.run(where.load())
-    without_vm_name(state, name, utc_now())  # a mistyped name is refused before the question
-    say(f"{state.access.owner_of(name)} will no longer get the name {name}.", "bold")
+    run = procedure.begin(where, "name")
+    proposal = run.attempt(
+        lambda state, now: without_vm_name(state, name, now), lambda state: state.access.owner_of(name)
+    )
+    say(f"{run.state.access.owner_of(name)} will no longer get the name {name}.", "bold")
     say("Certificates that have it keep it until they end. `citadel revoke` takes them back sooner.")
-    procedure.confirm()
-    procedure.store(where, "name", lambda latest, now: without_vm_name(latest, name, now))
+    proposal.carry_out()
     say("Stored.", "green")

@@ -1,9 +1,12 @@
-"""The steps that every command which changes trust shares: it says what will happen, asks, and stores."""
+"""The one procedure of every command that changes trust.
 
-import asyncio
+`Procedure.begin` loads the state, and refuses an outdated format. `Run.attempt` tries the change, so that what cannot
+be stored is refused before the question. The command then shows what will happen. `Proposal.carry_out` asks, checks
+that what was shown still holds, and stores.
+"""
+
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -11,18 +14,19 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from citadel.cli.options import ReasonOption, check_reason
-from citadel.cli.state_options import StateOptions
+from citadel.cli.state_options import Result, StateOptions
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.flags import Flag
-from citadel.store.base import Store, update
+from citadel.store.base import Store, check_changeable, started, update
 from citadel.store.recording import RecordingStore, find_author
-from citadel.trust.state import ActionKind, State
+from citadel.trust.state import ActionKind, State, Unstarted
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
 
 Change = Callable[[State, datetime], State]
+_LOOK_AGAIN = "look again, then try again"
 
 
 def reason_flag(variable: str, text: str) -> Flag:
@@ -55,16 +59,68 @@ class Procedure:
         if answer.strip().lower() not in ("y", "yes"):
             raise CitadelError("cancelled: nothing was changed")
 
-    @asynccontextmanager
-    async def open(self, where: StateOptions, kind: ActionKind) -> AsyncIterator[tuple[Store, "Api | None"]]:
-        """Opens the state for writing. Each write is recorded for `citadel history`."""
-        async with where.open() as (store, api):
+    def begin(self, where: StateOptions, kind: ActionKind) -> "Run":
+        async def read(store: Store, _: object) -> State:
+            return started(store, await read_changeable(store))
+
+        return Run(self, where, kind, where.run(read))
+
+    def write(self, where: StateOptions, kind: ActionKind, work: Callable[[Store], Awaitable[Result]]) -> Result:
+        """Each write is recorded for `citadel history`. Only a command that may find no state calls this itself."""
+
+        async def recorded(store: Store, api: "Api | None") -> Result:
             author = await find_author(where.state, api, where.in_cluster, self.reason)
-            yield RecordingStore(store, kind, author), api
+            return await work(RecordingStore(store, kind, author))
 
-    def store(self, where: StateOptions, kind: ActionKind, change: Change) -> State:
-        async def main() -> State:
-            async with self.open(where, kind) as (store, _):
-                return await update(store, lambda latest: change(latest, utc_now()))
+        return where.run(recorded)
 
-        return asyncio.run(main())
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a command, and the state that it began from."""
+
+    procedure: Procedure
+    where: StateOptions
+    kind: ActionKind
+    state: State
+
+    def attempt(self, change: Change, shown: Callable[[State], object] = lambda state: None) -> "Proposal":
+        """`shown` picks the part of a state that the operator's answer rests on."""
+        return Proposal(self, change, shown, change(self.state, utc_now()))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A change that could be made to the state that was loaded, and what came of it."""
+
+    run: Run
+    change: Change
+    shown: Callable[[State], object]
+    after: State
+
+    def carry_out(self) -> State:
+        self.run.procedure.confirm()
+        return self.store()
+
+    def store(self) -> State:
+        """Makes the change again, to the latest state, as replicas write all the time."""
+        run = self.run
+
+        def as_agreed(latest: State) -> State:
+            if latest.id != run.state.id:
+                raise CitadelError(f"the trust state was replaced meanwhile: {_LOOK_AGAIN}")
+            if self.shown(latest) != self.shown(run.state):
+                raise changed_meanwhile("the trust state")
+            return self.change(latest, utc_now())
+
+        return run.procedure.write(run.where, run.kind, lambda store: update(store, as_agreed))
+
+
+async def read_changeable(store: Store) -> State | Unstarted | None:
+    reading = await store.read()
+    check_changeable(store, reading)
+    return reading.document
+
+
+def changed_meanwhile(what: str) -> CitadelError:
+    return CitadelError(f"someone else changed {what} meanwhile: {_LOOK_AGAIN}")

@@ -1,6 +1,5 @@
 """`citadel root`: the group, and the commands that show, export, back up and restore the trust state."""
 
-import asyncio
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -25,7 +24,7 @@ from citadel.pki.certificates import certificates_pem, name_of
 from citadel.report.status import warnings
 from citadel.report.status_json import unstarted_json
 from citadel.store.backup import check_vacant, export_signer, prepare_restore
-from citadel.store.base import load, started
+from citadel.store.base import Store, started
 from citadel.store.flags import (
     ISTIO_NAMESPACE,
     ROOT_CONFIG_MAP,
@@ -48,7 +47,7 @@ root = typer.Typer(no_args_is_help=True, help="See, change, back up and export t
 @with_flags
 def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption = Output.TEXT) -> None:
     """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
-    state, now = asyncio.run(where.load_document()), utc_now()
+    state, now = where.load_document(), utc_now()
     if isinstance(state, Unstarted):
         return print_json(unstarted_json(state)) if output is Output.JSON else say(f"Not started: {waiting_for(state)}")
     problems, holders = warnings(state, now), None
@@ -76,7 +75,7 @@ def bundle(
     ] = "pem",
 ) -> None:
     """Print the trusted roots, or the bundle that partners need."""
-    state = asyncio.run(where.load())
+    state = where.load()
     found = own_bundle(state, extra_roots=not own)
     if form == "pem":
         sys.stdout.buffer.write(certificates_pem(found.roots))
@@ -96,20 +95,15 @@ def export(
     procedure: Procedure,
 ) -> None:
     """Write the signer and its key in Istio's `cacerts` layout, for istiod or another cluster."""
-
-    async def main() -> None:
-        async with procedure.open(where, "export") as (store, api):
-            files = open_files(to, api)
-            state = hold_for_export(await load(store), utc_now())
-            if await files.read():
-                raise CitadelError(f"{files} already holds CA files: remove them, or choose another place")
-            say(f"The private key of {name_of(state.newest.config.authority.signer)} will be copied to {files}.")
-            say("Another CA can then sign with it, so rotations are on hold until `citadel root release`.")
-            procedure.confirm()
-            await export_signer(store, files)
-            say(f"Exported to {files}.", "green")
-
-    asyncio.run(main())
+    run = procedure.begin(where, "export")
+    proposal = run.attempt(hold_for_export, lambda state: state.newest.config.authority.signer)
+    if where.run(lambda _, api: open_files(to, api).read()):
+        raise CitadelError(f"{to} already holds CA files: remove them, or choose another place")
+    say(f"The private key of {name_of(proposal.after.newest.config.authority.signer)} will be copied to {to}.")
+    say("Another CA can then sign with it, so rotations are on hold until `citadel root release`.")
+    held = proposal.carry_out()
+    where.run(lambda _, api: export_signer(held, open_files(to, api)))
+    say(f"Exported to {to}.", "green")
 
 
 @root.command()
@@ -126,23 +120,22 @@ def backup(
         make_output_private()
     elif exists(to):
         raise CitadelError(f"{to} exists, and may hold the only copy of a key: choose a new name")
-    if not isinstance(asyncio.run(where.load_document()), Unstarted):
+    if not isinstance(where.load_document(), Unstarted):
         what = f"The trust state and its keys were copied to {to or 'standard output'}"
-        asyncio.run(where.record("backup", what, reason))
-    document = asyncio.run(_stored_bytes(where))
+        where.record("backup", what, reason)
+    document = where.run(_stored_bytes)
     if to:
         write_file(to, document)
     else:
         sys.stdout.buffer.write(document)
 
 
-async def _stored_bytes(where: StateOptions) -> bytes:
+async def _stored_bytes(store: Store, _: object) -> bytes:
     """They are copied as they are, so that the release which wrote them can restore them."""
-    async with where.open() as (store, _):
-        reading = await store.read()
-        if reading.document is None:
-            started(store, None)
-        return reading.data
+    reading = await store.read()
+    if reading.document is None:
+        started(store, None)
+    return reading.data
 
 
 @root.command()
@@ -162,23 +155,18 @@ def restore(
         raise CitadelError("no backup was given: pass --from FILE, or send it to standard input")
     data = read_file(source, MAX_BYTES) if source else sys.stdin.buffer.read(MAX_BYTES)
     copy, is_outdated = decode_stored(data, str(source or "the input"), "use another backup")
-
-    async def main() -> None:
-        async with procedure.open(where, "restore") as (store, api):
-            if is_outdated:
-                say(f"It will be stored in format {FORMAT}, which replicas of an earlier release cannot read.", "bold")
-            if isinstance(copy, Unstarted):
-                await check_vacant(store)
-                say(f"This backup is of a CA that had not started: {waiting_for(copy)}")
-                procedure.confirm()
-                await store.write(copy, None)
-            else:
-                names = RootNames(istio_namespace, root_configmap)
-                state = await prepare_restore(copy, where.state, api, names, force=force)
-                say(f"State {state.id} will be restored: {describe(state.newest)}")
-                say("Later certificates are not in the backup, so rotations are on hold until `citadel root release`.")
-                procedure.confirm()
-                await store.write(state, None)
-            say(f"Restored to {store}.", "green")
-
-    asyncio.run(main())
+    if is_outdated:
+        say(f"It will be stored in format {FORMAT}, which replicas of an earlier release cannot read.", "bold")
+    if isinstance(copy, Unstarted):
+        where.run(lambda store, _: check_vacant(store))
+        say(f"This backup is of a CA that had not started: {waiting_for(copy)}")
+        procedure.confirm()
+        procedure.write(where, "restore", lambda store: store.write(copy, None))
+    else:
+        names = RootNames(istio_namespace, root_configmap)
+        state = where.run(lambda _, api: prepare_restore(copy, where.state, api, names, force=force))
+        say(f"State {state.id} will be restored: {describe(state.newest)}")
+        say("Later certificates are not in the backup, so rotations are on hold until `citadel root release`.")
+        procedure.confirm()
+        procedure.write(where, "restore", lambda store: store.write(state, None))
+    say(f"Restored to {where.state}.", "green")

@@ -8,15 +8,16 @@ from typing import Annotated
 from rich.progress import BarColumn, Progress, TextColumn
 
 from citadel.cli.declared import with_flags
-from citadel.cli.procedure import Change, Procedure
+from citadel.cli.procedure import Change, Procedure, Proposal
 from citadel.cli.root_report import print_plan
 from citadel.cli.state_options import StateOptions
-from citadel.cli.terminal import console, plain, say, when
+from citadel.cli.terminal import console, plain, say
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.flags import Flag
 from citadel.report import status
-from citadel.store.base import Store, load, update
+from citadel.report.lines import when
+from citadel.store.base import Store, load
 from citadel.trust import clock, holds, targets
 from citadel.trust.planner import describe
 from citadel.trust.requests import waiting_for
@@ -35,34 +36,33 @@ class RootProcedure(Procedure):
     wait: Annotated[bool, Flag("CITADEL_WAIT", "Show progress until the last step is taken.")] = False
 
     def run(self, where: StateOptions, kind: ActionKind, change: Change, preface: Callable[[State], str]) -> None:
-        async def main() -> None:
-            async with self.open(where, kind) as (store, _):
-                state = await load(store)
-                self.agree(state, change(state, utc_now()), preface(state))
-                await self.carry_out(store, state, change)
+        run = self.begin(where, kind)
+        proposal = run.attempt(change, intentions)
+        self.agree(proposal, preface(run.state))
+        self.hand_over(proposal)
 
-        asyncio.run(main())
-
-    def agree(self, before: State, after: State, preface: str) -> None:
+    def agree(self, proposal: Proposal, preface: str) -> None:
         for line in preface.splitlines():
             say(line, "bold")
-        print_plan(before, after, utc_now())
+        print_plan(proposal.run.state, proposal.after, utc_now())
         self.confirm()
 
-    async def carry_out(self, store: Store, shown: State, change: Change) -> None:
-        def intentions(state: State) -> object:
-            return state.id, state.target, [epoch.number for epoch in state.rotation.epochs if epoch.held]
+    def hand_over(self, proposal: Proposal) -> None:
+        """Stores a change that was agreed to, for the replicas to carry out."""
+        state = proposal.store()
 
-        def as_agreed(state: State) -> State:
-            if intentions(state) != intentions(shown):
-                raise CitadelError("someone else changed the trust state meanwhile: look again, then try again")
-            return change(state, utc_now())
-
-        state = await update(store, as_agreed)
-        if self.wait:
+        async def watch(store: Store, _: object) -> None:
             await _follow(store, await _await_upstream(store, state))
+
+        if self.wait:
+            proposal.run.where.run(watch)
         else:
             say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
+
+
+def intentions(state: State) -> object:
+    """What a plan rests on. The steps that replicas take towards the target do not change it."""
+    return state.target, [epoch.number for epoch in state.rotation.epochs if epoch.held]
 
 
 async def _await_upstream(store: Store, asked: State) -> State:

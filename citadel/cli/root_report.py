@@ -5,12 +5,13 @@ from datetime import datetime
 
 from cryptography import x509
 
-from citadel.cli.terminal import console, plain, print_json, say, table, when
+from citadel.cli.terminal import console, plain, print_json, say, table
 from citadel.durations import format_time
 from citadel.ledger.holders import Holders
 from citadel.pki.certificates import label_of
 from citadel.pki.keys import describe_key
 from citadel.report import status
+from citadel.report.lines import when
 from citadel.report.revocation import revocation_summary
 from citadel.report.status_json import status_json
 from citadel.trust.partners import profile_of

@@ -1,10 +1,11 @@
 """The flags that say where the trust state and the ledger are, for commands that read or change them."""
 
+import asyncio
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from citadel.cli.options import ClusterOptions
 from citadel.durations import utc_now
@@ -24,6 +25,8 @@ from citadel.trust.state import ActionKind, State, Unstarted
 if TYPE_CHECKING:
     from citadel.kube.client import Api
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True, kw_only=True)
 class StateOptions(ClusterOptions):
@@ -36,22 +39,32 @@ class StateOptions(ClusterOptions):
         async with self.connect() as api:
             yield open_store(self.state, api), api
 
-    async def load(self) -> State:
-        async with self.open() as (store, _):
-            return await load(store)
+    def run(self, work: Callable[[Store, "Api | None"], Awaitable[Result]]) -> Result:
+        """Connects for one piece of work, so that no connection is held while the operator thinks."""
 
-    async def record(self, kind: ActionKind, what: str, reason: str) -> None:
-        """Records an action that needs only read access. Without more, it is still done."""
-        try:
+        async def main() -> Result:
             async with self.open() as (store, api):
-                author = await find_author(self.state, api, self.in_cluster, reason)
-                await update(store, lambda state: with_action(state, kind, what, author, utc_now()))
+                return await work(store, api)
+
+        return asyncio.run(main())
+
+    def load(self) -> State:
+        return self.run(lambda store, _: load(store))
+
+    def load_document(self) -> State | Unstarted:
+        return self.run(lambda store, _: load_document(store))
+
+    def record(self, kind: ActionKind, what: str, reason: str) -> None:
+        """Records an action that needs only read access. Without more, it is still done."""
+
+        async def add(store: Store, api: "Api | None") -> None:
+            author = await find_author(self.state, api, self.in_cluster, reason)
+            await update(store, lambda state: with_action(state, kind, what, author, utc_now()))
+
+        try:
+            self.run(add)
         except CitadelError as error:
             print(f"warning: this {kind} will not be in `citadel history`: {error}", file=sys.stderr)
-
-    async def load_document(self) -> State | Unstarted:
-        async with self.open() as (store, _):
-            return await load_document(store)
 
 
 KEY_FLAGS = {"key_type": "--key-type", "key_store": "--key-store"}

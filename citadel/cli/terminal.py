@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterable
-from datetime import datetime, timedelta
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from citadel.durations import format_duration, format_time
+from citadel.durations import format_time
+from citadel.report.lines import Line
 
 console = Console(markup=False, highlight=False, emoji=False)
+_STYLES = {"plain": "", "key": "bold", "warning": "red"}
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -19,6 +20,11 @@ def plain(text: object, style: str = "") -> Text:
 
 def say(text: object = "", style: str = "") -> None:
     console.print(plain(text, style), soft_wrap=True)
+
+
+def tell(lines: Iterable[Line]) -> None:
+    for line in lines:
+        say(line.text, _STYLES[line.tone])
 
 
 def print_json(value: object) -> None:
@@ -40,15 +46,3 @@ def print_checks(checks: Iterable[tuple[str, Text, str, str]]) -> None:
         if fix:
             rows.add_row("", "", plain(f"Fix: {fix}", "bold"))
     console.print(rows)
-
-
-def when(moment: datetime, now: datetime) -> str:
-    """Returns the date, and how far off it is."""
-    gap = abs(moment - now)
-    if gap < timedelta(seconds=1):
-        return f"{format_time(moment)} (now)"
-    if gap >= timedelta(days=3):
-        span = f"{gap.days} days"
-    else:
-        span = format_duration(gap if gap < timedelta(hours=1) else gap - timedelta(seconds=gap.seconds % 60))
-    return f"{format_time(moment)} ({f'in {span}' if moment > now else f'{span} ago'})"

@@ -1,6 +1,5 @@
 """`citadel token`."""
 
-import asyncio
 import sys
 from datetime import timedelta
 from typing import Annotated
@@ -11,7 +10,7 @@ from citadel.auth.join import mint_join_token, verify_join_token
 from citadel.auth.naming import is_reserved, stored_hosts
 from citadel.auth.settings import parse_lists
 from citadel.cli.declared import with_flags
-from citadel.cli.procedure import Procedure
+from citadel.cli.procedure import Procedure, Proposal, Run
 from citadel.cli.state_options import StateOptions
 from citadel.cli.terminal import say
 from citadel.durations import format_time, utc_now
@@ -23,7 +22,7 @@ from citadel.pki.templates import parse_dns_name
 from citadel.store.flags import ISTIO_NAMESPACE, IstioNamespaceOption
 from citadel.text import decode_text
 from citadel.trust.join_tokens import Spend, expiry_of, withdrawn
-from citadel.trust.state import JOIN_TOKEN_ID, State
+from citadel.trust.state import JOIN_TOKEN_ID
 from citadel.trust.vm_names import with_vm_names
 
 _MAX_NAMES = 16
@@ -64,30 +63,31 @@ def token(
         raise CitadelError(f"{account!r} is not NAMESPACE/ACCOUNT: write it like default/web")
     if ttl < timedelta(seconds=1):
         raise CitadelError("--ttl is under a second: give the token time to be used")
-    state = asyncio.run(where.load())
-    identity = SpiffeId(state.policy.trust_domain, *account.split("/"))
     names = tuple(dict.fromkeys(map(parse_dns_name, parse_lists(dns_name))))
-    if names:
-        _check_names(state, account, names, istio_namespace)
+    # A token without names changes nothing, so read access is enough for it.
+    naming = _naming(procedure.begin(where, "name"), account, names, istio_namespace) if names else None
+    state = naming.after if naming else where.load()
+    identity = SpiffeId(state.policy.trust_domain, *account.split("/"))
     if procedure.dry_run:
         named = f", which would be given the names {', '.join(names)}" if names else ""
         print(f"A join token would be made for {identity}{named}.", file=sys.stderr)
     procedure.end_if_dry_run(sys.stderr)
     make_output_private()
-    if names:
-        state = procedure.store(where, "name", lambda latest, now: with_vm_names(latest, account, names, now))
+    if naming:
+        state = naming.store()
     now = utc_now()
     text = mint_join_token(state.access.join_key, identity, ttl, now, names, state.generation if once else None)
     made = verify_join_token(state.access.join_key, text, identity.trust_domain, now).id
     about = f"{'One-time join' if once else 'Join'} token {made} for {account}, until {format_time(expiry_of(made))}"
-    asyncio.run(where.record("token", about, procedure.reason))
+    where.record("token", about, procedure.reason)
     if sys.stderr and sys.stderr.isatty():  # Scripts may read both outputs as one.
         print(about, file=sys.stderr)
     return print(text)
 
 
 def _withdraw(where: StateOptions, given: str, procedure: Procedure) -> None:
-    state, now, name = asyncio.run(where.load()), utc_now(), given.lower()
+    run = procedure.begin(where, "token")
+    state, now, name = run.state, utc_now(), given.lower()
     if name == "-":
         text = decode_text(sys.stdin.buffer.read(_MAX_TOKEN_BYTES)).strip()
         shown = verify_join_token(state.access.join_key, text, state.policy.trust_domain, now)
@@ -99,23 +99,22 @@ def _withdraw(where: StateOptions, given: str, procedure: Procedure) -> None:
         raise CitadelError(
             "--withdraw takes an ID from `citadel history --kind token`, or - to read the token from standard input"
         )
-    withdrawn(state, name, now)  # what cannot be stored is refused before the question
+    proposal = run.attempt(lambda state, now: withdrawn(state, name, now))
     say(f"The join token {name} will be refused.", "bold")
     say(about)
     if used := state.access.ended_tokens.get(name):
         say(f"It was used already, by request {Spend.parse(name, used).request}.", "bold red")
     say("Certificates that it has already been given stay valid, and can renew: `citadel revoke` takes them back.")
-    procedure.confirm()
-    procedure.store(where, "token", lambda latest, now: withdrawn(latest, name, now))
+    proposal.carry_out()
     say("Stored. Running replicas refuse it within 5 seconds.", "green")
 
 
-def _check_names(state: State, owner: str, names: tuple[str, ...], istio_namespace: str) -> None:
+def _naming(run: Run, owner: str, names: tuple[str, ...], istio_namespace: str) -> Proposal:
     if len(names) > _MAX_NAMES:
         raise CitadelError(f"a token carries at most {_MAX_NAMES} names: give fewer")
     for name in names:
-        if is_reserved(name, stored_hosts(state), istio_namespace):
+        if is_reserved(name, stored_hosts(run.state), istio_namespace):
             raise CitadelError(
                 f"{name} is reserved, as its holder could pose as the CA or a server like it: use another"
             )
-    with_vm_names(state, owner, names, utc_now())
+    return run.attempt(lambda state, now: with_vm_names(state, owner, names, now))

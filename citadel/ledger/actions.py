@@ -4,15 +4,16 @@ Its table is optional, since a replica may lack the right to make it.
 """
 
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from citadel.errors import CitadelError
 from citadel.ledger.database import Database, LedgerError
 from citadel.ledger.entry import stored_time
-from citadel.trust.actions import action_fields
-from citadel.trust.state import Action, Author
+from citadel.trust.actions import action_fields, count_missing, merged
+from citadel.trust.state import Action, Author, State
 
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS citadel_actions (state TEXT NOT NULL, acted_at BIGINT NOT NULL, "
@@ -36,6 +37,22 @@ def recorded_actions(database: Database, state_id: str) -> list[Action]:
         return [_action(json.loads(text)) for (text,) in rows]
     except (ValueError, KeyError, TypeError):
         raise LedgerError(f"a row of citadel_actions in {database} is damaged") from None
+
+
+def all_actions(
+    state: State, open_ledger: Callable[[], AbstractContextManager[Database | None]]
+) -> tuple[list[Action], str | None]:
+    """Joins the state's actions and the ledger's. If some are in neither, it also says why."""
+    actions = merged(state.journal.history)
+    cause = "the trust state keeps only the latest, and no ledger here has the rest"
+    try:
+        with open_ledger() as database:
+            actions = merged(actions, recorded_actions(database, state.id) if database else ())
+    except CitadelError as error:
+        cause = str(error)
+    if missing := count_missing(actions):
+        return actions, f'earlier actions are missing ({missing}): {cause}; see the "action" lines of the audit log'
+    return actions, None
 
 
 def _action(fields: dict[str, Any]) -> Action:

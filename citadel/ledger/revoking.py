@@ -1,9 +1,10 @@
 """Finds in the ledger the leaves that a revocation names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from citadel.errors import CitadelError
 from citadel.ledger.database import Database
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import Gap, gaps_between
@@ -63,6 +64,16 @@ def as_revoked(entries: Iterable[Entry], state: State, now: datetime) -> list[Re
         for entry in dict.fromkeys(entries)
         if entry.signer in signers and now < time_of(entry.expires_at)
     ]
+
+
+def check_revocable(entries: Sequence[Entry], state: State, now: datetime) -> list[RevokedLeaf]:
+    """Like `as_revoked`, for a certificate that an operator has named, which must not be left out in silence."""
+    leaves = as_revoked(entries, state, now)
+    if entries and not leaves:
+        raise CitadelError(
+            "that certificate has expired, or its signer is not in this trust state: see `citadel certs --serial`"
+        )
+    return leaves
 
 
 def _signers(state: State) -> dict[str, str]:

@@ -1,20 +1,16 @@
 """What operators are told about a revocation: who learns of it, and who does not."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 from citadel.durations import format_time
 from citadel.pki.certificates import name_of
 from citadel.pki.crl import crl_name
+from citadel.report.lines import Line, when
 from citadel.trust.revocation.coverage import Coverage
-from citadel.trust.revocation.entries import (
-    dropped_signers,
-    key_of,
-    revoked_leaves,
-    revoked_until,
-    unshared_roots,
-)
-from citadel.trust.state import State
+from citadel.trust.revocation.entries import dropped_signers, key_of, revoked_leaves, revoked_until, unshared_roots
+from citadel.trust.state import RevokedLeaf, RevokedName, State
 from citadel.trust.stolen import unrevoked
 
 NOT_PUBLISHED = "`citadel serve` runs without --publish-revocations"
@@ -25,36 +21,96 @@ def stock_obstacles(state: State, now: datetime) -> list[str]:
     return [*([] if state.policy.publish_revocations else [NOT_PUBLISHED]), *Coverage(state, now).obstacles(stock=True)]
 
 
-def reach(state: State, now: datetime) -> list[str]:
-    """Returns, as sentences, who would refuse a revoked certificate in this state, who would not, and at what cost."""
-    coverage, lines = Coverage(state, now), []
+def about_serial(serial: int, holder: str | None, leaves: Sequence[RevokedLeaf], now: datetime) -> Iterator[Line]:
+    """`holder` is the identity that the ledger has for it."""
+    if holder:
+        yield Line(f"The certificate {serial:x} of {holder} will be revoked.", "key")
+    else:
+        yield Line(
+            f"No ledger entry has the serial {serial:x}, so check it. Every signer in use will list it in its CRL.",
+            "key",
+        )
+    yield Line(f"It stays revoked until {when(max(leaf.expires for leaf in leaves), now)}.")
+    yield Line("Nothing is denied, and a certificate that its holder has already renewed to stays valid.")
+
+
+def about_name(
+    state: State, name: RevokedName, found: Sequence[RevokedLeaf] | None, gaps: Iterable[object], *, denies: bool
+) -> Iterator[Line]:
+    """`found` is None if no ledger could be searched."""
+    kind, value = name.kind, name.value
+    for gap in gaps:
+        yield Line(f"Some may be missed: {gap}. Find those in the audit log, and use --serial.", "warning")
+    if found is None:
+        yield Line(
+            "So no certificate is revoked unless a replica has a ledger. Find them in the audit log, and use --serial."
+        )
+    elif found:
+        yield Line(f"Valid certificates of the {kind} {value} that will be revoked: {len(found)}.", "key")
+        yield Line(f"The last of them ends at {when(max(leaf.expires for leaf in found), name.began)}.")
+    else:
+        yield Line(
+            f"The ledger has no valid certificate of the {kind} {value}: check the name with `citadel certs`.",
+            "warning",
+        )
+    yield Line(
+        "The ledger lags, so replicas go on looking for more for a while (--max-staleness, by default 10 minutes)."
+    )
+    if any(epoch.held for epoch in state.rotation.epochs):
+        yield Line(
+            "istiod or another CA may have signed under this root. What it signed is in no ledger, and needs --serial.",
+            "warning",
+        )
+    if denies:
+        yield Line(f"The {kind} is also denied, and gets no new certificate until `citadel deny remove`.")
+    else:
+        yield Line("Nothing is denied: whoever has its token, or renews before this arrives, gets a new certificate.")
+    if not found:
+        yield Line("No certificate is revoked now. What follows holds only for any that a replica finds.", "key")
+
+
+def about_switch(until: datetime, now: datetime, *, withdrawing: bool) -> Line:
+    if withdrawing:
+        return Line(
+            "Proxies will lose Citadel's CRLs, and accept revoked certificates again. Those still cannot renew.", "key"
+        )
+    return Line(f"Citadel's CRLs will be handed out for the revoked certificates, until {when(until, now)}.", "key")
+
+
+def reach(state: State, now: datetime) -> Iterator[Line]:
+    """Says who would refuse a revoked certificate in this state, who would not, and at what cost."""
+    coverage = Coverage(state, now)
     agents, stock = coverage.obstacles(stock=False), stock_obstacles(state, now)
     if agents:
-        lines.append(f"Citadel's agents will NOT refuse them: {'; '.join(agents)}.")
+        yield Line(f"Citadel's agents will NOT refuse them: {'; '.join(agents)}.", "warning")
     else:
-        lines.append("Envoy behind Citadel's agent will refuse them within 5 seconds, if the agent reaches the CA.")
+        yield Line("Envoy behind Citadel's agent will refuse them within 5 seconds, if the agent reaches the CA.")
     if stock:
-        lines.append(f"Istio's sidecars and ztunnels will NOT refuse them: {'; '.join(stock)}.")
+        yield Line(f"Istio's sidecars and ztunnels will NOT refuse them: {'; '.join(stock)}.", "warning")
     else:
-        lines += [
+        yield Line(
             "Istio's sidecars, and ztunnels from 1.29 with peerCaCrl, will refuse them once the kubelet has updated "
-            "their CRL file, which can take a minute or two.",
+            "their CRL file, which can take a minute or two."
+        )
+        yield Line(
             "While CRLs are published, a sidecar's verified TLS to servers outside the mesh FAILS, unless that proxy "
             "has PILOT_ENABLE_CA_CRL=false.",
-        ]
-    lines.append("Istio's gateways and waypoints, and ztunnels without peerCaCrl, never learn of it.")
-    lines.append("Open connections stay open, except in ztunnel from 1.31: restart the servers that matter.")
+            "warning",
+        )
+    yield Line("Istio's gateways and waypoints, and ztunnels without peerCaCrl, never learn of it.")
+    yield Line("Open connections stay open, except in ztunnel from 1.31: restart the servers that matter.")
     if agents and stock:
-        return lines
-    lines += _after_emergency(state, now, stock=not stock)
+        return
+    yield from (Line(text, "warning") for text in _after_emergency(state, now, stock=not stock))
     if coverage.siblings:
         others = ", ".join(map(crl_name, coverage.siblings))
-        lines.append(f"Of other signers, the set holds {others}. Workloads of any further CA will be REFUSED.")
+        yield Line(f"Of other signers, the set holds {others}. Workloads of any further CA will be REFUSED.", "warning")
     elif set(unshared_roots(state)) - {*state.rotation.generated, _generated(state)}:
-        lines.append("Citadel is declared the sole issuer: workloads of any other CA under its roots will be REFUSED.")
+        yield Line(
+            "Citadel is declared the sole issuer: workloads of any other CA under its roots will be REFUSED.", "warning"
+        )
     if not stock and coverage.supplied_until():
-        lines.append("Keep the supplied CRLs fresh: if one expires while the CA is away, sidecars refuse every peer.")
-    return lines
+        yield Line("Keep the supplied CRLs fresh: if one expires while the CA is away, sidecars refuse every peer.")
 
 
 def hands_out_crls(state: State, now: datetime) -> bool:

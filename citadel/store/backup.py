@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.material import istio_layout
-from citadel.store.base import Files, Store, update
+from citadel.store.base import Files, Store
 from citadel.store.locations import Location, RootNames, open_store, published_roots
 from citadel.trust.adoption import check_matches
 from citadel.trust.codec import REPLACING, DamagedState
-from citadel.trust.holds import hold_for_export
 from citadel.trust.recovery import restored_state
 from citadel.trust.revocation.supplied import crls_in_force
 from citadel.trust.state import State
@@ -38,9 +37,8 @@ async def check_vacant(store: Store) -> None:
         raise CitadelError(f"there is a state at {store}, which is never overwritten. To replace it, {REPLACING}")
 
 
-async def export_signer(store: Store, files: Files) -> None:
-    """Writes the signer and its key in Istio's layout. The epoch is held first, as another CA can then sign in it."""
-    state = await update(store, lambda latest: hold_for_export(latest, utc_now()))
+async def export_signer(state: State, files: Files) -> None:
+    """Writes the signer and its key in Istio's layout. Store `hold_for_export` first, as another CA can then sign."""
     config = state.newest.config
     key = state.rotation.keys[config.authority.key_id]
     await files.create(istio_layout(config.authority, config.bundle, key, crls_in_force(state)))

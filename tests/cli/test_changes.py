@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from citadel.cli import revoke
+from citadel.cli.procedure import Procedure
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.bundles import Bundle, bundle_json
@@ -19,6 +20,7 @@ from citadel.trust.state import Denial, Partner
 from tests.testbed.authorities import make_ca, pem, sign_request
 from tests.testbed.builders import with_fields
 from tests.testbed.commands import COMMANDS, options_of, run_here, variables_of
+from tests.testbed.process import REPOSITORY
 from tests.trust.world import DAY
 
 CART = "spiffe://cluster.local/ns/shop/sa/cart"
@@ -107,6 +109,55 @@ def test_every_command_that_changes_trust_obeys_a_dry_run(folder, capfd):
             )
         folder.run(line)
         assert folder.files() != before, line
+
+
+# A plain token needs only read access, and a restore needs there to be no state.
+CHANGES_OF_A_STATE = [line for line in CHANGES if line != "token vm/db" and not line.startswith("root restore")]
+
+
+def test_a_state_in_an_earlier_format_is_refused_before_anything_is_shown_or_signed(folder, capfd):
+    folder.file.write_bytes((REPOSITORY / "tests/release/stored-7e35a3e/backup.json").read_bytes())
+    before = folder.files()
+    for line in CHANGES_OF_A_STATE:
+        capfd.readouterr()
+        with pytest.raises(CitadelError, match="upgrade the replicas first"):
+            folder.run(line)
+        assert (*capfd.readouterr(), folder.files()) == ("", "", before), line
+
+
+def test_no_answer_is_applied_to_a_state_that_replaced_the_one_shown(folder, monkeypatch):
+    unasked = ("token vm/db --dns-name db.example.com", "root csr", "root csr --new-key")
+    for line in CHANGES_OF_A_STATE:
+        if line not in unasked:
+            with monkeypatch.context() as patch:
+                patch.setattr(Procedure, "confirm", lambda _: folder.change(lambda old: replace(old, id=old.id[::-1])))
+                with pytest.raises(CitadelError, match="was replaced meanwhile"):
+                    folder.run(line)
+        folder.run(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "meanwhile"),
+    [
+        ("names remove db.example.com", ["names remove db.example.com", "token vm/other --dns-name db.example.com"]),
+        ("root csr --withdraw", ["root csr --new-key"]),
+        ("root export --to exported", ["root rotate --emergency"]),
+        ("root rotate", ["root rotate --same-key"]),
+    ],
+)
+def test_an_answer_counts_only_for_what_was_shown(folder, monkeypatch, line, meanwhile):
+    def while_the_operator_thinks(_):
+        monkeypatch.setattr(Procedure, "confirm", lambda _: None)
+        for other in meanwhile:
+            folder.run(other)
+        folder.world.document = folder.file.read_bytes()
+
+    folder.run("token vm/db --dns-name db.example.com")
+    folder.run("root csr")
+    monkeypatch.setattr(Procedure, "confirm", while_the_operator_thinks)
+    with pytest.raises(CitadelError, match="someone else changed"):
+        folder.run(line)
+    assert folder.file.read_bytes() == folder.world.document
 
 
 def test_the_general_variable_for_a_reason_counts_for_every_command(folder):

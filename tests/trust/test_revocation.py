@@ -537,7 +537,7 @@ def test_ztunnel_is_not_said_to_refuse_a_dropped_intermediate_that_no_crl_lists(
     revoke(world, sole_issuer=True)
     for listed in ([], [stolen.certificate]):
         state = with_fields(world.state, supplied=(x509.load_pem_x509_crl(root.crl(*listed, now=world.now)),))
-        said = " ".join(reach(state, world.now))
+        said = " ".join(line.text for line in reach(state, world.now))
         assert "with peerCaCrl, will refuse them" in said
         assert ("ztunnels will NOT refuse the leaves of the stolen" in said) == (not listed)
 
