@@ -112,5 +112,6 @@ CITADEL_PUBLISH_REVOCATIONS: true
 ISTIOD_CUSTOM_HOST: {{ join "," .publish.istiodHosts | quote }}
 {{- end }}
 {{- include "citadel.upstreamVariables" . }}
-{{ include "citadel.beyondVariables" . }}
+{{ include "citadel.nameVariables" . }}
+{{ include "citadel.federationVariables" . }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- include "citadel.checks" . -}}
 {{- include "citadel.upstreamChecks" . -}}
-{{- include "citadel.beyondChecks" . -}}
+{{- include "citadel.nameChecks" . -}}
+{{- include "citadel.federationChecks" . -}}
 {{- $upstreamFiles := include "citadel.upstreamFiles" . | trim -}}
 apiVersion: apps/v1
 kind: Deployment

@@ -1,20 +1,9 @@
 {{/*
-Names in leaves, the bundle endpoint and JWT-SVIDs. Each sets no variable while it is off.
+The bundle endpoint and JWT-SVIDs. Each sets no variable while it is off.
 An upgrade with --reuse-values may lack any of these values, so every default is here or in the server.
 */}}
 
-{{- define "citadel.beyondVariables" -}}
-{{- with .Values.leafNames }}
-{{- with .dnsNames }}
-CITADEL_DNS_NAME: {{ join "," . | quote }}
-{{- end }}
-{{- with .commonName }}
-CITADEL_COMMON_NAME: {{ quote . }}
-{{- end }}
-{{- with .namespaces }}
-CITADEL_DNS_NAMESPACE: {{ join "," . | quote }}
-{{- end }}
-{{- end }}
+{{- define "citadel.federationVariables" -}}
 {{- $endpoint := .Values.bundleEndpoint | default dict }}
 {{- if $endpoint.enabled }}
 CITADEL_BUNDLE_ENDPOINT: "{{ .Values.listenHost }}:8443"
@@ -34,19 +23,7 @@ CITADEL_JWT_KEY_TTL: {{ .Values.jwt.keyTTL | default "720h" }}
 {{- end }}
 {{- end }}
 
-{{/* Whether two templates could give two identities one name is left to the server, which then refuses to start. */}}
-{{- define "citadel.beyondChecks" -}}
-{{- with .Values.leafNames }}
-{{- if and .namespaces (not (or .dnsNames .commonName)) }}
-{{- fail "leafNames.namespaces narrows nothing: set leafNames.dnsNames or leafNames.commonName too" }}
-{{- end }}
-{{- range append (.dnsNames | default list) .commonName | compact }}
-{{- if or (not (and (contains "{account}" .) (contains "{namespace}" .))) (regexMatch `\}[A-Za-z0-9-]*\{` .) }}
-{{- fail (printf "%s in leafNames could give two identities one name: write it like {account}.{namespace}.svc" .) }}
-{{- end }}
-{{- end }}
-{{- end }}
-
+{{- define "citadel.federationChecks" -}}
 {{- $endpoint := .Values.bundleEndpoint | default dict }}
 {{- if and $endpoint.tlsSecret (not $endpoint.enabled) }}
 {{- fail "bundleEndpoint.tlsSecret is set, but nothing would show it: set bundleEndpoint.enabled" }}
@@ -57,7 +34,7 @@ CITADEL_JWT_KEY_TTL: {{ .Values.jwt.keyTTL | default "720h" }}
 {{- end }}
 {{- end }}
 
-{{- $variables := include "citadel.beyondVariables" . | fromYaml }}
+{{- $variables := include "citadel.federationVariables" . | fromYaml }}
 {{- with $variables.CITADEL_BUNDLE_REFRESH_HINT }}
 {{- $hint := include "citadel.seconds" . | float64 }}
 {{- if or (lt $hint 1.0) (gt $hint 86400.0) }}
