@@ -62,7 +62,7 @@ class ClusterOptions:
     kubeconfig: Annotated[Path | None, Flag("CITADEL_KUBECONFIG", "Use the cluster in this file.")] = None
     in_cluster: Annotated[bool, Flag("CITADEL_IN_CLUSTER", "Use the cluster that this pod runs in.")] = False
 
-    def connect(self) -> AbstractAsyncContextManager["Api | None"]:
+    def connect(self, *, patient: bool = True) -> AbstractAsyncContextManager["Api | None"]:
         """Connects to the cluster that was named. If none was, nothing is contacted and the client is None."""
         if self.kubeconfig and self.in_cluster:
             raise CitadelError("--kubeconfig and --in-cluster each name a cluster: give only one")
@@ -70,7 +70,7 @@ class ClusterOptions:
             return nullcontext()
         from citadel.kube.client import connect  # It is slow to import, and a folder does without it.
 
-        return connect(self.kubeconfig)
+        return connect(self.kubeconfig, patient=patient)
 
 
 def parse_identity(text: str) -> str:

@@ -56,7 +56,7 @@ def serve(
     )
 
     async def main() -> None:
-        async with where.connect() as api, running_ca(settings, api):
+        async with where.connect(patient=False) as api, running_ca(settings, api):
             await asyncio.Event().wait()
 
     configure_logs(log_level)

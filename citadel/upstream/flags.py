@@ -11,7 +11,6 @@ from citadel.flags import Flag
 from citadel.upstream.settings import (
     AUTH_MOUNT,
     LIFETIME,
-    POD_TOKEN_FILE,
     TIMEOUT,
     IssuerRef,
     KubernetesLogin,
@@ -47,7 +46,7 @@ class UpstreamFlags:
         AUTH_MOUNT
     )
     vault_jwt_file: Annotated[
-        Path | None, Flag("CITADEL_VAULT_JWT_FILE", "The service account token to log in with, if not the pod's.")
+        Path | None, Flag("CITADEL_VAULT_JWT_FILE", "The service account token to log in with, made for Vault.")
     ] = None
     vault_token_file: Annotated[
         Path | None, Flag("CITADEL_VAULT_TOKEN_FILE", "Use the Vault token in this file, not a role.")
@@ -92,7 +91,12 @@ class UpstreamFlags:
             _refuse(self._login_flags(), "--vault-role")
             return self.vault_token_file
         mount = parse_vault_path("--vault-auth-mount", self.vault_auth_mount).removeprefix("auth/")
-        return KubernetesLogin(self.vault_role.strip(), mount, self.vault_jwt_file or POD_TOKEN_FILE)
+        if not self.vault_jwt_file:
+            raise CitadelError(
+                "--vault-role needs --vault-jwt-file: project a token for the audience `vault`, since with the pod's "
+                "own token Vault could read the signing key"
+            )
+        return KubernetesLogin(self.vault_role.strip(), self.vault_jwt_file, mount)
 
     def _common_flags(self) -> dict[str, object]:
         return {

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from citadel.errors import CitadelError
 
 CERT_MANAGER_GROUP = "cert-manager.io"
-POD_TOKEN_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 AUTH_MOUNT = "kubernetes"
 LIFETIME = timedelta(days=30)
 TIMEOUT = timedelta(seconds=30)
@@ -27,8 +26,8 @@ class KubernetesLogin:
     """A login at Vault's Kubernetes auth method, with a service account's token."""
 
     role: str
+    jwt_file: Path
     mount: str = AUTH_MOUNT
-    jwt_file: Path = POD_TOKEN_FILE
 
 
 @dataclass(frozen=True, slots=True)

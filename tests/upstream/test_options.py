@@ -13,7 +13,7 @@ from citadel.upstream.flags import UpstreamFlags
 from citadel.upstream.settings import IssuerRef, KubernetesLogin, Program, UpstreamSettings, VaultSettings
 
 ADDRESS = "https://vault.example:8200"
-VAULT = "--upstream vault:pki --vault-role citadel"
+VAULT = "--upstream vault:pki --vault-role citadel --vault-jwt-file jwt"
 
 
 def parse(line, **env):
@@ -38,8 +38,9 @@ def test_vaults_own_variables_do_nothing_unless_vault_is_named():
 
 def test_vaults_settings_are_read_with_the_slashes_that_its_own_tools_print():
     line = "--upstream vault:/corp/pki/ --vault-role citadel --vault-auth-mount auth/east/ --upstream-ttl 48h"
+    line += " --vault-jwt-file jwt"
     found = parse(line, VAULT_ADDR=f"{ADDRESS}/\n", VAULT_CACERT="/ca.pem", VAULT_NAMESPACE="admin/mesh/")
-    login = KubernetesLogin("citadel", "east")
+    login = KubernetesLogin("citadel", Path("jwt"), "east")
     assert found.source == VaultSettings(ADDRESS, "corp/pki", login, ca_file=Path("/ca.pem"), namespace="admin/mesh")
     assert (found.lifetime, found.timeout) == (timedelta(hours=48), timedelta(seconds=30))
 
@@ -86,10 +87,11 @@ def test_an_issuer_is_named_as_kubectl_names_it(text, issuer):
         ("--vault-addr https://other.example", "--vault-addr does nothing without --upstream vault:MOUNT"),
         ("--upstream exec:sign --vault-role citadel", "--vault-role does nothing without --upstream vault:MOUNT"),
         ("--upstream vault:pki --vault-token-file t --vault-jwt-file j", "does nothing without --vault-role"),
+        ("--upstream vault:pki --vault-role citadel", "with the pod's own token Vault could read the signing key"),
         ("--upstream vault:pki", "either --vault-role or --vault-token-file"),
         (f"{VAULT} --vault-token-file token", "either --vault-role or --vault-token-file"),
         (f"{VAULT} --upstream-timeout 0", "1s or more"),
-        ("--upstream vault:pki/../sys --vault-role citadel", "not a name in Vault"),
+        ("--upstream vault:pki/../sys --vault-token-file token", "not a name in Vault"),
         ("--upstream vault", "names no upstream"),
         ("--upstream https://vault.example", "names no upstream"),
         ("--upstream cert-manager:corp", "write it like cert-manager:ClusterIssuer/corporate"),

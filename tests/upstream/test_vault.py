@@ -44,7 +44,7 @@ def by_token(vault, mount, root, tmp_path):
 @pytest.fixture
 def by_role(vault, mount, root, cluster, namespace, tmp_path):
     jwt_file = reviewing_token(cluster, namespace, "citadel", tmp_path / "jwt")
-    login = KubernetesLogin("citadel", vault.trust_cluster(cluster), jwt_file)
+    login = KubernetesLogin("citadel", jwt_file, vault.trust_cluster(cluster))
     vault.add_role(login.mount, namespace, "citadel", f"{mount}/root/sign-intermediate")
     return VaultSettings(vault.address, mount, login, ca_file=vault.ca_file)
 
