@@ -71,6 +71,5 @@ def test_an_agent_serves_the_stored_identity_and_a_new_one_is_told_of_the_revoca
 
     revoked = x509.load_pem_x509_certificate((STORED / "revoked.pem").read_bytes())
     with Agent(tmp_path / "new", ca.address, ROOTS, token("join-token")) as agent:
-        agent.ready()
-        crl = agent.process.wait_until(lambda: agent.secret("ROOTCA").validation_context.crl.inline_bytes, "the CRL")
-        assert [entry.serial_number for entry in x509.load_pem_x509_crl(crl)] == [revoked.serial_number]
+        (crl,) = agent.ready().wait_until(agent.crls, "the CRL")
+        assert [entry.serial_number for entry in crl] == [revoked.serial_number]
