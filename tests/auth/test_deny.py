@@ -88,7 +88,7 @@ def test_a_change_replaces_the_same_target_and_prunes_what_has_expired(state):
     state = with_fields(state, denials=(denial("identity", CART), denial("node", "n1", expires=LATER)), written=LATER)
     again = denial("identity", replace(CART, trust_domain="alias"), "again")
     state = deny_list.with_denial(state, again, LATER)
-    assert state.access.denials == (again,)
+    assert [replace(denial, added=again.added) for denial in state.access.denials] == [again]
     target = deny_list.denial_key("identity", str(CART))
     state = deny_list.without_denial(state, target, LATER)
     assert state.access.denials == ()

@@ -160,10 +160,10 @@ import sys
 from citadel.durations import utc_now
 from citadel.ca.signer import meet
 from citadel.keys.hsm import HsmKeys
-from citadel.trust.state import Policy
+from citadel.trust.state import SharedSettings
 from citadel.trust.targets import first_root
 
-need = first_root(Policy(key_store=sys.argv[1]), utc_now())
+need = first_root(SharedSettings(key_store=sys.argv[1]), utc_now())
 lost, stored = meet(need), meet(need)
 HsmKeys().open(stored.key, stored.certificate.public_key())
 assert lost.key == stored.key != meet(need).key

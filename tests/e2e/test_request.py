@@ -20,8 +20,9 @@ def ca(tmp_path_factory):
 
 
 def request(ca, out, *flags, **options):
-    files = ["--ca-root", ca.state / "root-cert.pem", "--token-file", ca.folder / "token", "--out", out]
-    return citadel("request", "--ca-addr", ca.address, *files, *flags, **options)
+    files = {"--ca-root": ca.state / "root-cert.pem", "--token-file": ca.folder / "token", "--out": out}
+    usual = [word for pair in {"--ca-addr": ca.address, **files}.items() if pair[0] not in flags for word in pair]
+    return citadel("request", *usual, *flags, **options)
 
 
 @pytest.mark.parametrize(
