@@ -20,7 +20,7 @@ from citadel.ca.signer import (
 )
 from citadel.ca.snapshot import Snapshot
 from citadel.durations import format_duration, utc_now
-from citadel.errors import CannotSign, CitadelError, Refusal, Unavailable, unexpected
+from citadel.errors import CitadelError, Refusal, Unavailable, unexpected
 from citadel.replica.changes import audit_changes
 from citadel.replica.inputs import InputFiles
 from citadel.replica.origin import Origin
@@ -234,8 +234,9 @@ class Reconciler:
 
         A signer that has expired is no reason to wait, as only a write can replace it.
         """
-        issuer = self.snapshot.issuer if self.snapshot else None
-        return isinstance(issuer, CannotSign) or (isinstance(issuer, Issuer) and self.is_otherwise_ready())
+        assert self.snapshot
+        has_expired = self._clock() >= self.snapshot.state.newest.config.authority.expiry
+        return has_expired or (isinstance(self.snapshot.issuer, Issuer) and self.is_otherwise_ready())
 
     async def _write(self, state: State, over: Stored[State]) -> Stored[State]:
         return await self._store.write(replace(state, generation=state.generation + 1), over.version)

@@ -168,6 +168,11 @@ def _typed(kind: type[_Value], value: Any) -> _Value:
     return value
 
 
+def _span(seconds: Any) -> timedelta:
+    """A JSON tool may have written 60.0 as 60."""
+    return timedelta(seconds=seconds if type(seconds) is int else _typed(float, seconds))
+
+
 def _time(text: Any) -> datetime:
     if (moment := datetime.fromisoformat(text)).tzinfo is None:
         raise _Inconsistent("a time has no zone")
@@ -193,7 +198,7 @@ def _pem(value: Any) -> str:
 # How each kind of value is written and read.
 _FORMS: dict[Any, tuple[Callable[[Any], object], Callable[[Any], object]]] = {
     datetime: (datetime.isoformat, _time),
-    timedelta: (timedelta.total_seconds, lambda seconds: timedelta(seconds=_typed(float, seconds))),
+    timedelta: (timedelta.total_seconds, _span),
     Certificates: (lambda certificates: certificates_pem(certificates).decode(), _certificates),
     Crls: (lambda crls: crls_pem(crls).decode(), lambda text: parse_crls(text.encode())),
     x509.Certificate: (_pem, lambda text: _certificates(text)[0]),

@@ -37,8 +37,9 @@ def by_name(denials: Iterable[Denial]) -> dict[str, Denial]:
 def with_denial(state: State, denial: Denial, now: datetime) -> State:
     """Adds a denial in place of any other with the same key."""
     name, listed = " ".join(_key(denial)), by_name(state.access.denials)
-    added = tombstones.after(denial.added, listed[name].added if name in listed else state.access.lifted.get(name))
     access = _without(state, name, now)
+    replaced = listed[name].added if name in listed else tombstones.reach(access.lifted, name)
+    added = tombstones.after(denial.added, replaced)
     denials = (*access.denials, replace(denial, added=added))
     if stored_size(denials) > MAX_LIST_BYTES:
         raise CitadelError(

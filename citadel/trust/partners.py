@@ -69,7 +69,7 @@ def with_partner(state: State, partner: Partner, now: datetime) -> State:
             "web certificate, leave --endpoint-id out"
         )
     federation, text = state.federation, f"The partner {domain} is {'changed' if before else 'added'}"
-    changed = tombstones.after(now, before.changed if before else federation.removed_partners.get(domain))
+    changed = tombstones.after(now, before.changed if before else tombstones.reach(federation.removed_partners, domain))
     partners = (*(other for other in federation.partners if other != before), replace(partner, changed=changed))
     removed = tombstones.reviving(federation.removed_partners, domain)
     return check_room(state.having(replace(federation, partners=partners, removed_partners=removed)).noting(now, text))

@@ -4,7 +4,7 @@ The two differ only in which fields may be there. Whatever is not taken by name 
 """
 
 import re
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
@@ -31,6 +31,8 @@ def upgraded(old: Json) -> Json:
     written = old.pop("written", None) or (timeline[-1]["at"] if timeline else old["epochs"][-1]["opened"])
     denials, partners, vm_names = old.pop("denials"), old.pop("partners", []), old.pop("vm_names", {})
     publication_problem = old.pop("publication_problem")
+    # Entries had no dates. These put copies in their order, and before any change that is made in the new format.
+    undated = (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=old["generation"])).isoformat()
     sections = {
         "policy": policy | {"jwt": policy["jwt"] and _in_seconds(policy["jwt"])},
         "written": written,
@@ -58,7 +60,7 @@ def upgraded(old: Json) -> Json:
         },
         "renewal": renewal,
         "revocation": {
-            **_revocations(old.pop("revocations", None), written),
+            **_revocations(old.pop("revocations", None), undated),
             "searched": {},
             "supplied": old.pop("crls"),
             "checked_at": old.pop("crls_judged", None),
@@ -67,15 +69,15 @@ def upgraded(old: Json) -> Json:
             "join_key": old.pop("join_key"),
             "denials": denials,
             "lifted": _lifted(timeline, denials),
-            "vm_names": {name: {"owner": owner, "given": written} for name, owner in vm_names.items()},
-            "removed_names": _removed(timeline, r"\S+ is no longer named (\S+)", vm_names, written),
+            "vm_names": {name: {"owner": owner, "given": undated} for name, owner in vm_names.items()},
+            "removed_names": _removed(timeline, r"\S+ is no longer named (\S+)", vm_names),
             "ended_tokens": old.pop("ended_tokens", {}),
             "restored": old.pop("restored", 0),
         },
         "federation": {
-            "partners": [partner | {"changed": written, "polls": 0} for partner in partners],
+            "partners": [partner | {"changed": undated, "polls": 0} for partner in partners],
             "removed_partners": _removed(
-                timeline, r"The partner (\S+) is removed", [each["domain"] for each in partners], written
+                timeline, r"The partner (\S+) is removed", [each["domain"] for each in partners]
             ),
             "jwt_keys": old.pop("jwt_keys", []),
             "bundle_mark": old.pop("bundle_mark", None),
@@ -118,10 +120,10 @@ def _action(old: Json) -> Json:
     return old | {"author": author}
 
 
-def _revocations(old: Json | None, written: str) -> Json:
+def _revocations(old: Json | None, undated: str) -> Json:
     if old is None:
         return {"leaves": [], "names": [], "order": None, "own": None}
-    order = {"at": written, "withdrawn": old.pop("withdrawn"), "sole_issuer": old.pop("sole_issuer")}
+    order = {"at": undated, "withdrawn": old.pop("withdrawn"), "sole_issuer": old.pop("sole_issuer")}
     own = {"checked_at": old.pop("judged"), "propagated_at": old.pop("settles"), "unshared": []}
     return {"leaves": old.pop("leaves"), "names": old.pop("lookups"), "order": order, "own": own | old}
 
@@ -137,11 +139,6 @@ def _lifted(timeline: list[Json], denials: list[Json]) -> Json:
     return {name(*found.groups()): at for found, at in notes if found and name(*found.groups()) not in denied}
 
 
-def _removed(timeline: list[Json], note: str, present: Any, written: str) -> Json:
-    """An older copy's entries are dated by its last write, which may have come from a clock that was ahead."""
+def _removed(timeline: list[Json], note: str, present: Any) -> Json:
     notes = ((re.fullmatch(note, event["text"]), event["at"]) for event in timeline)
-    return {
-        found[1]: max(at, written, key=datetime.fromisoformat)
-        for found, at in notes
-        if found and found[1] not in present
-    }
+    return {found[1]: at for found, at in notes if found and found[1] not in present}

@@ -31,7 +31,7 @@ def with_vm_names(state: State, owner: str, names: Sequence[str], now: datetime)
         return state
     if len(access.vm_names) + len(new) > MAX_VM_NAMES:
         raise CitadelError(f"at most {MAX_VM_NAMES} names can be given to VMs: remove some with `citadel names remove`")
-    given = {name: VmName(owner, tombstones.after(now, access.removed_names.get(name))) for name in new}
+    given = {name: VmName(owner, tombstones.after(now, tombstones.reach(access.removed_names, name))) for name in new}
     removed = tombstones.reviving(access.removed_names, *new)
     changed = state.having(replace(access, vm_names={**access.vm_names, **given}, removed_names=removed))
     return check_room(changed.noting(now, f"{owner} may be named {', '.join(names)}"))

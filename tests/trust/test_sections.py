@@ -235,8 +235,18 @@ def test_the_later_change_wins_and_within_clock_skew_the_one_that_trusts_less(la
     assert (bool(state.access.denials), bool(state.federation.partners)) == (denied, trusted)
 
 
-def test_tombstones_are_bounded_and_the_newest_stay():
-    kept = {}
-    for number in range(1000):
-        kept = tombstones.lifting(kept, f"node {number:04}", START + number * MINUTE, START)
-    assert (500 < len(kept) < 1000, "node 0999" in kept, "node 0000" in kept) == (True, True, False)
+def test_tombstones_are_bounded_and_no_removal_is_undone_for_that():
+    names = [f"vm-{number:04}.example.com" for number in range(700)]
+    state = before = vm_names.with_vm_names(new_state(SharedSettings(), START), "vm/all", names, START)
+    for name in names[1:]:
+        state = vm_names.without_vm_name(state, name, START + HOUR)
+    after = vm_names.with_vm_names(state, "vm/new", ["new.example.com"], START + HOUR)
+    assert 400 < len(state.access.removed_names) < 600
+    for earlier in before, state:
+        assert [*merged(earlier, after, START + HOUR).access.vm_names] == [names[0], "new.example.com"]
+
+
+def test_a_waiting_emergency_outlasts_a_higher_copy_that_has_no_upstream():
+    base = new_state(SharedSettings(upstream="exec:corporation"), START)
+    waiting = after_emergency(base, None, JoinKey(os.urandom(32)), START)
+    assert merged(waiting, replace(base, policy=SharedSettings(), generation=9), START).renewal.is_emergency

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from citadel.errors import CitadelError, Unavailable
+from citadel.errors import CannotSign, CitadelError, Unavailable
 from citadel.report import status
 from citadel.trust.codec import FORMAT
+from citadel.trust.partners import without_partner
 from tests.testbed.commands import run_here
 from tests.trust.revoking import handed_out, serve_for
 from tests.trust.test_codec import STORED
@@ -49,9 +50,10 @@ def test_a_replica_carries_on_the_revocation_and_the_rotation_stored_in_format_2
     assert (world.state.rotating, handed_out(world).crls) == (False, ())
 
 
-def test_a_replica_raises_the_format_only_once_it_could_take_the_older_ones_place(revoking, monkeypatch):
+@pytest.mark.parametrize("error", [Unavailable("token_unavailable", "no module"), CannotSign("lint_failed", "a rule")])
+def test_a_replica_raises_the_format_only_once_it_could_take_the_older_ones_place(revoking, monkeypatch, error):
     def lost(*args):
-        raise Unavailable("token_unavailable", "the image lacks the HSM's module")
+        raise error
 
     world, stored = revoking, revoking.document
     with monkeypatch.context() as patch:
@@ -66,6 +68,23 @@ def test_a_replica_raises_the_format_only_once_it_could_take_the_older_ones_plac
     replica.is_otherwise_ready = lambda: True
     world.sync()
     assert (stored_format(world), replica.unready(), world.state.federation.partners) == (FORMAT, None, ())
+
+
+def test_what_an_older_replica_writes_back_undoes_no_later_removal(revoking):
+    world, old = revoking, json.loads(revoking.document)
+    world.start()
+    (partner,) = world.state.federation.partners
+    world.change(lambda state, now: without_partner(state, partner.domain, now))
+    world.wait(HOUR)
+    world.document, world.version = json.dumps(old | {"written": world.now.isoformat()}).encode(), world.version + 1
+    world.sync()
+    assert (stored_format(world), world.state.federation.partners) == (FORMAT, ())
+
+
+def test_a_backup_opens_after_a_json_tool_has_written_whole_numbers_without_their_point(revoking):
+    stored = revoking.state
+    revoking.document = revoking.document.replace(b"86400.0", b"86400")
+    assert (revoking.document != STORED["state-2-revoking"], revoking.state) == (True, stored)
 
 
 def test_a_root_that_has_expired_does_not_keep_the_format_from_being_raised(revoking):

@@ -134,9 +134,8 @@ def with_name(state: State, name: RevokedName, now: datetime) -> State:
     """Has replicas search the ledger again for a name, in place of any earlier search for it."""
     section, key = _begun(state, now), key_of(name)
     names = {key_of(each): each for each in section.names}
-    began = tombstones.after(
-        name.began, earlier.began if (earlier := names.pop(key, None)) else section.searched.get(key)
-    )
+    earlier = names.pop(key, None)
+    began = tombstones.after(name.began, earlier.began if earlier else tombstones.reach(section.searched, key))
     if denial := find_denial(state, denial_key(name.kind, name.value), now):  # Its own date may have been put later.
         began = max(began, denial.added)
     searched = tombstones.reviving(section.searched, key)

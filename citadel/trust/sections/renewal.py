@@ -11,7 +11,7 @@ from citadel.trust.state import Emergency, Renewal, RenewalJob, State
 def merge(state: State, other: State, now: datetime) -> State:
     """An emergency that only the other copy has heard of is asked for again."""
     if other.emergencies > state.emergencies:
-        upstream = state.policy.upstream
+        upstream = state.policy.upstream or (other.renewal.job.upstream if other.renewal.job else "")
         return state.having(Renewal(request=None, job=RenewalJob(upstream, "emergency") if upstream else None))
     request = state.renewal.request
     is_barred = request and request.key_id in state.rotation.barred
