@@ -5,6 +5,10 @@ class CitadelError(Exception):
     """Something an operator can mend. The message names the cause and the fix, and holds no secret."""
 
 
+class Forbidden(CitadelError):
+    """The caller lacks the right to read something."""
+
+
 def unexpected(error: Exception) -> str:
     """Describes an error that nobody foresaw. Its own text may hold anything, a key included, so it is left out."""
     return f"unexpected {type(error).__name__}"

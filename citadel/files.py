@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Forbidden
 from citadel.text import decode_text
 
 MAX_FILE_BYTES = 1 << 20
@@ -35,7 +35,8 @@ def read_file(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
             os.set_blocking(file.fileno(), True)
             data = file.read(limit + 1)
     except OSError as error:
-        raise CitadelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
+        kind = Forbidden if isinstance(error, PermissionError) else CitadelError
+        raise kind(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
     if len(data) > limit:
         raise CitadelError(f"{path} is over the limit of {limit // 1024} KiB: check that it is the right file")
     return data

@@ -1,8 +1,10 @@
 """A key, its certificate and the roots that came with it, checked to belong together. No I/O and no clock."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+
+from cryptography import x509
 
 from citadel.agent.update import Revocations, TrustUpdate
 from citadel.durations import format_time
@@ -10,7 +12,7 @@ from citadel.errors import CitadelError
 from citadel.pki.bundles import Bundle
 from citadel.pki.certificates import earliest_expiry, is_self_signed
 from citadel.pki.keys import PrivateKey, PublicKey
-from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, verify_leaf
+from citadel.pki.paths import MAX_INTERMEDIATES, Certificates, InvalidPath, verify_leaf
 from citadel.pki.pem import parse_certificates
 from citadel.pki.spiffe import SpiffeId
 
@@ -75,6 +77,17 @@ class Identity:
         """The keys that verify JWT-SVIDs, by trust domain and key ID."""
         own = {self.spiffe_id.trust_domain: self.update.jwt_keys if self.update else {}}
         return own | {domain: bundle.jwt_keys for domain, bundle in self.partners.items()}
+
+    def leads_to(self, roots: Iterable[x509.Certificate], now: datetime) -> bool:
+        try:
+            verify_leaf(self.chain[0], self.chain[1:], tuple(roots), self.spiffe_id.trust_domain, now)
+        except InvalidPath:
+            return False
+        return True
+
+    def disowned(self, given: Iterable[x509.Certificate], now: datetime) -> "Identity":
+        """Ends the certificate, and all that its CA said. Only the given roots are still served."""
+        return replace(self, roots=tuple(given), expires=min(self.expires, now), update=None, revocations=Revocations())
 
     @property
     def serial(self) -> str:

@@ -6,13 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 import structlog
-from cryptography import x509
 
 from citadel.addresses import Address
 from citadel.agent.client import read_token, request_identity, request_jwt
+from citadel.agent.given_roots import GivenRoots, Roots, last_written
 from citadel.agent.identity import Identity, check_successor
 from citadel.agent.join_key import JoinKeys
 from citadel.agent.output import CHAIN, read_identity
@@ -23,12 +22,9 @@ from citadel.agent.update import TrustUpdate
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.pki.keys import PrivateKey
-from citadel.pki.pem import read_certificates
 from citadel.tasks import off_loop
-from citadel.watched_files import WatchedFiles
 
 log = structlog.get_logger()
-Roots = frozenset[x509.Certificate]
 
 
 class Issuer:
@@ -36,33 +32,36 @@ class Issuer:
 
     def __init__(self, settings: AgentSettings, latest: LatestUpdate) -> None:
         self._settings, self._latest = settings, latest
-        self._root_file = WatchedFiles([settings.ca_root], partial(_read_roots, str(settings.ca_root)))
-        self._root_file_is_news = True
+        self._given = GivenRoots(settings.ca_root, settings.output_certs, is_vm=bool(settings.mtls_addr))
         self._token_written: int | None = None
         self._token_is_news = False
         self._join_keys = JoinKeys(settings.key_type, settings.output_certs)
 
     async def poll_roots(self) -> Roots | None:
         """Returns the roots in --ca-root if they have changed."""
-        before = self._root_file.value
-        if not await self._root_file.refresh():
+        if not await self._given.poll():
             return None
-        self._root_file_is_news = True
-        if self._latest.follow_root_file(before or (), self._root_file.value or ()):
-            cause = "--ca-root no longer has the root of the CA that sent them"
-            log.warning("jwt_keys_dropped", cause=cause, effect="its JWT-SVIDs are refused until the CA answers")
-        return self._root_file.value
+        self._latest.emergency_root = None
+        return self._given.file.value
+
+    def under_given_roots(self, identity: Identity) -> Identity:
+        """Returns the identity as it is, unless --ca-root has lost its root, as after an emergency."""
+        if not self._given.disown(identity, now := utc_now()):
+            return identity
+        log.warning("certificate_dropped", cause="--ca-root no longer has its root", effect="only those are trusted")
+        self._latest.update = None
+        return identity.disowned(self._given.file.value or (), now)
 
     async def poll_token(self) -> bool:
         """Says whether a VM has been given a token since its last certificate, as for a new trust domain."""
         settings = self._settings
         if not settings.mtls_addr:
             return False
-        written = await off_loop(settings.token_file, partial(_written, settings.token_file))
+        written = await off_loop(settings.token_file, partial(last_written, settings.token_file))
         before, self._token_written = self._token_written, written
         if before is None:
             folder = settings.output_certs
-            stored = await off_loop(folder, partial(_written, folder / CHAIN)) if folder else 0
+            stored = await off_loop(folder, partial(last_written, folder / CHAIN)) if folder else 0
             self._token_is_news = written > stored > 0
         else:
             self._token_is_news = written not in (0, before)
@@ -131,32 +130,19 @@ class Issuer:
     async def _ask(
         self, address: Address, credential: str | Identity, last: Identity | None, key: PrivateKey | None = None
     ) -> Identity:
-        roots = self._trusted(last)
+        roots, given = self._trusted(last), self._given.file.value
         identity = await request_identity(self._settings, address, roots, credential, with_update=True, key=key)
-        self._root_file_is_news = False
+        await self._given.note_renewal(given)
         return identity
 
     def _trusted(self, last: Identity | None) -> Roots:
-        from_file = self._root_file.value or frozenset()
         announced = frozenset(filter(None, [self._latest.emergency_root]))
-        if self._settings.mtls_addr and last:
+        if self._settings.mtls_addr and last and not self._given.are_new:
             # Nothing refreshes a VM's root file, so it would go on vouching for a root that the mesh has dropped.
-            return frozenset(last.roots) | announced | (from_file if self._root_file_is_news else frozenset())
-        if not from_file:
-            raise CitadelError(self._root_file.problem)
-        return from_file | announced
-
-
-def _read_roots(name: str, data: bytes) -> Roots:
-    return frozenset(read_certificates(name, data))
-
-
-def _written(path: Path) -> int:
-    """Returns when a file was last written, or 0 if it cannot be seen."""
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return 0
+            return frozenset(last.roots) | announced
+        if not self._given.file.value:
+            raise CitadelError(self._given.file.problem)
+        return self._given.file.value | announced
 
 
 class Renewer:
@@ -184,11 +170,12 @@ class Renewer:
 
     async def step(self) -> timedelta:
         """Renews if that is due, and says how long to wait before the next step."""
+        roots_are_new = await self._roots_are_new()
         # A VM's stored certificate says who it is. Elsewhere the token does, so the files are only a fallback.
         if self._settings.mtls_addr or self.problem:
             await self._resume()
         new_token = await self._issuer.poll_token()
-        if await self._roots_are_new() or new_token or self.plan.is_due(self._now()):
+        if roots_are_new or new_token or self.plan.is_due(self._now()):
             await self._renew()
         return min(TICK, self.plan.due - self._now())
 
@@ -208,8 +195,10 @@ class Renewer:
         roots = await self._issuer.poll_roots()
         if roots is not None and self.latest.update:
             self.stream_outdated.set()
-            if self.current:  # The update may have lost its JWT keys, and the renewal may fail.
-                await self._deliver(self.current)
+        if roots and self.current and (kept := self._issuer.under_given_roots(self.current)) is not self.current:
+            self.current = kept
+            await self._deliver(kept)
+            return True
         known = frozenset(self.current.roots) if self.current and not self.problem else None
         return roots is not None and roots != known
 
@@ -223,6 +212,7 @@ class Renewer:
             log.warning("resume_failed", cause=str(error), fix="a new token is needed, unless the present one is valid")
             return
         if stored:
+            stored = self._issuer.under_given_roots(stored)
             if stored.update:
                 self.latest.offer(stored.update, self._now())
                 self.stream_outdated.set()

@@ -3,7 +3,7 @@
 Updates come over the stream and with signing replies, from replicas that may lag, so they can arrive in any order.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 
@@ -49,22 +49,13 @@ class LatestUpdate:
         return True
 
     def offer_pushed(self, update: TrustUpdate, identity: Identity, now: datetime) -> bool:
-        if taken := self.offer(update, now):
-            self.emergency_root = self.emergency_root if _signer(identity, update) else update.serving_root
+        is_emergency = _signer(identity, update) is None
+        if is_emergency and self.update and not update.revocations.crls:
+            # The old root stays trusted until a renewal, which may never come. So must what was revoked under it.
+            update = update.with_crls_of(self.update)
+        if (taken := self.offer(update, now)) and is_emergency:
+            self.emergency_root = update.serving_root
         return taken
-
-    def follow_root_file(self, before: Iterable[x509.Certificate], after: Iterable[x509.Certificate]) -> bool:
-        """Drops the JWT keys, until the next update, if --ca-root has lost the CA's root. Says whether it did.
-
-        That is how an emergency looks when the file is ahead of the stream, which may then never open again.
-        """
-        self.emergency_root = None
-        if not (held := self.update) or not held.jwt_keys:
-            return False
-        had, has = (any(same_authority(held.serving_root, root) for root in roots) for roots in (before, after))
-        if is_lost := had and not has:
-            self.update = held.without_jwt_keys()
-        return is_lost
 
     def offer_reply(self, identity: Identity, now: datetime) -> None:
         """Takes the update of a signing reply. Refuses a reply that would undo what a newer update has said."""
@@ -121,7 +112,7 @@ def usable_revocations(
     own = [signer] if signer else []
     if signer and not given.leaf_only:
         own += _cas_above(identity, update.roots)
-    faults = [*map(form_fault, given.crls), *gaps(given.crls, (*update.signers, *own)).values()]
+    faults = [*map(form_fault, given.crls), *gaps(given.crls, (*update.signers, *own) if signer else ()).values()]
     faults += [date_fault(crl, now) for crl in given.crls if any(is_from(crl, ca) for ca in own)]
     if fault := next(filter(None, faults), None):
         raise CitadelError(fault)

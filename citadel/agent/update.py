@@ -1,7 +1,7 @@
 """What Citadel tells an agent about trust, over the stream and with each signing reply. No I/O and no clock."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -71,8 +71,8 @@ class TrustUpdate:
             raise CitadelError("the trust update lacks the signer or its root")
         return update
 
-    def without_jwt_keys(self) -> "TrustUpdate":
-        """Takes them out of the message too, which is what a restart reads."""
-        sent = trust_pb2.TrustUpdate.FromString(self.message)
-        sent.ClearField("jwt_keys")
-        return replace(self, jwt_keys={}, message=sent.SerializeToString())
+    def with_crls_of(self, earlier: "TrustUpdate") -> "TrustUpdate":
+        """Puts them in the message too, which is what a restart reads."""
+        sent, other = (trust_pb2.TrustUpdate.FromString(each.message) for each in (self, earlier))
+        sent.crls[:], sent.leaf_only, sent.crls_until = other.crls, other.leaf_only, other.crls_until
+        return self.parse(sent.SerializeToString())

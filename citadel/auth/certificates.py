@@ -18,7 +18,7 @@ from citadel.pki.paths import InvalidPath, check_dates, verify_leaf
 from citadel.pki.spiffe import InvalidIdentity, SpiffeId
 from citadel.trust.revocation.entries import is_revoked, revoked_leaves
 from citadel.trust.state import State
-from citadel.trust.stolen import unrevoked
+from citadel.trust.stolen import is_stolen, unrevoked
 
 # KEY=VALUE or KEY="VALUE". A comma outside quotes would begin another hop, and does not match.
 _FIELD = re.compile(r'([A-Za-z]+)=(?:"((?:[^"\\]|\\.)*+)"|([^",;]*+))(?:;|\Z)')
@@ -72,7 +72,8 @@ def check_client_certificate(leaf: x509.Certificate, state: State, settings: Aut
 
     TLS is not enough. It checks only once for a connection, and against roots that other CAs may sign under too.
     """
-    paths = {epoch.config.authority.signer: epoch.config.authority.path for epoch in state.live(now)}
+    live = (epoch.config.authority for epoch in state.live(now))
+    paths = {authority.signer: authority.path for authority in live if not is_stolen(state, authority)}
     try:
         path = paths[verify_leaf(leaf, (), list(paths), state.policy.trust_domain, now)[0]]
     except InvalidPath:
@@ -115,7 +116,7 @@ def check_forwarded(values: Sequence[str], peer: str, state: State, settings: Au
         raise _bad_header("holds no certificate to check against the CRL")
     elif state.rotation.split_until and now < state.rotation.split_until:
         raise _bad_header("holds no certificate, and the gateway may still trust the root that an emergency dropped")
-    elif unrevoked(state, now):
+    elif unrevoked(state, now) or any(is_stolen(state, each) for each in state.rotation.authorities):
         raise _bad_header("holds no certificate, and the gateway still accepts the leaves of a stolen intermediate")
     return identity
 

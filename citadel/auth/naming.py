@@ -64,7 +64,7 @@ class Naming:
         return LeafNames(tuple(dict.fromkeys(names)), common_name, tuple(left_out.items()))
 
     def _vm_fault(self, name: str, state: State) -> str | None:
-        if name not in state.access.vm_names:
+        if not state.access.gives(name):
             return "it is not given to a VM, or no longer"
         return "a template could give it too" if any(each.could_give(name) for each in self.templates) else None
 

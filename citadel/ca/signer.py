@@ -214,6 +214,10 @@ def keep_key(reference: KeyRef, public_key: PublicKey) -> None:
     key_manager(reference).open(reference, public_key)
 
 
+def destroy_key(reference: KeyRef) -> None:
+    key_manager(reference).destroy(reference)
+
+
 def prove_files(material: Material, now: datetime, trust_domain: str) -> None:
     """Has a supplied key in an HSM sign a trial leaf, before the state comes to depend on it."""
     authority = material.authority

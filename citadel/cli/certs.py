@@ -22,14 +22,15 @@ from citadel.cli.options import (
     parse_past,
     parse_serial,
 )
-from citadel.cli.state_options import LedgerQueryOptions, StateOptions
+from citadel.cli.state_options import LedgerQueryOptions, StateOptions, look
 from citadel.durations import format_time, utc_now
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Forbidden
 from citadel.flags import Flag
 from citadel.ledger.entry import Entry, time_of
 from citadel.ledger.gaps import gaps_between
 from citadel.ledger.queries import Search, find
 from citadel.trust.revocation.entries import revoked_leaves
+from citadel.trust.state import State
 
 _HEADINGS = ("identity", "pod", "node", "serial", "issuer", "issued", "expires", "revoked")
 
@@ -101,8 +102,11 @@ async def _revoked(where: StateOptions) -> dict[str, datetime]:
     """Returns when each serial was revoked. A ledger can be read without the state, so that is only a warning."""
     try:
         async with where.open() as (store, _):
-            stored = (await store.read()).stored
-        return {f"{leaf.serial:x}": leaf.revoked for leaf in revoked_leaves(stored.state)} if stored else {}
+            try:
+                state = (await store.read()).document
+            except Forbidden:
+                state = await look(store)
+        return {f"{leaf.serial:x}": leaf.revoked for leaf in revoked_leaves(state)} if isinstance(state, State) else {}
     except CitadelError as error:
         print(f"warning: revoked certificates are not marked: {error}", file=sys.stderr)
         return {}

@@ -113,7 +113,7 @@ def remove(subject: Subject, where: StateOptions, procedure: Procedure) -> None:
 @with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show the denials in force."""
-    state, now = where.load(), utc_now()
+    state, now = where.look_at_state(), utc_now()
     denials = in_force(state.access.denials, now)
     if output is ListOutput.JSON:
         print_json([asdict(denial) for denial in denials])

@@ -101,7 +101,7 @@ def remove(domain: DomainArgument, where: StateOptions, procedure: Procedure) ->
 @with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each partner, and when its bundle was last refreshed."""
-    partners, now = where.load().federation.partners, utc_now()
+    partners, now = where.look_at_state().federation.partners, utc_now()
     if output is ListOutput.CSV:
         print_csv(_CSV_FIELDS, map(partner_json, partners))
         return

@@ -35,7 +35,7 @@ def history(
     output: ListOutputOption = ListOutput.TEXT,
 ) -> None:
     """Show who changed what, when and why, oldest first."""
-    known, problem = all_actions(where.load(), partial(ledger.open_if_kept, where.state))
+    known, problem = all_actions(where.look_at_state(), partial(ledger.open_if_kept, where.state))
     if problem:
         print(f"warning: {problem}", file=sys.stderr)
     actions = [each for each in known if kind in (None, each.kind) and (since is None or each.at >= since)]

@@ -21,7 +21,7 @@ names = typer.Typer(no_args_is_help=True, help="See and take back the DNS names 
 @with_flags
 def show(where: StateOptions, output: ListOutputOption = ListOutput.TEXT) -> None:
     """Show each name, and the identity that it is given to."""
-    given = sorted((name, each.owner) for name, each in where.load().access.vm_names.items())
+    given = sorted((name, each.owner) for name, each in where.look_at_state().access.vm_names.items())
     records = [{"name": name, "account": owner} for name, owner in given]
     if output is ListOutput.JSON:
         print_json(records)

@@ -149,7 +149,7 @@ async def _await_crls(store: Store, state: State) -> State:
 @with_flags
 def crl(where: StateOptions) -> None:
     """Print Citadel's own CRLs and the supplied ones as PEM, whether or not proxies are given them."""
-    state, now = where.load(), utc_now()
+    state, now = where.look_at_state(), utc_now()
     own = state.revocation.own.crls if state.revocation.own else ()
     signers = [each.signer for each in entries.authorities_in_use(state, now)]
     replaced = [signer for signer in signers if any(is_from(each, signer) for each in own)]

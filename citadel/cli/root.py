@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from citadel.cli import root_change, root_csr, root_rotate
+from citadel.cli import root_change, root_csr, root_restore, root_rotate
 from citadel.cli.declared import with_flags
 from citadel.cli.options import Output, OutputOption, ReasonOption
 from citadel.cli.procedure import Procedure
@@ -16,27 +16,19 @@ from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.federation.documents import oidc_keys
-from citadel.files import exists, make_output_private, read_file, write_file
+from citadel.files import exists, make_output_private, write_file
 from citadel.flags import Flag
 from citadel.ledger.holders import count_holders
 from citadel.pki.bundles import bundle_json
 from citadel.pki.certificates import certificates_pem, name_of
 from citadel.report.status import warnings
 from citadel.report.status_json import unstarted_json
-from citadel.store.backup import check_vacant, export_signer, prepare_restore
+from citadel.store.backup import export_signer
 from citadel.store.base import Store, started
-from citadel.store.flags import (
-    ISTIO_NAMESPACE,
-    ROOT_CONFIG_MAP,
-    IstioNamespaceOption,
-    RootConfigMapOption,
-    location_flag,
-)
-from citadel.store.locations import Location, RootNames, open_files
-from citadel.trust.codec import FORMAT, MAX_BYTES, decode_stored
+from citadel.store.flags import location_flag
+from citadel.store.locations import Location, open_files
 from citadel.trust.holds import hold_for_export
 from citadel.trust.own_bundle import own_bundle
-from citadel.trust.planner import describe
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import Unstarted
 
@@ -47,7 +39,7 @@ root = typer.Typer(no_args_is_help=True, help="See, change, back up and export t
 @with_flags
 def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption = Output.TEXT) -> None:
     """Show what signs, what is trusted, the steps done and to come, and what the next one waits for."""
-    state, now = where.load_document(), utc_now()
+    state, now = where.look(), utc_now()
     if isinstance(state, Unstarted):
         return print_json(unstarted_json(state)) if output is Output.JSON else say(f"Not started: {waiting_for(state)}")
     problems, holders = warnings(state, now), None
@@ -75,7 +67,7 @@ def bundle(
     ] = "pem",
 ) -> None:
     """Print the trusted roots, or the bundle that partners need."""
-    state = where.load()
+    state = where.look_at_state()
     found = own_bundle(state, extra_roots=not own)
     if form == "pem":
         sys.stdout.buffer.write(certificates_pem(found.roots))
@@ -138,35 +130,4 @@ async def _stored_bytes(store: Store, _: object) -> bytes:
     return reading.data
 
 
-@root.command()
-@with_flags
-def restore(
-    where: StateOptions,
-    procedure: Procedure,
-    source: Annotated[
-        Path | None, Flag("CITADEL_RESTORE_FROM", "The default is standard input.", name="--from")
-    ] = None,
-    force: Annotated[bool, Flag("CITADEL_FORCE", "Even if the mesh has been given other roots since.")] = False,
-    istio_namespace: IstioNamespaceOption = ISTIO_NAMESPACE,
-    root_configmap: RootConfigMapOption = ROOT_CONFIG_MAP,
-) -> None:
-    """Put a backup where there is no state."""
-    if source is None and sys.stdin.isatty():
-        raise CitadelError("no backup was given: pass --from FILE, or send it to standard input")
-    data = read_file(source, MAX_BYTES) if source else sys.stdin.buffer.read(MAX_BYTES)
-    copy, is_outdated = decode_stored(data, str(source or "the input"), "use another backup")
-    if is_outdated:
-        say(f"It will be stored in format {FORMAT}, which replicas of an earlier release cannot read.", "bold")
-    if isinstance(copy, Unstarted):
-        where.run(lambda store, _: check_vacant(store))
-        say(f"This backup is of a CA that had not started: {waiting_for(copy)}")
-        procedure.confirm()
-        procedure.write(where, "restore", lambda store: store.write(copy, None))
-    else:
-        names = RootNames(istio_namespace, root_configmap)
-        state = where.run(lambda _, api: prepare_restore(copy, where.state, api, names, force=force))
-        say(f"State {state.id} will be restored: {describe(state.newest)}")
-        say("Later certificates are not in the backup, so rotations are on hold until `citadel root release`.")
-        procedure.confirm()
-        procedure.write(where, "restore", lambda store: store.write(state, None))
-    say(f"Restored to {where.state}.", "green")
+root.command()(root_restore.restore)

@@ -47,17 +47,17 @@ class RootProcedure(Procedure):
         print_plan(proposal.run.state, proposal.after, utc_now())
         self.confirm()
 
-    def hand_over(self, proposal: Proposal) -> None:
-        """Stores a change that was agreed to, for the replicas to carry out."""
+    def hand_over(self, proposal: Proposal) -> State:
+        """Stores a change that was agreed to, for the replicas to carry out. Returns the state as it was last seen."""
         state = proposal.store()
 
-        async def watch(store: Store, _: object) -> None:
-            await _follow(store, await _await_upstream(store, state))
+        async def watch(store: Store, _: object) -> State:
+            return await _follow(store, await _await_upstream(store, state))
 
         if self.wait:
-            proposal.run.where.run(watch)
-        else:
-            say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
+            return proposal.run.where.run(watch)
+        say("Stored. Running replicas take it from here: follow them with `citadel root status`.", "green")
+        return state
 
 
 def intentions(state: State) -> object:
@@ -78,7 +78,7 @@ async def _await_upstream(store: Store, asked: State) -> State:
     return state
 
 
-async def _follow(store: Store, state: State) -> None:
+async def _follow(store: Store, state: State) -> State:
     began, wanted, reported = utc_now(), state.target.authority, None
     columns = BarColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True) as progress:
@@ -106,6 +106,7 @@ async def _follow(store: Store, state: State) -> None:
             if state.target.authority != wanted:
                 raise CitadelError("someone has chosen another signer: see `citadel root status`")
     say("Done: the new signer signs, and only its roots are trusted.", "green")
+    return state
 
 
 @with_flags

@@ -65,7 +65,7 @@ def print_status(state: State, holders: Holders | None, warnings: list[str], now
         how = "replaced by a new one" if state.target.generated else "renewed with its own key"
         _print_step("next", when(due, now), f"The root is {how}, automatically")
     if not state.renewal.job and (due := next_renewal(state)):
-        _print_step("next", when(due, now), f"{state.policy.upstream} is asked for a new intermediate, automatically")
+        _print_step("next", when(due, now), f"{state.upstream} is asked for a new intermediate, automatically")
     _print_blockers(state, now)
     if holders and holders.total:
         say()
@@ -165,7 +165,7 @@ def _use_of(state: State, role: status.Role, certificate: x509.Certificate) -> s
 def _print_forecast(state: State, now: datetime) -> None:
     if state.renewal.is_emergency:  # It ends any rotation, whose steps would never be taken.
         step_text = "The new intermediate signs, and no other key is kept"
-        _print_step("next", f"as soon as {state.policy.upstream} answers", step_text)
+        _print_step("next", f"as soon as {state.upstream} answers", step_text)
         return
     steps = status.forecast(state, now)
     for step in steps:

@@ -16,14 +16,16 @@ from citadel.cli.procedure import Change, Proposal, Run, read_changeable
 from citadel.cli.root_change import RootProcedure, intentions
 from citadel.cli.root_csr import FirstSignerOptions, new_join_key
 from citadel.cli.state_options import KEY_FLAGS, NewKeyTypeOption, StateOptions
-from citadel.cli.terminal import plain
+from citadel.cli.terminal import plain, say
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.flags import Flag
 from citadel.pki.answers import SourcedCertificates
+from citadel.pki.keys import KeyRef
 from citadel.pki.material import Material
 from citadel.replica.inputs import load_certificates, load_material
-from citadel.report.rotation import about_departure, about_emergency
+from citadel.report.rotation import about_departure, about_emergency, about_return, left_to_the_operator
+from citadel.store.base import update
 from citadel.store.flags import KeyStoreOption, PassphraseOption, location_flag
 from citadel.store.locations import Location, open_files
 from citadel.trust import choosing, requests, targets
@@ -31,6 +33,7 @@ from citadel.trust.answers import rotate_to_signed
 from citadel.trust.crossing import ONLY_AN_EMERGENCY
 from citadel.trust.needs import NewRoot, Signed
 from citadel.trust.state import JoinKey, NewSigner, State, Unstarted
+from citadel.trust.stolen import foreign_hsm_keys, with_key_destroyed
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
@@ -49,6 +52,9 @@ class RotateOptions:
     cross_cert: Annotated[Path | None, Flag("CITADEL_CROSS_CERT", "The new root, signed by the old one.")] = None
     same_key: Annotated[bool, Flag("CITADEL_SAME_KEY", "Renew the root with its own key, and with cRLSign.")] = False
     self_signed: Annotated[bool, Flag("CITADEL_SELF_SIGNED", "Leave a corporate root for a generated one.")] = False
+    resume_upstream: Annotated[
+        bool, Flag("CITADEL_RESUME_UPSTREAM", "Go back under the upstream that an emergency left.")
+    ] = False
     emergency: Annotated[bool, Flag("CITADEL_EMERGENCY", "Drop the old root now. This is an outage.")] = False
     key_type: NewKeyTypeOption = None
     key_store: KeyStoreOption = None
@@ -56,6 +62,8 @@ class RotateOptions:
     def __post_init__(self) -> None:
         if self.same_key and (self.to or self.emergency):
             raise CitadelError("--same-key keeps the present key, so it goes with neither --to nor --emergency")
+        if self.resume_upstream and (self.sources or self.emergency):
+            raise CitadelError("--resume-upstream is a planned move to the upstream: give it alone")
         if len(self.sources) > 1:
             raise CitadelError(f"{' and '.join(self.sources)} each name the next signer: give only one")
         if self.cross_cert and (not (self.to or self.signed) or self.emergency):
@@ -117,7 +125,8 @@ class _Rotation:
         return self._proven(change, material)
 
     def to_upstream(self) -> Proposal:
-        return self._agreed(partial(choosing.ask_upstream, emergency_join_key=self.join_key))
+        resumes = self.options.resume_upstream
+        return self._agreed(partial(choosing.ask_upstream, emergency_join_key=self.join_key, resumes=resumes))
 
     def to_own_root(self) -> Proposal:
         options, state = self.options, self.run.state
@@ -144,6 +153,7 @@ class _Rotation:
     def _agreed(self, change: Change) -> Proposal:
         before, proposal = self.run.state, self.run.attempt(change, intentions)
         preface = about_emergency(before, proposal.after, utc_now()) if self.join_key else _lost_key(before)
+        preface += about_return(before, utc_now()) if self.options.resume_upstream else ""
         self.procedure.agree(proposal, about_departure(before, proposal.after.target) + preface)
         return proposal
 
@@ -161,19 +171,44 @@ def rotate(
         return first.store(where, procedure, document, options.answer(document, first.domain_of(document)))
     run = procedure.begin(where, "rotation")
     policy = run.state.policy
-    choosing.check_allowed(run.state, next(iter(options.sources), None), emergency=options.emergency)
+    if not options.resume_upstream:
+        choosing.check_allowed(run.state, next(iter(options.sources), None), emergency=options.emergency)
     rotation = _Rotation(run, options, procedure, new_join_key() if options.emergency else None)
     if options.to:
         proposal = rotation.to_files(options.to)
     elif options.signed:
         proposal = rotation.to_signed()
-    elif options.sources or not policy.upstream:
+    elif options.sources or not (run.state.upstream or options.resume_upstream):
         proposal = rotation.to_own_root()
     elif any(getattr(options, name) != getattr(policy, name) for name in key_flags):
         raise CitadelError("replicas make the key for an upstream: give --key-type and --key-store to them")
     else:
         proposal = rotation.to_upstream()
-    return procedure.hand_over(proposal)
+    after = procedure.hand_over(proposal)
+    return _end_emergency(where, run.state, after) if options.emergency else None
+
+
+def _end_emergency(where: StateOptions, before: State, after: State) -> None:
+    """Destroys the stolen keys that are in an HSM, and says what only the operator can do."""
+    surviving = [f"{uri}: Citadel did not make it" for uri in foreign_hsm_keys(before, after)]
+    for uri in after.rotation.doomed:
+        try:
+            _destroy(where, uri)
+        except CitadelError as error:
+            surviving.append(f"{uri}: {error}. Replicas keep trying")
+    say("\nWhat only you can do:", "bold")
+    for line in left_to_the_operator(before, after, utc_now()):
+        say(f"- {line}")
+    for line in surviving:
+        say(f"- Destroy this key in its HSM, as a backup can still sign with it: {line}", "red")
+    if surviving:
+        raise typer.Exit(3)
+
+
+def _destroy(where: StateOptions, uri: str) -> None:
+    signer.destroy_key(KeyRef(uri))
+    say(f"Destroyed: {uri}")
+    where.run(lambda store, _: update(store, partial(with_key_destroyed, uri=uri)))
 
 
 def _checked(material: Material) -> Material:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from citadel.cli.options import ClusterOptions
-from citadel.durations import utc_now
-from citadel.errors import CitadelError
+from citadel.durations import format_duration, utc_now
+from citadel.errors import CitadelError, Forbidden
 from citadel.flags import Flag
 from citadel.ledger.database import Database, NoLedger
 from citadel.ledger.location import connector, locate
 from citadel.ledger.settings import LedgerOption
 from citadel.pki.keys import KeyType
-from citadel.store.base import Store, load, load_document, update
+from citadel.store.base import Store, load, load_document, read_record, started, update
 from citadel.store.flags import location_flag
 from citadel.store.locations import Location, open_store
 from citadel.store.recording import find_author
@@ -54,6 +54,13 @@ class StateOptions(ClusterOptions):
     def load_document(self) -> State | Unstarted:
         return self.run(lambda store, _: load_document(store))
 
+    def look(self) -> State | Unstarted:
+        """For commands that only report. An account that may not read the keys is shown the public record."""
+        return self.run(lambda store, _: look(store))
+
+    def look_at_state(self) -> State:
+        return self.run(lambda store, _: _look_at_state(store))
+
     def record(self, kind: ActionKind, what: str, reason: str) -> None:
         """Records an action that needs only read access. Without more, it is still done."""
 
@@ -65,6 +72,25 @@ class StateOptions(ClusterOptions):
             self.run(add)
         except CitadelError as error:
             print(f"warning: this {kind} will not be in `citadel history`: {error}", file=sys.stderr)
+
+
+async def look(store: Store) -> State | Unstarted:
+    try:
+        return await load_document(store)
+    except Forbidden as refusal:
+        try:
+            record = await read_record(store, "a running replica mends it")
+        except Forbidden:
+            record = None
+        if record is None:
+            raise refusal from None
+    age = format_duration(utc_now() - record.written)
+    print(f"note: this is from the public record, which a replica last wrote {age} ago", file=sys.stderr)
+    return record
+
+
+async def _look_at_state(store: Store) -> State:
+    return started(store, await look(store))
 
 
 KEY_FLAGS = {"key_type": "--key-type", "key_store": "--key-store"}

@@ -3,7 +3,6 @@
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from cryptography.exceptions import InvalidSignature
@@ -39,8 +38,7 @@ class HsmKeys:
         def generate(session: Any) -> tuple[HsmUri, PublicKey, float]:
             made = _unused.get((hsm, key_type, purpose))
             if made is None or time.monotonic() - made[2] > _UNUSED_SECONDS:
-                key_id = secrets.token_bytes(8)
-                uri = replace(hsm, label=f"citadel-{purpose}-{key_id.hex()}", id=key_id)
+                uri = hsm.for_new_key(purpose, secrets.token_bytes(8))
                 made = _unused[hsm, key_type, purpose] = uri, _generate(session, uri, key_type), time.monotonic()
             return made
 
@@ -63,6 +61,15 @@ class HsmKeys:
 
     def reach(self, key_store: str) -> None:
         in_session(HsmUri.parse(key_store), lambda session: None, seconds=1)
+
+    def destroy(self, reference: KeyRef) -> None:
+        uri = _key_uri(reference)
+
+        def destroy(session: Any) -> None:
+            for half in list(session.get_objects({pkcs11.Attribute.LABEL: uri.label, pkcs11.Attribute.ID: uri.id})):
+                half.destroy()
+
+        in_session(uri, destroy, _SIGN_SECONDS)
 
 
 def _key_uri(reference: KeyRef) -> HsmUri:

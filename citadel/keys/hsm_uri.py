@@ -1,5 +1,6 @@
 """PKCS#11 URIs (RFC 7512), which name an HSM or a key in one. The standard calls the HSM a token."""
 
+import re
 from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, unquote_to_bytes
 
@@ -42,6 +43,13 @@ class HsmUri:
         if not all(file.startswith("/") for file in (uri.module_path, uri.pin_file)):
             raise CitadelError("other processes use the PKCS#11 URI too: make module-path and pin-source absolute")
         return uri
+
+    def for_new_key(self, purpose: str, key_id: bytes) -> "HsmUri":
+        return replace(self, label=f"citadel-{purpose}-{key_id.hex()}", id=key_id)
+
+    @property
+    def was_made_by_citadel(self) -> bool:
+        return bool(self.id and re.fullmatch(rf"citadel-\w+-{self.id.hex()}", self.label or ""))
 
     def without_key(self) -> "HsmUri":
         return replace(self, label=None, id=None)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Protocol
 
-from citadel.errors import CannotSign
+from citadel.errors import CannotSign, CitadelError
 from citadel.pki.keys import KeyRef, KeyType, PrivateKey, PublicKey, generate_key, key_pem
 from citadel.pki.pem import parse_key
 
@@ -22,6 +22,9 @@ class KeyManager(Protocol):
 
     def reach(self, key_store: str) -> None:
         """Checks that a key could be generated, and leaves nothing behind."""
+
+    def destroy(self, reference: KeyRef) -> None:
+        """Makes every copy of the reference useless. A key that has gone already is no error."""
 
 
 class StateKeys:
@@ -43,6 +46,9 @@ class StateKeys:
 
     def reach(self, key_store: str) -> None:
         """The state has been read, so there is nothing more to reach."""
+
+    def destroy(self, reference: KeyRef) -> None:
+        raise CitadelError("a key that was kept in the state cannot be destroyed, as backups hold it")
 
 
 def key_manager(reference: str) -> KeyManager:

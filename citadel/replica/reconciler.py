@@ -12,18 +12,14 @@ from functools import partial
 
 import structlog
 
-from citadel.ca.signer import (
-    Issuer,
-    check_key_of,
-    meet,
-    prove_files,
-)
+from citadel.ca.signer import Issuer, check_key_of, meet, prove_files
 from citadel.ca.snapshot import Snapshot
 from citadel.durations import format_duration, utc_now
 from citadel.errors import CitadelError, Refusal, Unavailable, unexpected
 from citadel.replica.changes import audit_changes
 from citadel.replica.inputs import InputFiles
 from citadel.replica.origin import Origin
+from citadel.replica.record import afresh, caught_up, check_nothing_is_lost, later_record
 from citadel.replica.spending import Spender
 from citadel.replica.stepping import KEY_WAIT_SECONDS, take_step
 from citadel.store.base import Conflict, Reading, Store, Stored, update
@@ -272,12 +268,19 @@ class Reconciler:
         """Returns the state that this replica starts from, and creates it if there is none."""
         if reading.stored:
             check_same_mesh(reading.stored.state.policy, self._policy)
+            if record := await later_record(self._store, reading.stored.state):
+                # Either an earlier copy was put in its place, or another writer has just come by.
+                if (await self._store.read()).version != reading.version:
+                    raise Conflict(f"{self._store} was changed by another writer")
+                state = caught_up(self._store, reading.stored.state, record, now)
+                return await self._store.write(state, reading.version)
             return reading.stored
+        lost = await check_nothing_is_lost(self._store, new_root=self._origin.new_root)
         unstarted = reading.unstarted.state if reading.unstarted else None
         # The replica that started last chooses the upstream, so that one with a mistyped name can be replaced.
         if self._policy.upstream and not (unstarted and self._unstarted):
             unstarted = for_upstream(unstarted, self._policy)
-        first = await self._origin.first_state(self._policy, unstarted, meet, self._prove, now)
+        first = afresh(await self._origin.first_state(self._policy, unstarted, meet, self._prove, now), lost)
         if isinstance(first, State):
             return await self._store.write(first, reading.version)
         if first != reading.document or reading.is_outdated:
@@ -295,6 +298,8 @@ class Reconciler:
             )
         if stored and self._is_outdated:  # An earlier format has no tombstones, so what it lacks is not lost.
             return stored
+        if not stored and (record := await later_record(self._store, known)):
+            known = caught_up(self._store, known, record, now)
         if recovered := recovered_state(known, stored.state if stored else None, now):
             if reading.unstarted and not (by_hand := reading.unstarted.state.renewal).job:
                 recovered = recovered.having(by_hand)  # `root csr` ran while the state was gone.

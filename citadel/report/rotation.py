@@ -8,6 +8,7 @@ from citadel.pki.certificates import name_of
 from citadel.report.revocation import hands_out_crls
 from citadel.trust.requests import shares_a_subject, subject_of
 from citadel.trust.state import KeyRequest, State, Target, Unstarted
+from citadel.trust.stolen import to_revoke
 
 _EMERGENCY = """\
 This is an emergency rotation. It breaks connections, and cannot be aborted.
@@ -21,7 +22,7 @@ This is an emergency rotation. It breaks connections, and cannot be aborted.
 _EMERGENCY_UNDER_ONE_ROOT = """\
 This is an emergency rotation. It cannot be aborted.
 - Every join token stops working, and every other key is deleted for good as soon as the new intermediate is here.
-- VMs must join again, with a new token.
+- No certificate of the old signers renews any more, so VMs must join again, with a new token.
 - {effect}
 - If the root is another, the mesh is split until every workload restarts.
 - The stolen intermediate stays valid until the CA above revokes it. Its serial is below.
@@ -37,11 +38,8 @@ def about_emergency(before: State, after: State, now: datetime) -> str:
     keeps_root = after.target.authority.root in before.newest.config.bundle and not after.target.authority.is_root
     effect = _CRLS_BREAK if hands_out_crls(after, now) else _NOTHING_BREAKS
     text = _EMERGENCY_UNDER_ONE_ROOT.format(effect=effect) if keeps_root else _EMERGENCY
-    if after.policy.upstream and not after.renewal.job:
-        text += (
-            f"- Replicas move back under {after.policy.upstream} as soon as it answers, and proxies then accept a "
-            "stolen intermediate of it again. To stay away, first take --upstream off them.\n"
-        )
+    if after.policy.upstream and after.renewal.paused:
+        text += f"- {after.policy.upstream} is not asked again until `citadel root rotate --resume-upstream`.\n"
     if before.federation.jwt_keys:
         text += "- Every JWT key is dropped at once. A verifier accepts their tokens until it fetches the keys again.\n"
     if before.renewal.request and before.renewal.request.key_id == after.target.authority.key_id:
@@ -50,6 +48,44 @@ def about_emergency(before: State, after: State, now: datetime) -> str:
             f"- The new key has been stored since {made}. If it may be stolen too, use `citadel root csr --new-key`.\n"
         )
     return text
+
+
+def left_to_the_operator(before: State, after: State, now: datetime) -> Iterator[str]:
+    """Yields the steps after an emergency that Citadel cannot take, as far as this mesh has the parties to them."""
+    root_changes = not set(before.newest.config.own_roots) <= set(after.newest.config.own_roots)
+    roots = "the new roots (`citadel root bundle`) and " if root_changes else ""
+    yield "Take away the access that the thief used, or the new key will be stolen too."
+    if root_changes:
+        yield "Restart istiod, ztunnel, gateways and workloads, in that order. Until then they trust the old root."
+    yield f"Give each VM {roots}a new join token."
+    for path in after.rotation.stolen:
+        if now < path[0].not_valid_after_utc:
+            yield f"For the stolen intermediate, {to_revoke(path[0])}; then supply that CRL."
+    if before.federation.jwt_keys and before.policy.jwt:
+        yield (
+            f"Have each verifier of JWT-SVIDs from {before.policy.jwt.issuer} drop the keys that it has cached. "
+            "Vault keeps them until its JWT configuration is written again."
+        )
+    if root_changes:
+        yield from _others_with_the_old_root(before)
+    yield "Delete the old keys from `cacerts`, exports and backups, and take a new backup."
+
+
+def _others_with_the_old_root(before: State) -> Iterator[str]:
+    if partners := ", ".join(partner.domain for partner in before.federation.partners):
+        yield f"Send `citadel root bundle --format spiffe` to {partners}, which may trust the old root until then."
+    elif before.policy.refresh_hint:
+        yield "Send `citadel root bundle --format spiffe` to whoever follows your bundle endpoint."
+    if before.inputs.extra_roots:
+        yield "In the clusters whose roots are your --extra-roots, put the new root in the place of the old."
+    if before.policy.name_templates or before.access.vm_names:
+        yield "Replace the old root in the databases and other servers outside the mesh that read your DNS names."
+
+
+def about_return(state: State, now: datetime) -> str:
+    """Names the stolen intermediates that going back under their root would make valid again."""
+    paths = (path for path in state.rotation.stolen if now < path[0].not_valid_after_utc)
+    return "".join(f"Proxies accept a stolen intermediate again: {to_revoke(path[0])}.\n" for path in paths)
 
 
 def about_departure(state: State, target: Target) -> str:

@@ -18,10 +18,12 @@ from citadel.federation.follower import follow_partners
 from citadel.ledger.location import locate
 from citadel.logs import log_problem
 from citadel.monitoring import serve_monitoring
+from citadel.replica.destroying import destroy_doomed_keys
 from citadel.replica.history import copy_history
 from citadel.replica.lookups import Lookups
 from citadel.replica.origin import Origin
 from citadel.replica.reconciler import Reconciler
+from citadel.replica.record import keep_record
 from citadel.replica.renewer import Renewer
 from citadel.server.authentication import open_authenticator
 from citadel.server.feed import Feed
@@ -101,6 +103,8 @@ async def running_ca(
         ledger = locate(settings.ledger.ledger, settings.state)
         lookups = Lookups(reconciler, ledger, settings.auth.max_staleness)
         await enter(background(lookups.run(), copy_history(reconciler, ledger), follow_partners(reconciler)))
+        mending = keep_record(open_store(settings.state, api), lambda: reconciler.document)
+        await enter(background(mending, destroy_doomed_keys(reconciler)))
         if endpoint := settings.federation.endpoint():
             from citadel.server.bundle_endpoint import running_endpoint
 

@@ -2,28 +2,26 @@
 
 from typing import TYPE_CHECKING
 
-from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.pki.material import istio_layout
 from citadel.store.base import Files, Store
-from citadel.store.locations import Location, RootNames, open_store, published_roots
+from citadel.store.locations import Location, RootNames, published_roots
 from citadel.trust.adoption import check_matches
 from citadel.trust.codec import REPLACING, DamagedState
 from citadel.trust.recovery import restored_state
 from citadel.trust.revocation.supplied import crls_in_force
-from citadel.trust.state import State
+from citadel.trust.state import Restore, State
 
 if TYPE_CHECKING:
     from citadel.kube.client import Api
 
 
 async def prepare_restore(
-    backup: State, location: Location, api: "Api | None", names: RootNames, *, force: bool
+    backup: State, restore: Restore, location: Location, api: "Api | None", names: RootNames, *, force: bool
 ) -> State:
-    """Returns the state to write. There must be none yet, and unless forced it must match the mesh's roots."""
-    await check_vacant(open_store(location, api))
+    """Returns the state to write. Unless forced, it must match the mesh's roots."""
     published = {} if force else await published_roots(location, api, names)
-    state = restored_state(backup, published, utc_now())
+    state = restored_state(backup, published, restore)
     check_matches(state, published, "use a newer backup, or pass --force")
     return state
 

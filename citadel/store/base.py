@@ -7,13 +7,16 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Generic, Protocol
 
+import structlog
+
 from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.trust.clock import MAX_CLOCK_SKEW
-from citadel.trust.codec import decode_stored
+from citadel.trust.codec import decode_record, decode_stored, encode_record
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import Document, State, Unstarted
 
+log = structlog.get_logger()
 _ATTEMPTS = 20
 
 
@@ -72,7 +75,24 @@ class Store(Protocol):
         """Reads the state, and raises `DamagedState` for one that is there but cannot be used."""
 
     async def write(self, state: Document, version: str | None) -> Stored[Document]:
-        """Replaces `version`, or creates the state if that is None. Raises `Conflict` if that is not what is there."""
+        """Replaces `version`, or creates the state if that is None. Raises `Conflict` if that is not what is there.
+
+        The record is written next.
+        """
+
+    @property
+    def record(self) -> "Record":
+        """The place of the public record."""
+
+
+class Record(Protocol):
+    """Keeps the state without its secrets. `str` of it is its place, for messages."""
+
+    async def read(self) -> bytes | None:
+        """Returns None if there is none."""
+
+    async def write(self, data: bytes) -> None:
+        """Replaces whatever is there."""
 
 
 class Files(Protocol):
@@ -83,6 +103,20 @@ class Files(Protocol):
 
     async def create(self, files: Mapping[str, bytes]) -> None:
         """Writes the files, and refuses to overwrite any."""
+
+
+async def read_record(store: Store, fix: str) -> State | None:
+    data = await store.record.read()
+    return None if data is None else decode_record(data, str(store.record), fix)
+
+
+async def write_record(store: Store, document: State | Unstarted) -> None:
+    """A failure stops nothing, as replicas mend the record. A CA that has not started leaves an earlier one's alone."""
+    try:
+        if isinstance(document, State):
+            await store.record.write(encode_record(document))
+    except CitadelError as error:
+        log.warning("the public record is not written, so a restore would not know of this change", problem=str(error))
 
 
 async def load(store: Store) -> State:

@@ -13,12 +13,13 @@ from citadel.errors import CitadelError
 from citadel.files import exists, make_folder, read_file, write_file
 from citadel.pki.certificates import certificates_pem
 from citadel.pki.material import FILE_NAMES
-from citadel.store.base import Conflict, Reading, Stored
+from citadel.store.base import Conflict, Reading, Stored, write_record
 from citadel.tasks import off_loop
 from citadel.trust.codec import MAX_BYTES, encode_for_storage
 from citadel.trust.state import Document, State
 
 STATE_FILE = "state.json"
+RECORD_FILE = "record.json"
 ROOTS_FILE = "root-cert.pem"
 _LOCK_SECONDS = 5
 
@@ -29,6 +30,7 @@ class FolderStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file = folder / STATE_FILE
+        self.record = FileRecord(folder / RECORD_FILE)
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -39,7 +41,9 @@ class FolderStore:
 
     async def write(self, state: Document, version: str | None) -> Stored[Document]:
         roots = certificates_pem(state.newest.config.bundle) if isinstance(state, State) else None
-        return Stored(state, await asyncio.to_thread(self._write, encode_for_storage(state), roots, version))
+        stored = Stored(state, await asyncio.to_thread(self._write, encode_for_storage(state), roots, version))
+        await write_record(self, state)
+        return stored
 
     async def published_roots(self) -> dict[str, bytes]:
         """Returns the root file that clients are given, which shows that there is a mesh even if the state is gone."""
@@ -78,6 +82,22 @@ class FolderStore:
             yield
         finally:
             os.close(descriptor)
+
+
+class FileRecord:
+    """The public record in a file, which whoever may enter the folder can read."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def __str__(self) -> str:
+        return str(self._file)
+
+    async def read(self) -> bytes | None:
+        return await asyncio.to_thread(lambda: read_file(self._file, MAX_BYTES) if exists(self._file) else None)
+
+    async def write(self, data: bytes) -> None:
+        await asyncio.to_thread(write_file, self._file, data, 0o644, for_folder_owner=True)
 
 
 class FolderFiles:

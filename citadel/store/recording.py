@@ -24,6 +24,7 @@ class RecordingStore:
     def __init__(self, store: Store, kind: ActionKind, author: Author) -> None:
         self._store, self._kind, self._author = store, kind, author
         self._before: State | None = None
+        self.record = store.record
 
     def __str__(self) -> str:
         return str(self._store)

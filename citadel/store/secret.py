@@ -3,11 +3,11 @@
 import base64
 from collections.abc import Mapping
 
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Forbidden
 from citadel.kube.client import TIMEOUT, Api, ApiError, Json, Reply
 from citadel.pki.material import FILE_NAMES, ISTIO_GENERATED
-from citadel.store.base import Conflict, Reading, Stored
-from citadel.store.folder import ROOTS_FILE, STATE_FILE
+from citadel.store.base import Conflict, Reading, Stored, write_record
+from citadel.store.folder import RECORD_FILE, ROOTS_FILE, STATE_FILE
 from citadel.trust.codec import DamagedState, encode_for_storage
 from citadel.trust.state import Document
 
@@ -34,8 +34,12 @@ class _Secret:
 class SecretStore(_Secret):
     """A trust state in a Secret."""
 
+    @property
+    def record(self) -> "ConfigMapRecord":
+        return ConfigMapRecord(self._api, self.namespace, self._name)
+
     async def read(self) -> Reading:
-        reply = await self._api.get_if_present(self._path)
+        reply = await _get(self._api, self._path)
         if reply is None:
             return Reading(None, (await self._api.request("GET", "/version")).date)
         document = _decoded(reply.body).get(STATE_FILE)
@@ -56,7 +60,34 @@ class SecretStore(_Secret):
             if error.status == 409 or (error.status == 404 and version):
                 raise Conflict(f"{self} was changed by another writer") from None
             raise
+        await write_record(self, state)
         return Stored(state, reply.body["metadata"]["resourceVersion"])
+
+
+class ConfigMapRecord:
+    """The public record in a ConfigMap. Like the Secret it has no owner, so that no uninstall removes it."""
+
+    def __init__(self, api: Api, namespace: str, name: str) -> None:
+        self._api, self._namespace, self._name = api, namespace, name
+        self._collection = f"/api/v1/namespaces/{namespace}/configmaps"
+
+    def __str__(self) -> str:
+        return f"the ConfigMap {self._namespace}/{self._name}"
+
+    async def read(self) -> bytes | None:
+        reply = await _get(self._api, f"{self._collection}/{self._name}")
+        text = (reply.body.get("data") or {}).get(RECORD_FILE) if reply else None
+        return None if text is None else text.encode()
+
+    async def write(self, data: bytes) -> None:
+        contents = {"data": {RECORD_FILE: data.decode()}}
+        try:
+            await self._api.request("PATCH", f"{self._collection}/{self._name}", body=contents)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": self._name}, **contents}
+            await self._api.request("POST", self._collection, body=config_map)
 
 
 class SecretFiles(_Secret):
@@ -95,6 +126,15 @@ async def published_roots(api: Api, istio_namespace: str, config_map: str, trust
             if roots:
                 found[f"ConfigMap {namespace}/{config_map}"] = roots
     return found
+
+
+async def _get(api: Api, path: str) -> Reply | None:
+    try:
+        return await api.get_if_present(path)
+    except ApiError as error:
+        if error.status == 403:
+            raise Forbidden(str(error)) from None
+        raise
 
 
 def _roots_in(config_map: Json) -> tuple[str, bytes]:

@@ -12,7 +12,7 @@ from citadel.trust import renewal, requests, targets
 from citadel.trust.adoption import ExistingMesh, Published, requested_state
 from citadel.trust.emergency import after_emergency
 from citadel.trust.needs import Need, NewRequest
-from citadel.trust.state import JoinKey, KeyRequest, NewSigner, SharedSettings, State, Unstarted
+from citadel.trust.state import JoinKey, KeyRequest, NewSigner, Renewal, SharedSettings, State, Unstarted
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ def check_allowed(state: State, source: str | None, *, emergency: bool) -> None:
     """
     if source and not emergency:
         requests.check_no_upstream(state, source)
-    if not source and not state.policy.upstream and state.target.corporate:
+    if not source and not state.upstream and state.target.corporate:
         raise CitadelError(
             f"this mesh is under {name_of(state.target.authority.root)}, and no replica has --upstream. To renew, "
             f"{requests.BY_HAND}{' --emergency' if emergency else ''}. To leave that root, pass --self-signed"
@@ -49,13 +49,17 @@ def own_root_need(state: State, wish: KeyWish, now: datetime, *, same_key: bool)
 def move_to(state: State, now: datetime, *, new: NewSigner, emergency_join_key: JoinKey | None) -> State:
     if emergency_join_key:
         return after_emergency(state, new, emergency_join_key, now)
+    if state.renewal.job:  # It would undo this change once its upstream is back, and an emergency would split the mesh.
+        state = state.having(Renewal()).noting(now, f"{state.renewal.job.upstream} is no longer asked")
     return targets.want(state, new.target, new.key, new.crls, now, "Rotation asked for")
 
 
-def ask_upstream(state: State, now: datetime, *, emergency_join_key: JoinKey | None) -> State:
-    if not state.policy.upstream:
-        raise CitadelError("no replica has --upstream any more: look again, then try again")
-    return after_emergency(state, None, emergency_join_key, now) if emergency_join_key else renewal.ask(state, now)
+def ask_upstream(state: State, now: datetime, *, emergency_join_key: JoinKey | None, resumes: bool = False) -> State:
+    if not (state.policy.upstream if resumes else state.upstream):
+        raise CitadelError("no replica asks an upstream: see `citadel root status`, or give the replicas --upstream")
+    if emergency_join_key:
+        return after_emergency(state, None, emergency_join_key, now)
+    return renewal.ask(state, now, resumes=resumes)
 
 
 def request_need(document: State | Unstarted, wish: KeyWish, trust_domain: str, now: datetime) -> NewRequest:

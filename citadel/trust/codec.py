@@ -6,12 +6,13 @@ latest is written. A reader refuses whatever it does not understand.
 
 import base64
 import json
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from math import ceil
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 import cattrs
 from cattrs.errors import CattrsError
@@ -36,8 +37,6 @@ REPLACING = (
     "keep the replicas running, copy it and delete it, and a replica writes its own back; "
     "only if none does, use `citadel root restore`"
 )
-_ROOM = (1024 - 256 - 64) * 1024  # a Secret, less a full deny list and the journal
-_CRL_ENTRY_BYTES, _EMPTY_CRL_BYTES = 55, 2048
 _DAMAGE = (
     *UNREADABLE,
     CattrsError,
@@ -77,6 +76,18 @@ def encode(document: State | Unstarted) -> bytes:
     return json.dumps(stored, indent=0).encode() + b"\n"
 
 
+def encode_record(state: State) -> bytes:
+    """Returns the state without its secrets, which are found by their types."""
+    return json.dumps({"format": FORMAT, "record": _blanking.unstructure(state)}, indent=0).encode() + b"\n"
+
+
+def decode_record(data: bytes, location: str, fix: str) -> State:
+    with _refusing(location, "public record", fix):
+        stored = json.loads(data)
+        _version_of(stored, location)
+        return cast(State, _checked(_converter.structure(stored["record"], State)))
+
+
 def encode_for_storage(document: State | Unstarted) -> bytes:
     """Reads the bytes back first, since a stored state that cannot be read stops every replica and every command."""
     data = encode(document)
@@ -93,48 +104,38 @@ def decode(data: bytes, location: str, fix: str = REPLACING) -> State | Unstarte
 
 @lru_cache(maxsize=1)  # a replica reads the same bytes many times
 def decode_stored(data: bytes, location: str, fix: str = REPLACING) -> Decoded:
-    try:
+    with _refusing(location, "trust state", fix):
         stored = json.loads(data)
-        if (version := _typed(int, stored.pop("format"))) > FORMAT:
-            raise DamagedState(f"{location} is in format {version}, from a later Citadel: upgrade this one")
+        version = _version_of(stored, location)
+        if "record" in stored:
+            raise DamagedState(f"{location} is a public record, which holds no key: {fix}")
         stored = stored if version == FORMAT else upgraded(stored)
         if stored.keys() == {"unstarted"}:
             return Decoded(_checked(_converter.structure(stored["unstarted"], Unstarted)), version < FORMAT)
         return Decoded(_checked(_converter.structure(stored, State)), version < FORMAT)
+
+
+def _version_of(stored: Any, location: str) -> int:
+    if (version := _typed(int, stored.pop("format"))) > FORMAT:
+        raise DamagedState(f"{location} is in format {version}, from a later Citadel: upgrade this one")
+    return version
+
+
+@contextmanager
+def _refusing(location: str, kind: str, fix: str) -> Iterator[None]:
+    try:
+        yield
     except _UnknownField:
         raise DamagedState(f"{location} has a field from a later Citadel: upgrade this one") from None
     except _DAMAGE as error:
         # Only messages known to quote nothing from the document are passed on: it holds keys.
         cause = f"{error} is missing" if isinstance(error, KeyError) else type(error).__name__
         cause = str(error) if isinstance(error, _Inconsistent | json.JSONDecodeError) else cause
-        raise DamagedState(f"{location} is not a whole trust state ({cause}), and is left as it is: {fix}") from None
+        raise DamagedState(f"{location} is not a whole {kind} ({cause}), and is left as it is: {fix}") from None
 
 
 def stored_size(value: object) -> int:
     return len(json.dumps(_converter.unstructure(value), indent=0))
-
-
-def check_room(state: State) -> State:
-    """Refuses a state that would outgrow its Secret in the steps to come, since it could not then raise its horizon."""
-    target, own = state.target.authority, state.revocation.own
-    roots = (*target.path, *target.roots, *state.newest.config.bundle, *state.inputs.extra_roots)
-    bare = state.having(
-        replace(state.access, denials=()),
-        replace(state.journal, history=()),
-        replace(state.revocation, own=own and replace(own, crls=())),
-    )
-    if stored_size(bare) + _own_crl_bytes(state) + 3 * len(certificates_pem(roots)) > _ROOM:
-        raise CitadelError("the trust state would outgrow its limit of 1 MiB: supply fewer roots, or shorter CRLs")
-    return state
-
-
-def _own_crl_bytes(state: State) -> int:
-    """The most that Citadel's CRLs will take once they are signed. Each repeats the one supplied for its signer."""
-    if not state.revocation.own:
-        return 0
-    signers = {authority.signer.subject for authority in state.rotation.authorities}
-    entries = len(state.revocation.leaves) + sum(len(crl) for crl in state.revocation.supplied if crl.issuer in signers)
-    return _CRL_ENTRY_BYTES * entries + _EMPTY_CRL_BYTES * (len(state.rotation.keys) + 1)
 
 
 def _checked(document: State | Unstarted) -> State | Unstarted:
@@ -258,3 +259,7 @@ _converter.register_structure_hook(JoinKey, lambda stored, _: JoinKey(base64.b64
 _converter.register_unstructure_hook(JoinKey, lambda key: base64.b64encode(key).decode())
 for _kind, _form in _FORMS.items():
     _register(_kind, *_form)
+
+_blanking = _converter.copy()
+_blanking.register_unstructure_hook(KeyRef, lambda key: key if key.in_hsm else "")
+_blanking.register_unstructure_hook(JoinKey, lambda key: base64.b64encode(bytes(JOIN_KEY_BYTES)).decode())

@@ -24,8 +24,8 @@ def after_emergency(state: State, signer: NewSigner | None, join_key: JoinKey, n
 
 def _check_signer(emergency: Emergency, signer: NewSigner) -> None:
     before, authority = emergency.before, signer.target.authority
-    if authority.key_id in before.rotation.keys:
-        raise CitadelError("an emergency drops every key in the state, and these files hold one of them: use a new key")
+    if authority.key_id in (*before.rotation.keys, *before.rotation.dropped):
+        raise CitadelError("an emergency gives up every key that the state has held, and this is one: use a new key")
     barred = rotation.after_emergency(before, emergency).rotation.barred
     if problem := unfit_to_sign(before.having(replace(before.rotation, barred=barred)), authority, emergency.now):
         raise CitadelError(problem)

@@ -7,9 +7,10 @@ from citadel.pki.certificates import label_of, name_of
 from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates
 from citadel.trust.admission import check_change
-from citadel.trust.codec import check_room
 from citadel.trust.revocation.supplied import check_still_in_force
+from citadel.trust.room import check_room
 from citadel.trust.state import State
+from citadel.trust.stolen import shut_out
 
 
 def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
@@ -20,7 +21,7 @@ def with_extra_roots(state: State, roots: Certificates, now: datetime) -> State:
     check_change(state, changed, now, "--extra-roots")
     check_still_in_force(state, changed)
     named = ", ".join(map(label_of, roots[:5])) + (f" and {len(roots) - 5} more" if len(roots) > 5 else "")
-    return check_room(changed.noting(now, f"Extra roots: {named or 'none'}"))
+    return check_room(state, changed.noting(now, f"Extra roots: {named or 'none'}"))
 
 
 def trusting(state: State, roots: Certificates) -> State:
@@ -30,7 +31,8 @@ def trusting(state: State, roots: Certificates) -> State:
 
 
 def without_barred(state: State, roots: Certificates) -> Certificates:
-    return tuple(root for root in roots if key_id(root.public_key()) not in state.rotation.barred)
+    refused = shut_out(state)
+    return tuple(root for root in roots if key_id(root.public_key()) not in refused)
 
 
 def extra_root_problems(state: State) -> list[str]:

@@ -10,8 +10,8 @@ from datetime import UTC, datetime, timedelta
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError
-from citadel.trust.codec import check_room
 from citadel.trust.revocation.entries import revoked_leaves
+from citadel.trust.room import check_incident_room, check_room
 from citadel.trust.state import State
 
 MAX_ENDED = 2000
@@ -64,10 +64,8 @@ def withdrawn(state: State, token: str, now: datetime) -> State:
         raise CitadelError(
             "that token was withdrawn already, and works no more. `citadel revoke` ends what it was given"
         )
-    if token not in state.access.ended_tokens:
-        _check_count(state)
     changed = state.having(replace(state.access, ended_tokens={**state.access.ended_tokens, token: WITHDRAWN}))
-    return check_room(changed).noting(now, f"The join token {token} is withdrawn")
+    return check_incident_room(changed).noting(now, f"The join token {token} is withdrawn")
 
 
 def spent(state: State, spends: Iterable[Spend]) -> State:
@@ -80,7 +78,7 @@ def spent(state: State, spends: Iterable[Spend]) -> State:
                 ended[spend.token] = str(spend)
     if ended == state.access.ended_tokens:
         return state
-    return check_room(state.having(replace(state.access, ended_tokens=ended)))
+    return check_room(state, state.having(replace(state.access, ended_tokens=ended)))
 
 
 def without_expired_tokens(state: State, now: datetime) -> State:

@@ -10,14 +10,15 @@ from citadel.pki.paths import Certificates, InvalidPath, check_ca
 from citadel.pki.spiffe import SpiffeId, trust_domain_of
 from citadel.pki.verdict import root_faults
 from citadel.trust import tombstones
-from citadel.trust.codec import check_room
+from citadel.trust.room import check_room
 from citadel.trust.state import DEFAULT_REFRESH_HINT, Partner, SharedSettings, State
 
 MAX_PARTNERS = 16
-MAX_KEYS = 64
-_MAX_BUNDLE_BYTES = 32 * 1024
+# Ten SPIRE servers with RSA keys list up to fifty roots, each beside a JWT key.
+MAX_KEYS = 128
+_MAX_BUNDLE_BYTES = 128 * 1024
 # Envoy lists every root's name when it asks for a client's certificate, and TLS allows 64 KiB for all partners and us.
-_MAX_NAME_BYTES = 3 * 1024
+_MAX_NAME_BYTES = 48 * 1024
 _LONGEST_PAUSE = timedelta(hours=1)
 _MAX_PROBLEM = 500
 
@@ -72,7 +73,8 @@ def with_partner(state: State, partner: Partner, now: datetime) -> State:
     changed = tombstones.after(now, before.changed if before else tombstones.reach(federation.removed_partners, domain))
     partners = (*(other for other in federation.partners if other != before), replace(partner, changed=changed))
     removed = tombstones.reviving(federation.removed_partners, domain)
-    return check_room(state.having(replace(federation, partners=partners, removed_partners=removed)).noting(now, text))
+    added = state.having(replace(federation, partners=partners, removed_partners=removed))
+    return check_room(state, _with_names_counted(added)).noting(now, text)
 
 
 def without_partner(state: State, domain: str, now: datetime) -> State:
@@ -116,8 +118,13 @@ def _check_bundle(bundle: Bundle) -> None:
             raise BadBundle(f"the bundle holds what cannot be a root: {error}") from None
         if fault := next((fault for fault in root_faults(root) if not fault.only_webpki), None):
             raise BadBundle(f"the bundle holds what cannot be a root: {fault.text}")
-    if sum(len(root.subject.public_bytes()) for root in bundle.roots) > _MAX_NAME_BYTES:
-        raise BadBundle(f"the names of the bundle's roots are over the limit of {_MAX_NAME_BYTES // 1024} KiB")
+
+
+def _with_names_counted(state: State) -> State:
+    roots = (root for bundle in trusted_bundles(state).values() for root in bundle.roots)
+    if sum(len(root.subject.public_bytes()) for root in roots) > _MAX_NAME_BYTES:
+        raise BadBundle(f"the names of all partners' roots would be over the limit of {_MAX_NAME_BYTES // 1024} KiB")
+    return state
 
 
 def shared_roots(partner: Partner, ours: Certificates) -> Certificates:
@@ -150,7 +157,7 @@ def with_poll(state: State, before: Partner, result: Bundle | CitadelError, now:
             counts = f"roots: {len(result.roots)}, JWT keys: {len(result.jwt_keys)}"
             counts += f"; {about_skipped(result)}" if result.skipped else ""
             changed = changed.noting(now, f"The partner {before.domain} has a new bundle ({counts})")
-        return check_room(changed)
+        return check_room(state, _with_names_counted(changed))
     except CitadelError as error:
         return _replacing(state, replace(polled, problem=str(error)[:_MAX_PROBLEM]))
 

@@ -6,13 +6,14 @@ from datetime import datetime
 
 from citadel.errors import Refusal
 from citadel.pki.certificates import label_of
-from citadel.pki.keys import key_id
+from citadel.pki.keys import KeyRef, key_id
 from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.crossing import NoCrossing, find_cross, with_bridge
 from citadel.trust.needs import Need, Supplies, Unmet, supplied
 from citadel.trust.revocation.supplied import awaits_crl
 from citadel.trust.rules import acceptance_lapses, accepts, may_join
 from citadel.trust.state import Epoch, SigningConfig, State
+from citadel.trust.stolen import is_destroyable
 from citadel.trust.targets import (
     generated_target,
     renewal,
@@ -23,7 +24,7 @@ from citadel.trust.targets import (
     with_target,
 )
 
-_MAX_RETIRED = 64
+_MAX_RETIRED, _MAX_DROPPED, _MAX_DROPPED_INTERMEDIATES = 64, 128, 8
 
 
 def plan(state: State, now: datetime, supplies: Supplies, *, clock_in_doubt: bool = False) -> State | Need:
@@ -84,15 +85,23 @@ def describe(epoch: Epoch) -> str:
     return f"Epoch {epoch.number}: {label_of(config.authority.signer)} signs{crossed}. Trusted: {trusted}"
 
 
-def without_unused_keys(state: State) -> State:
+def without_unused_keys(state: State, ended: Sequence[Epoch], now: datetime) -> State:
+    """Backups still hold them, so what they were is remembered for an emergency."""
     old = state.rotation
     needed = {authority.key_id for authority in old.authorities}
+    gone = {name: key if key.in_hsm else KeyRef() for name, key in old.keys.items() if name not in needed}
+    signers = (*(epoch.config.authority for epoch in ended), *([old.previous.authority] if old.previous else ()))
+    paths = (*old.dropped_intermediates, *(each.path for each in signers if each.key_id in gone and not each.is_root))
+    valid = [path for path in dict.fromkeys(paths) if now < path[0].not_valid_after_utc]
     rotation = replace(
         old,
         keys={name: key for name, key in old.keys.items() if name in needed},
         moved_keys={name: key for name, key in old.moved_keys.items() if name in needed},
         previous=old.previous if old.previous and old.previous.authority.key_id in needed else None,
         generated=tuple(name for name in old.generated if name in needed),
+        dropped=dict([*{**old.dropped, **gone}.items()][-_MAX_DROPPED:]),
+        dropped_intermediates=tuple(valid[-_MAX_DROPPED_INTERMEDIATES:]),
+        doomed={**old.doomed, **{key: now for name, key in gone.items() if name in old.barred and is_destroyable(key)}},
     )
     return state.having(rotation)
 
@@ -117,7 +126,7 @@ def _renew_when_due(state: State, now: datetime, supplies: Supplies) -> State:
         return state
     # Once a root has expired there is nothing to hand over from, and keeping its key disturbs the least.
     # A mesh that is on its way to an upstream gets no other root meanwhile.
-    if state.target.generated and not state.policy.upstream and now < state.target.authority.expiry:
+    if state.target.generated and not state.upstream and now < state.target.authority.expiry:
         target, key = generated_target(supplied(successor(state, now), supplies))
     else:
         target, key = renewed_target(state, supplied(renewal(state, now), supplies))
@@ -201,4 +210,5 @@ def _retire(state: State, now: datetime, supplies: Supplies) -> State:
     left = [key_id(epoch.config.authority.root.public_key()) for epoch in ended]
     retired = tuple(dict.fromkeys((*state.rotation.retired, *left)))[-_MAX_RETIRED:]
     stolen = tuple(path for path in state.rotation.stolen if now < path[0].not_valid_after_utc)
-    return without_unused_keys(state.having(replace(state.rotation, epochs=live, retired=retired, stolen=stolen)))
+    state = state.having(replace(state.rotation, epochs=live, retired=retired, stolen=stolen))
+    return without_unused_keys(state, ended, now)

@@ -3,12 +3,22 @@
 from dataclasses import astuple, replace
 from datetime import datetime
 
+from citadel.durations import format_time
+from citadel.errors import CitadelError
 from citadel.pki.pem import read_certificates
 from citadel.trust.adoption import Published
+from citadel.trust.extra_roots import trusting, without_barred
 from citadel.trust.planner import without_unused_keys
 from citadel.trust.revocation.supplied import with_crls_rejudged
 from citadel.trust.sections import SECTIONS, federation, rotation
-from citadel.trust.state import Epoch, SigningConfig, State
+from citadel.trust.state import Epoch, Restore, SigningConfig, State
+
+
+class BeforeEmergency(CitadelError):
+    """A copy of the state, or a set of CA files, holds keys that were given up as stolen."""
+
+    def __init__(self, at: datetime | None) -> None:
+        super().__init__(f"its keys were given up in {f'the emergency of {format_time(at)}' if at else 'an emergency'}")
 
 
 def rank(state: State) -> tuple[object, ...]:
@@ -35,7 +45,8 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
     state = merged(stored or known, known, now)
     if stored is None or rank(known) > rank(stored):
         # Other replicas may have issued since this one last read, as after a backup.
-        state = rotation.after_restore(state, now).noting(now, "The stored state was lost, and a replica wrote it back")
+        state = rotation.after_restore(state, Restore(now))
+        state = state.noting(now, "The stored state was lost, and a replica wrote it back")
         missed = _denials_beyond(state, known)
     elif state == merged(stored, stored, now):
         return None
@@ -45,17 +56,39 @@ def recovered_state(known: State, stored: State | None, now: datetime) -> State 
     if missed:
         state = state.noting(now, f"Denials that only one copy of the state had are kept: {missed}")
     generation = max(known.generation, stored.generation if stored else 0) + 1
-    return federation.after_restore(replace(state, generation=generation), now)
+    return federation.after_restore(replace(state, generation=generation), Restore(now))
 
 
-def restored_state(backup: State, published: Published, now: datetime) -> State:
-    """Returns the state to store for a backup."""
+def restored_state(backup: State, published: Published, restore: Restore) -> State:
+    """Returns the state to store for a backup, or for a copy that the record shows to be behind."""
+    record, now = restore.record, restore.now
+    if record:
+        check_no_emergency_since(backup, record)
     state = _caught_up(with_crls_rejudged(backup, now), published, now)
     # Published objects never go back a generation, and the lost state had gone on by an unknown number of writes.
     state = replace(state, generation=max(backup.generation + 1, int(now.timestamp() * 1000)))
     for section in SECTIONS:
-        state = section.after_restore(state, now)
+        state = section.after_restore(state, restore)
     return state
+
+
+def check_no_emergency_since(copy: State, record: State) -> None:
+    """The record may be that of a later state, which has inherited the barred keys."""
+    given_up = set(record.rotation.barred) - record.rotation.keys.keys()
+    if given_up & copy.rotation.keys.keys() or (record.id == copy.id and record.emergencies > copy.emergencies):
+        times = [each.at for each in record.journal.timeline if each.text.startswith("Emergency")]
+        raise BeforeEmergency(max(times, default=None))
+
+
+def is_behind(copy: State, record: State | None) -> bool:
+    return record is not None and record.id == copy.id and record.generation > copy.generation
+
+
+def inheriting(state: State, record: State) -> State:
+    """Starting afresh does not make a stolen key good again."""
+    check_no_emergency_since(state, replace(record, rotation=replace(record.rotation, keys={})))
+    state = state.having(replace(state.rotation, barred=record.rotation.barred))
+    return trusting(state, without_barred(state, state.inputs.extra_roots))
 
 
 def _caught_up(backup: State, published: Published, now: datetime) -> State:
@@ -67,7 +100,7 @@ def _caught_up(backup: State, published: Published, now: datetime) -> State:
     epochs = tuple(epoch for epoch in backup.rotation.epochs if set(epoch.config.own_roots) <= theirs)
     if backup.newest not in epochs:
         epochs = (*epochs, Epoch(backup.newest.number + 1, target, opened=now, horizon=now))
-    return without_unused_keys(backup.having(replace(backup.rotation, epochs=epochs)))
+    return without_unused_keys(backup.having(replace(backup.rotation, epochs=epochs)), backup.rotation.epochs, now)
 
 
 def _denials_beyond(state: State, copy: State) -> str:

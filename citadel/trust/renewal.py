@@ -61,7 +61,7 @@ def for_upstream(unstarted: Unstarted | None, policy: SharedSettings) -> Unstart
 
 def next_renewal(state: State) -> datetime | None:
     """Returns when the upstream is next asked, if the wanted signer came from it."""
-    return state.target.renews_at if state.policy.upstream and state.target.upstream == state.policy.upstream else None
+    return state.target.renews_at if state.upstream and state.target.upstream == state.upstream else None
 
 
 def renews_at(state: State) -> datetime | None:
@@ -72,13 +72,13 @@ def renews_at(state: State) -> datetime | None:
 def due(document: State | Unstarted, now: datetime) -> RenewalJob | None:
     """Returns the renewal that is under way, or should be."""
     job = document.renewal.job
-    if isinstance(document, Unstarted) or (job and job.upstream == document.policy.upstream):
+    if isinstance(document, Unstarted) or (job and job.upstream == document.upstream):
         return job
-    if not document.policy.upstream:
+    if not document.upstream:
         return None
     if (at := next_renewal(document)) is None:
-        return RenewalJob(document.policy.upstream, "now")
-    return RenewalJob(document.policy.upstream, "scheduled") if now >= at else None
+        return RenewalJob(document.upstream, "now")
+    return RenewalJob(document.upstream, "scheduled") if now >= at else None
 
 
 def may_claim(document: State | Unstarted, upstream: str, term: timedelta, now: datetime) -> bool:
@@ -196,11 +196,13 @@ def answer_is_usable(document: State | Unstarted, now: datetime) -> bool:
     return now >= start
 
 
-def ask(state: State, now: datetime) -> State:
+def ask(state: State, now: datetime, *, resumes: bool = False) -> State:
     """Has the replicas renew at once, without waiting out a pause."""
-    renewal = due(state, now) or RenewalJob(state.policy.upstream, "now")
+    state = state.having(replace(state.renewal, paused=False))
+    renewal = due(state, now) or RenewalJob(state.upstream, "now")
     request = state.renewal.request if renewal == state.renewal.job else None
     renewal = replace(renewal, urgency="emergency" if renewal.urgency == "emergency" else "now", retry_at=None)
+    renewal = replace(renewal, resumes=renewal.resumes or resumes)
     return state.having(Renewal(request, renewal)).noting(now, f"{renewal.upstream} is to be asked now")
 
 

@@ -13,9 +13,9 @@ from citadel.pki.certificates import folded, name_of
 from citadel.pki.material import Material
 from citadel.pki.paths import Certificates
 from citadel.trust import targets
-from citadel.trust.codec import check_room
 from citadel.trust.crossing import enclosed_cross
 from citadel.trust.needs import NewRequest
+from citadel.trust.room import check_incident_room
 from citadel.trust.state import Document, KeyRequest, RenewalJob, SharedSettings, State, Target, Unstarted
 
 BY_HAND = "run `citadel root csr`, have that signed, and run `citadel root rotate --signed FILE`"
@@ -29,7 +29,7 @@ def request_need(document: State | Unstarted, policy: SharedSettings, now: datet
 
 def upstream_of(document: State | Unstarted) -> str:
     if isinstance(document, State):
-        return document.policy.upstream
+        return document.upstream
     return document.renewal.job.upstream if document.renewal.job else ""
 
 
@@ -44,7 +44,7 @@ def with_request(document: Document, request: KeyRequest, now: datetime) -> Docu
     if isinstance(changed, State):
         noted = changed.noting(now, f"A request is made for {subject_of(request)}")
         # A renewal's request is small, and is the way out for a state that its signer's chain has filled.
-        return noted if noted.renewal.job else check_room(noted)
+        return noted if noted.renewal.job else check_incident_room(noted)
     return changed
 
 

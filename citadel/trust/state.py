@@ -244,6 +244,8 @@ class VmName:
     owner: str
     """NAMESPACE/ACCOUNT."""
     given: datetime
+    reserved: bool = False
+    """A restore had only the record's word for it. No certificate gets the name, and no other identity may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -297,6 +299,9 @@ class OwnCrls:
     """A replica found more leaves than the limit allows."""
     problem: str = ""
     """Why a signer's CRL could not be signed."""
+    parting: Crls = ()
+    """The last CRLs of the signers that an emergency dropped, for whoever still trusts their root."""
+    parting_until: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -335,6 +340,8 @@ class RenewalJob:
     failures: int = 0
     failed_at: datetime | None = None
     problem: str = ""
+    resumes: bool = False
+    """An operator has allowed the answer to lead to a root that an emergency left."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -402,7 +409,15 @@ class Rotation:
     retired: tuple[str, ...] = ()
     """The key IDs of roots that this CA has signed under and left, newest last."""
     barred: tuple[str, ...] = ()
-    """The keys dropped in an emergency."""
+    """The keys given up in an emergency. One may go on signing until an upstream has replaced it."""
+    left: tuple[str, ...] = ()
+    """The key IDs of the roots that were retired or left by an emergency. Only a command goes back under one."""
+    dropped: Mapping[str, KeyRef] = field(default_factory=dict)
+    """The keys that only backups still hold, newest last. The reference is kept only if it is to an HSM."""
+    dropped_intermediates: tuple[Certificates, ...] = ()
+    """The paths of those among them that have not expired."""
+    doomed: Mapping[str, datetime] = field(default_factory=dict)
+    """The URIs of barred keys that are yet to be destroyed in their HSM, and since when."""
     stolen: tuple[Certificates, ...] = ()
     """The path of each intermediate that was dropped in an emergency and has not expired, newest last."""
     split_until: datetime | None = None
@@ -435,6 +450,8 @@ class Renewal:
     request: KeyRequest | None = None
     job: RenewalJob | None = None
     """Set if an upstream is asked, and not a person."""
+    paused: bool = False
+    """An emergency has left the upstream, which is not asked until a command says so."""
 
     @property
     def is_emergency(self) -> bool:
@@ -462,6 +479,8 @@ class Access:
     """Who gets no certificate, and how workloads outside Kubernetes get theirs."""
 
     join_key: JoinKey
+    join_key_number: int = 0
+    """Rises each time that it is replaced."""
     denials: tuple[Denial, ...] = ()
     lifted: Tombstones = field(default_factory=dict)
     """Of `denials`."""
@@ -475,6 +494,9 @@ class Access:
 
     def owner_of(self, dns_name: str) -> str | None:
         return self.vm_names[dns_name].owner if dns_name in self.vm_names else None
+
+    def gives(self, dns_name: str) -> bool:
+        return dns_name in self.vm_names and not self.vm_names[dns_name].reserved
 
 
 @dataclass(frozen=True, slots=True)
@@ -546,6 +568,11 @@ class State:
         return self.rotation.target
 
     @property
+    def upstream(self) -> str:
+        """The CA that replicas ask for their intermediate, unless that is paused."""
+        return "" if self.renewal.paused else self.policy.upstream
+
+    @property
     def newest(self) -> Epoch:
         return self.rotation.epochs[-1]
 
@@ -596,6 +623,17 @@ class Emergency:
     """None while the upstream is yet to supply one."""
     join_key: JoinKey
     now: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Restore:
+    """What the sections are told when an earlier copy comes back. It is not stored."""
+
+    now: datetime
+    record: State | None = None
+    """The latest state without its secrets. Anyone may have written it, so it can only take trust away."""
+    join_key: JoinKey | None = None
+    """Takes the place of one that nothing can vouch for."""
 
 
 Document = TypeVar("Document", State, Unstarted)

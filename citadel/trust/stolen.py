@@ -1,16 +1,65 @@
-"""Intermediates that were dropped in an emergency. Proxies accept their leaves until the CA above revokes them."""
+"""What an emergency takes for stolen. Proxies accept an intermediate's leaves until the CA above revokes it."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from cryptography import x509
 
 from citadel.durations import format_time
+from citadel.errors import CitadelError
+from citadel.keys.hsm_uri import HsmUri
+from citadel.pki.authority import Authority
 from citadel.pki.certificates import name_of, same_authority
 from citadel.pki.crl import revoked
+from citadel.pki.keys import KeyRef, key_id
 from citadel.pki.paths import Certificates
 from citadel.trust.state import State
 
 MAX_STOLEN = 32
+
+
+def secrets_held(state: State) -> list[tuple[str, KeyRef]]:
+    """Returns the ID and the reference of each key that the state holds, or that a backup of it may."""
+    rotation, request = state.rotation, state.renewal.request
+    pending = [(request.key_id, request.key)] if request else []
+    jwt_keys = ((each.id, each.key) for each in state.federation.jwt_keys)
+    return [*rotation.dropped.items(), *rotation.keys.items(), *rotation.moved_keys.items(), *pending, *jwt_keys]
+
+
+def is_stolen(state: State, authority: Authority) -> bool:
+    """Such a signer goes on while it waits to be replaced, but its certificates prove nothing to the CA."""
+    return state.renewal.is_emergency or authority.key_id in state.rotation.barred
+
+
+def is_destroyable(key: KeyRef) -> bool:
+    """Citadel destroys only what it made. Another key in the HSM may have other users."""
+    return key.in_hsm and HsmUri.parse(key).was_made_by_citadel
+
+
+def foreign_hsm_keys(before: State, after: State) -> list[KeyRef]:
+    """Returns the keys in an HSM that an emergency has barred, and that Citadel may not destroy."""
+    barred = (key for name, key in secrets_held(before) if name in after.rotation.barred)
+    return list(dict.fromkeys(key for key in barred if key.in_hsm and not is_destroyable(key)))
+
+
+def with_key_destroyed(state: State, uri: str) -> State:
+    doomed = {other: since for other, since in state.rotation.doomed.items() if other != uri}
+    return state.having(replace(state.rotation, doomed=doomed))
+
+
+def shut_out(state: State) -> set[str]:
+    """The key IDs of the roots that no file and no upstream may bring back."""
+    in_use = {key_id(root.public_key()) for authority in state.rotation.authorities for root in authority.roots}
+    return {*state.rotation.barred, *set(state.rotation.left) - in_use}
+
+
+def check_no_return(state: State, authority: Authority, command: str) -> None:
+    for root in authority.roots:
+        if key_id(root.public_key()) in shut_out(state) - set(state.rotation.barred):
+            raise CitadelError(
+                f"{name_of(root)} was left in an emergency, and what was stolen is valid under it: to go back all "
+                f"the same, run `citadel root rotate {command}`"
+            )
 
 
 def intermediates_in(state: State, now: datetime) -> list[Certificates]:
@@ -22,7 +71,8 @@ def intermediates_in(state: State, now: datetime) -> list[Certificates]:
 
 def stolen_after(state: State, now: datetime) -> tuple[Certificates, ...]:
     """Returns the intermediates that an emergency gives up. One whose root goes too counts, as the mesh may return."""
-    return tuple(dict.fromkeys((*state.rotation.stolen, *intermediates_in(state, now))))[-MAX_STOLEN:]
+    paths = (*state.rotation.stolen, *state.rotation.dropped_intermediates, *intermediates_in(state, now))
+    return tuple(dict.fromkeys(paths))[-MAX_STOLEN:]
 
 
 def unrevoked(state: State, now: datetime) -> list[x509.Certificate]:

@@ -15,7 +15,6 @@ from citadel.pki.keys import KeyRef, key_id
 from citadel.pki.material import Material
 from citadel.pki.paths import InvalidPath, check_constraints, check_dates
 from citadel.trust.admission import check_change, check_material, trusted_roots
-from citadel.trust.codec import check_room
 from citadel.trust.crossing import check_supplied_cross, enclosed_cross
 from citadel.trust.needs import NewRoot, Reissue, Signed
 from citadel.trust.revocation.supplied import (
@@ -25,7 +24,9 @@ from citadel.trust.revocation.supplied import (
     with_crls,
     with_crls_rejudged,
 )
+from citadel.trust.room import check_incident_room
 from citadel.trust.state import SharedSettings, State, Target
+from citadel.trust.stolen import check_no_return
 
 MAX_EPOCHS = 24
 _RENEW_AT = 0.2  # of a root's life left
@@ -110,7 +111,7 @@ def want(state: State, target: Target, key: KeyRef, crls: Crls | None, now: date
         raise CitadelError("ca-crl.pem revokes the certificate at --cross-cert: ask for another, or rotate without it")
     check_change(state, changed, now, "the new CA cannot be trusted beside those in use")
     check_still_in_force(state, changed)
-    return check_room(changed)
+    return check_incident_room(changed)
 
 
 def check_room_for_epoch(state: State) -> None:
@@ -160,12 +161,12 @@ def unfit_to_sign(state: State, authority: Authority, now: datetime) -> str | No
         check_constraints(authority.path, state.policy.trust_domain)
     except InvalidPath as error:
         return str(error)
-    for certificate in (*authority.path, *authority.roots):
-        if key_id(certificate.public_key()) in state.rotation.barred:
-            return f"the key of {name_of(certificate)} was dropped in an emergency for good: use a new key"
     current = state.newest.config.authority
     if authority == current:
         return None
+    for certificate in (*authority.path, *authority.roots):
+        if key_id(certificate.public_key()) in state.rotation.barred:
+            return f"the key of {name_of(certificate)} was dropped in an emergency for good: use a new key"
     for certificate in revoked(state.revocation.supplied, authority.path):
         return f"{name_of(certificate)} is revoked by ca-crl.pem: use another intermediate"
     if authority.expiry < min(now + state.policy.lifetime, current.expiry):
@@ -186,7 +187,7 @@ def abort(state: State, now: datetime) -> State:
         raise CitadelError(
             "the previous root is near its end, and would be replaced again at once: let this one finish"
         )
-    if upstream := state.policy.upstream:
+    if upstream := state.upstream:
         state, previous = _without_renewal(state), _with_respite(previous, upstream, now)
     # Nothing is left as previous, so that a second abort does not start the rotation again.
     state = _retargeted(with_crls_rejudged(state, now), previous, None)
@@ -226,6 +227,7 @@ def with_offer(state: State, material: Material, now: datetime, *, witnessed: bo
     if material.authority.digest in state.inputs.applied_digests:
         state = with_crls(state, material.crls, now)
     else:
+        check_no_return(state, material.authority, "--to FILES")
         state = want(state, supplied_target(state, material), material.key, material.crls, now, "New --cacerts")
     earlier = [digest for digest in state.inputs.applied_digests if digest not in digests]
     return state.having(replace(state.inputs, applied_digests=(*earlier, *digests)[-_MAX_SEEN:]))

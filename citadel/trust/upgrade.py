@@ -23,7 +23,8 @@ _SETTINGS: Json = {
 
 
 def upgraded(old: Json) -> Json:
-    renewal = {"request": _request(old.pop("request", None)), "job": old.pop("renewal", None)}
+    job = old.pop("renewal", None)
+    renewal = {"request": _request(old.pop("request", None)), "job": job and {"resumes": False} | job, "paused": False}
     if "unstarted" in old:
         return old | {"unstarted": old["unstarted"] | {"renewal": renewal}}
     timeline, barred = old.pop("history"), old.pop("barred")
@@ -33,21 +34,27 @@ def upgraded(old: Json) -> Json:
     publication_problem = old.pop("publication_problem")
     # Entries had no dates. These put copies in their order, and before any change that is made in the new format.
     undated = (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=old["generation"])).isoformat()
+    keys, is_waiting = old.pop("keys"), (job or {}).get("urgency") == "emergency"
+    # Emergencies were not counted, but each barred a key or is still waiting.
+    emergencies = len(barred) + is_waiting
     sections = {
         "policy": policy | {"jwt": policy["jwt"] and _in_seconds(policy["jwt"])},
         "written": written,
-        # Emergencies were not counted, but each barred a key or is still waiting.
-        "emergencies": len(barred) + ((renewal["job"] or {}).get("urgency") == "emergency"),
+        "emergencies": emergencies,
         "rotation": {
             "target": _target(old.pop("wanted")),
             "epochs": [*map(_epoch, old.pop("epochs"))],
-            "keys": old.pop("keys"),
+            "keys": keys,
             "previous": (previous := old.pop("previous")) and _target(previous),
             "moved_keys": old.pop("moved_keys", {}),
             "generated": old.pop("generated", []),
             "bridges": old.pop("bridges"),
             "retired": old.pop("retired", []),
-            "barred": barred,
+            "barred": [*barred, *(keys if is_waiting else ())],
+            "left": [],
+            "dropped": {},
+            "dropped_intermediates": [],
+            "doomed": {},
             "stolen": old.pop("stolen", []),
             "split_until": old.pop("split_until"),
             "fresh_starts": len(barred),
@@ -67,9 +74,10 @@ def upgraded(old: Json) -> Json:
         },
         "access": {
             "join_key": old.pop("join_key"),
+            "join_key_number": emergencies,
             "denials": denials,
             "lifted": _lifted(timeline, denials),
-            "vm_names": {name: {"owner": owner, "given": undated} for name, owner in vm_names.items()},
+            "vm_names": {name: {"owner": to, "given": undated, "reserved": False} for name, to in vm_names.items()},
             "removed_names": _removed(timeline, r"\S+ is no longer named (\S+)", vm_names),
             "ended_tokens": old.pop("ended_tokens", {}),
             "restored": old.pop("restored", 0),
@@ -125,6 +133,7 @@ def _revocations(old: Json | None, undated: str) -> Json:
         return {"leaves": [], "names": [], "order": None, "own": None}
     order = {"at": undated, "withdrawn": old.pop("withdrawn"), "sole_issuer": old.pop("sole_issuer")}
     own = {"checked_at": old.pop("judged"), "propagated_at": old.pop("settles"), "unshared": []}
+    own |= {"parting": "", "parting_until": None}
     return {"leaves": old.pop("leaves"), "names": old.pop("lookups"), "order": order, "own": own | old}
 
 

@@ -8,7 +8,7 @@ from citadel.errors import CitadelError
 from citadel.pki.names import allowed_hosts
 from citadel.pki.templates import Template
 from citadel.trust import tombstones
-from citadel.trust.codec import check_room
+from citadel.trust.room import check_room
 from citadel.trust.state import State, VmName
 
 MAX_VM_NAMES = 1000
@@ -26,15 +26,16 @@ def with_vm_names(state: State, owner: str, names: Sequence[str], now: datetime)
             if Template(template).could_give(name):
                 raise CitadelError(f"the template {template!r} could give {name} to a workload: choose another name")
     access = state.access
-    new = [name for name in names if name not in access.vm_names]
+    new = [name for name in names if not access.gives(name)]
     if not new:
         return state
-    if len(access.vm_names) + len(new) > MAX_VM_NAMES:
+    if len({*access.vm_names, *new}) > MAX_VM_NAMES:
         raise CitadelError(f"at most {MAX_VM_NAMES} names can be given to VMs: remove some with `citadel names remove`")
-    given = {name: VmName(owner, tombstones.after(now, tombstones.reach(access.removed_names, name))) for name in new}
+    earlier = {**access.removed_names, **{name: each.given for name, each in access.vm_names.items()}}
+    given = {name: VmName(owner, tombstones.after(now, tombstones.reach(earlier, name))) for name in new}
     removed = tombstones.reviving(access.removed_names, *new)
     changed = state.having(replace(access, vm_names={**access.vm_names, **given}, removed_names=removed))
-    return check_room(changed.noting(now, f"{owner} may be named {', '.join(names)}"))
+    return check_room(state, changed.noting(now, f"{owner} may be named {', '.join(names)}"))
 
 
 def without_vm_name(state: State, name: str, now: datetime) -> State:

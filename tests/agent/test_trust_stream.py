@@ -197,22 +197,16 @@ async def test_after_an_emergency_the_announced_root_vouches_for_the_ca_until_th
     await until(lambda: "check --ca-root" in agent.renewer.problem and not agent.stream.connected)
 
 
-async def test_jwt_keys_go_when_the_root_file_drops_the_cas_root_and_return_with_the_ca(ca, follow, tmp_path):
+async def test_all_that_hangs_on_a_root_goes_when_the_root_file_drops_it_and_returns_with_it(ca, follow, tmp_path):
     ca.move_to(2, [ca.root], jwt_keys=jwt_keys("old"))
-    agent = await follow(output_certs=(out := tmp_path / "out"))
+    agent, given = await follow(output_certs=(out := tmp_path / "out")), Root().certificate
     await until(lambda: agent.unready() is None)
-    write_file(ca.root_file, pem(Root().certificate).encode())
-    await until(lambda: not jwt_key_ids(agent.catalog.identity) and not jwt_key_ids(read_identity(out, utc_now())))
+    write_file(ca.root_file, pem(given).encode())
+    await until(lambda: (out / "root-cert.pem").read_text() == pem(given))
+    assert (agent.catalog.identity.roots, agent.catalog.identity.jwt_keys) == ((given,), {})
+    assert agent.catalog.secret("default") is None
     write_file(ca.root_file, pem(ca.root.certificate).encode())
-    await until(lambda: jwt_key_ids(agent.catalog.identity) == {"old"})
-
-
-@pytest.mark.parametrize(("before", "after"), [([0], [0, 1]), ([0, 1], [0]), ([1], [0]), ([1], [2]), ([], [1])])
-def test_jwt_keys_outlast_any_other_change_of_the_root_file(before, after):
-    latest, roots = LatestUpdate(), [Root(), Root(), Root()]
-    latest.offer(TrustUpdate.parse(update(1, roots[:1], jwt_keys=jwt_keys("kept"))), utc_now())
-    latest.follow_root_file(*({roots[number].certificate for number in each} for each in (before, after)))
-    assert set(latest.update.jwt_keys) == {"kept"}
+    await until(lambda: agent.unready() is None and jwt_key_ids(agent.catalog.identity) == {"old"})
 
 
 async def test_a_reply_from_a_lagging_replica_does_not_bring_a_dropped_root_back(ca, follow, logs):

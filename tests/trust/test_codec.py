@@ -54,8 +54,13 @@ def test_the_full_fixture_reaches_every_field_that_a_release_could_set():
             elif is_dataclass(part) and path.count(".") < 2 and field.name != "target":
                 yield from unset(part, f"{path}.{field.name}")
 
-    new = [".renewal.request.cross", ".revocation.searched", ".revocation.own.unshared", ".journal.publication_refusal"]
-    assert [*unset(FULL, "")] == new
+    new = {
+        "rotation": "left dropped dropped_intermediates doomed",
+        "renewal": "request.cross job.resumes paused",
+        "revocation": "searched own.unshared own.parting own.parting_until",
+        "journal": "publication_refusal",
+    }
+    assert [*unset(FULL, "")] == [f".{section}.{name}" for section, names in new.items() for name in names.split()]
 
 
 def test_each_field_of_format_2_lands_in_its_section():

@@ -12,7 +12,7 @@ from citadel.report.status import warnings
 from citadel.trust.own_bundle import own_bundle
 from citadel.trust.partners import MAX_PARTNERS, is_due, trusted_bundles, with_partner, with_poll, without_partner
 from citadel.trust.recovery import restored_state
-from citadel.trust.state import Partner
+from citadel.trust.state import Partner, Restore
 from tests.testbed.authorities import make_ca
 from tests.testbed.builders import with_fields
 from tests.trust.world import DAY, MINUTE, Holder
@@ -146,7 +146,7 @@ def test_the_sequence_number_rises_with_the_contents_and_otherwise_stands_still(
     for _ in range(30):
         world.wait(DAY / 8)
         seen.append(own_bundle(world.state))
-    seen.append(own_bundle(restored_state(backup, {}, world.now)))
+    seen.append(own_bundle(restored_state(backup, {}, Restore(world.now))))
     for before, after in pairwise(seen):
         assert after.sequence > before.sequence if after.roots != before.roots else after.sequence == before.sequence
     assert len({bundle.sequence for bundle in seen}) == 4

@@ -11,7 +11,7 @@ from citadel.errors import Unavailable
 from citadel.report import status
 from citadel.trust.denials import denial_key, with_denial, without_denial
 from citadel.trust.recovery import rank, recovered_state, restored_state
-from citadel.trust.state import MAX_TIMELINE, Denial
+from citadel.trust.state import MAX_TIMELINE, Denial, Restore
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
 
@@ -241,7 +241,7 @@ def test_a_restore_stays_marked_so_that_one_time_tokens_from_before_it_stay_ende
     world.start()
     backup = world.state
     world.wait(HOUR)
-    cut_off, restored = world.state, restored_state(backup, {}, world.now)
+    cut_off, restored = world.state, restored_state(backup, {}, Restore(world.now))
     # A replica that was cut off has a later copy than the backup, yet may have missed a spend.
     assert rank(cut_off) > rank(restored)
     assert recovered_state(cut_off, restored, world.now).access.restored == restored.access.restored > 0

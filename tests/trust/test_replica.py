@@ -11,6 +11,7 @@ from citadel.server.tls import OwnCertificate
 from citadel.store.base import Conflict
 from citadel.trust.holds import with_policy
 from citadel.trust.recovery import restored_state
+from citadel.trust.state import Restore
 from tests.testbed.authorities import pem
 from tests.trust.world import DAY, HOUR, MINUTE, START, Mount
 
@@ -184,14 +185,14 @@ def test_a_stale_write_back_or_a_restore_does_not_undo_a_rotation_that_a_replica
     world.now, world.document = world.now + 6 * MINUTE, None
     world.sync(stale, stale, fresh, stale)
     assert world.shape()[0] == new
-    world.state = restored_state(backup, {}, world.now)
+    world.state = restored_state(backup, {}, Restore(world.now))
     world.sync()
     assert world.shape()[0] == new
 
 
 def test_a_restored_state_is_held_and_outranks_every_generation_since(world):
     world.start()
-    restored = restored_state(world.state, {}, world.now)
+    restored = restored_state(world.state, {}, Restore(world.now))
     assert restored.newest.held
     assert restored.generation > world.state.generation + 10**9
 
@@ -202,7 +203,7 @@ def test_a_backup_from_a_rotation_that_has_since_ended_does_not_bring_the_old_ro
     new = world.rotate()
     world.sync()
     world.now += 200 * DAY
-    world.state = restored_state(world.state, {"mesh": pem(new)}, world.now)
+    world.state = restored_state(world.state, {"mesh": pem(new)}, Restore(world.now))
     world.start(at=0)
     assert (world.shape(), len(world.state.rotation.keys)) == ((new, False, {new}), 1)
 

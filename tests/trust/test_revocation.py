@@ -25,7 +25,7 @@ from citadel.trust.revocation import entries
 from citadel.trust.revocation.coverage import CrlSet, crls_to_publish
 from citadel.trust.revocation.problems import revocation_problems
 from citadel.trust.revocation.supplied import crl_problems
-from citadel.trust.state import RevokedLeaf, RevokedName
+from citadel.trust.state import Restore, RevokedLeaf, RevokedName
 from tests.pki.verifiers import Peer, objections
 from tests.testbed.authorities import OutsideCa, pem, private_pem
 from tests.testbed.builders import with_fields
@@ -475,7 +475,7 @@ def test_a_revocation_survives_the_write_back_of_a_replica_that_never_saw_it(wor
 def test_a_restore_keeps_the_entries_and_hands_nothing_out_until_it_is_told_to(world):
     stolen, rightful = two_holders(world)
     revoke(world, stolen)
-    world.state = restored_state(world.state, {}, world.now)
+    world.state = restored_state(world.state, {}, Restore(world.now))
     world.start(at=0)
     assert entries.is_revoked(world.state, stolen.leaf.serial_number)
     assert handed_out(world) == CrlSet()

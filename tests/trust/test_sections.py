@@ -35,6 +35,7 @@ from citadel.trust.state import (
     JwtPolicy,
     NewSigner,
     Partner,
+    Restore,
     RevokedName,
     Section,
     SharedSettings,
@@ -194,7 +195,9 @@ class Run:
     def restore(self, place):
         self.backups.append(self.copies[place])
         backup = self.random.choice(self.backups)
-        self.copies[place] = Copy(decode(encode(restored_state(backup.state, {}, self.time)), "a copy"), backup.gone)
+        self.copies[place] = Copy(
+            decode(encode(restored_state(backup.state, {}, Restore(self.time))), "a copy"), backup.gone
+        )
         self.done["restore"] += 1
 
     def play(self, steps):

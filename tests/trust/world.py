@@ -21,9 +21,9 @@ from citadel.replica.reconciler import Reconciler
 from citadel.replica.renewer import Renewer
 from citadel.store.base import Conflict, Reading, Stored
 from citadel.trust import rules, targets
-from citadel.trust.codec import decode, encode
+from citadel.trust.codec import decode, encode, encode_record
 from citadel.trust.emergency import after_emergency
-from citadel.trust.state import JoinKey, NewSigner, SharedSettings
+from citadel.trust.state import JoinKey, NewSigner, SharedSettings, State
 from citadel.upstream.settings import Program, UpstreamSettings
 from tests.testbed.authorities import make_ca, pem, sign_request
 from tests.testbed.builders import new_target
@@ -80,11 +80,25 @@ class Mount:
         return "mount"
 
 
+class Record:
+    def __init__(self):
+        self.data = None
+
+    async def read(self):
+        return self.data
+
+    async def write(self, data):
+        self.data = data
+
+    def __str__(self):
+        return "record"
+
+
 class Link:
     """One replica's way to the store. `fault` is None, "cut off", "read only" or "replies lost"."""
 
     def __init__(self, world):
-        self.world, self.fault, self.skew = world, None, timedelta(0)
+        self.world, self.fault, self.skew, self.record = world, None, timedelta(0), world.record
 
     async def read(self):
         if self.fault == "cut off":
@@ -129,11 +143,14 @@ class Corporation:
 
 
 class World:
+    keeps_record = False
+    """Most tests show what replicas do without one, since it may be missing at any time."""
+
     def __init__(self, **policy):
         self.now, self.policy = START, SharedSettings(**policy)
         self.clock_error, self.store_has_clock = timedelta(0), True
         self.document, self.version, self.published = None, 0, {}
-        self.replicas, self.links, self.renewers = [], [], {}
+        self.replicas, self.links, self.renewers, self.record = [], [], {}, Record()
         self.upstream = UpstreamSettings("exec:corporation", Program("corporation"))
         self._loop = asyncio.new_event_loop()
         self._folder = tempfile.TemporaryDirectory()
@@ -171,6 +188,8 @@ class World:
     @state.setter
     def state(self, state):
         self.document, self.version = encode(state), self.version + 1
+        if self.keeps_record and isinstance(state, State):
+            self.record.data = encode_record(state)
 
     def start(self, *, at=None, max_staleness=10 * MINUTE, **origin):
         """Starts a replica, or restarts the one `at` that place, and lets it make its first pass."""

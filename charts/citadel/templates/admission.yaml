@@ -6,6 +6,7 @@
 {{- /* `citadel root export` writes cacerts, for the way back to istiod. */}}
 {{- $own := list (printf "secrets %s/%s Opaque" .Release.Namespace .Values.ca.stateSecret) (printf "secrets %s/cacerts Opaque" .Release.Namespace) }}
 {{- $own = append $own (printf "leases %s/citadel-heartbeat" $istioNamespace) }}
+{{- $own = append $own (print "configmaps " .Values.ca.stateSecret) }}
 {{- if $publish.enabled }}
 {{- $own = concat $own (list (printf "secrets %s/istiod-tls kubernetes.io/tls" $istioNamespace) (printf "leases %s/citadel-publisher" $istioNamespace)) }}
 {{- if $publish.clusterTrustBundle }}

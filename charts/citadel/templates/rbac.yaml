@@ -96,6 +96,14 @@ rules:
     resources: [secrets]
     resourceNames: [{{ .Values.ca.stateSecret | quote }}]
     verbs: [get, patch]
+  # The public record.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Values.ca.stateSecret | quote }}]
+    verbs: [get, patch]
   - apiGroups: [""]
     resources: [secrets]
     {{- $supplied := compact (list .Values.ca.cacertsSecret) | default (list "cacerts" "istio-ca-secret") }}
@@ -155,6 +163,20 @@ rules:
     resources: [secrets]
     verbs: [list, watch]
   {{- end }}
+---
+# For auditors and dashboards. Bind it yourself.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ printf "%s-reader" .Release.Name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "citadel.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Values.ca.stateSecret | quote }}]
+    verbs: [get]
 {{- range $role, $namespace := dict $clusterRole "" $stateRole .Release.Namespace $meshRole $istioNamespace }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---

@@ -88,9 +88,10 @@ class Coverage:
         if until is None or until <= self._now or self.obstacles(stock=stock) or self.unsigned(stock=stock):
             return CrlSet()
         if self.is_leaf_only(stock=stock):
-            return CrlSet(self._own(), leaf_only=True, until=until)
+            return CrlSet((*self._own(), *self._parting()), leaf_only=True, until=until)
         supplied = self._usable(stock)
-        return CrlSet((*self._own(), *supplied), until=min([until, *filter(None, map(_end_of, supplied))]))
+        until = min([until, *filter(None, map(_end_of, supplied))])
+        return CrlSet((*self._own(), *supplied, *self._parting()), until=until)
 
     def obstacles(self, *, stock: bool) -> list[str]:
         """Returns why no set would be handed out, even once the signers have signed their CRLs."""
@@ -130,6 +131,12 @@ class Coverage:
 
     def _own(self) -> Crls:
         return self._state.revocation.own.crls if self._state.revocation.own else ()
+
+    def _parting(self) -> Crls:
+        """Under a root that stays, a stolen signer must have none. ztunnel tries only the first CRL of a name."""
+        own, taken = self._state.revocation.own, {folded(ca.subject) for ca in self._checked()}
+        crls = _not_from(own.parting if own else (), dropped_signers(self._state))
+        return tuple(crl for crl in crls if folded(crl.issuer) not in taken)
 
     def _usable(self, stock: bool) -> Crls:
         return tuple(crl for crl in self._supplied if not self._fault_of(crl, stock))

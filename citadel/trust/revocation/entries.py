@@ -12,8 +12,8 @@ from citadel.pki.certificates import name_of, same_authority
 from citadel.pki.keys import key_id
 from citadel.pki.paths import Certificates
 from citadel.trust import tombstones
-from citadel.trust.codec import check_room
 from citadel.trust.denials import denial_key, find_denial
+from citadel.trust.room import check_incident_room
 from citadel.trust.state import CrlOrder, OwnCrls, Revocation, RevokedLeaf, RevokedName, State
 
 MAX_REVOKED = 2000
@@ -38,7 +38,8 @@ def revoked_leaves(state: State) -> tuple[RevokedLeaf, ...]:
 def revoked_until(state: State) -> datetime | None:
     """When the last certificate that proxies should refuse ends. That includes a signer dropped in an emergency."""
     stolen = (certificate.not_valid_after_utc for certificate in dropped_signers(state))
-    return max((*(leaf.expires for leaf in revoked_leaves(state)), *stolen), default=None)
+    parting = state.revocation.own.parting_until if state.revocation.own else None
+    return max(filter(None, (*(leaf.expires for leaf in revoked_leaves(state)), *stolen, parting)), default=None)
 
 
 def dropped_signers(state: State) -> list[x509.Certificate]:
@@ -120,7 +121,7 @@ def with_revoked(state: State, leaves: Iterable[RevokedLeaf], now: datetime, cau
         )
     state = state.having(replace(_begun(state, now), leaves=(*listed, *new)))
     try:
-        check_room(state)
+        check_incident_room(state, for_revocations=True)
     except CitadelError:
         raise CitadelError(f"the trust state has no room for these beside its roots and CRLs: {TOO_MANY}") from None
     return state.noting(now, f"{cause}; certificates: {len({leaf.serial for leaf in new})}")

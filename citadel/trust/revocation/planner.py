@@ -77,7 +77,9 @@ def _without_expired(state: State, moment: datetime) -> State:
     for name in state.revocation.names:
         if moment >= name.expires:
             state = without_name(state, name)
-    return state.having(replace(state.revocation, leaves=leaves))
+    if (own := state.revocation.own) and own.parting_until and moment >= own.parting_until:
+        own = replace(own, parting=(), parting_until=None)
+    return state.having(replace(state.revocation, leaves=leaves, own=own))
 
 
 def _with_crls(state: State, record: OwnCrls, results: Supplies) -> OwnCrls:

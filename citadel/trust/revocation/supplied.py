@@ -13,8 +13,8 @@ from citadel.pki.crl import Crls, date_fault, form_fault, gaps, is_from, openssl
 from citadel.pki.paths import issued_by
 from citadel.pki.verdict import stranded_intermediates
 from citadel.trust.admission import trusted_roots
-from citadel.trust.codec import check_room
 from citadel.trust.revocation.entries import awaits_own_crl
+from citadel.trust.room import check_incident_room, check_room
 from citadel.trust.state import State
 
 
@@ -56,14 +56,15 @@ def with_crls(state: State, supplied: Crls | None, now: datetime) -> State:
     excused = published and (not state.revocation.checked_at or _date_faults(crls, now))
     changed = state.having(replace(state.revocation, supplied=crls, checked_at=None if excused else now))
     check_still_in_force(state, changed)
-    return check_room(changed)
+    return check_room(state, changed)
 
 
 def with_emergency_crls(state: State, supplied: Crls | None, now: datetime) -> State:
     """Stores supplied CRLs and refuses nothing. The set is judged afresh, and withheld if proxies cannot use it."""
     crls = state.revocation.supplied if supplied is None else supplied and _merged(state, supplied)
     try:
-        return check_room(state.having(replace(state.revocation, supplied=crls, checked_at=now if crls else None)))
+        changed = state.having(replace(state.revocation, supplied=crls, checked_at=now if crls else None))
+        return changed if crls == state.revocation.supplied else check_incident_room(changed)
     except CitadelError:
         text = "The CRLs are withdrawn, as the state has no room for them"
         return state.having(replace(state.revocation, supplied=(), checked_at=None)).noting(now, text)

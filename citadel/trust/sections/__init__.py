@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Protocol
 
 from citadel.trust.sections import access, federation, inputs, journal, renewal, revocation, rotation
-from citadel.trust.state import Emergency, State
+from citadel.trust.state import Emergency, Restore, State
 
 
 class Rules(Protocol):
@@ -17,8 +17,8 @@ class Rules(Protocol):
     def merge(self, state: State, other: State, now: datetime) -> State:
         """Takes into the higher-ranking copy what `other` knows and it lacks."""
 
-    def after_restore(self, state: State, now: datetime) -> State:
-        """Allows for all that may have happened since a backup was made."""
+    def after_restore(self, state: State, restore: Restore) -> State:
+        """Allows for all that may have happened since a backup was made. From the record it takes only removals."""
 
     def after_emergency(self, state: State, emergency: Emergency) -> State:
         """Gives up what a thief may hold."""

@@ -1,5 +1,6 @@
 """The latest word on each partner holds. JWT keys are secrets, so an emergency in either copy drops them."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from citadel.durations import format_time
@@ -7,7 +8,7 @@ from citadel.pki.bundles import Bundle, bundle_bytes
 from citadel.pki.certificates import certificates_pem, earliest_expiry, name_of
 from citadel.trust import tombstones
 from citadel.trust.partners import shared_roots
-from citadel.trust.state import Emergency, Federation, Partner, State
+from citadel.trust.state import Emergency, Federation, Partner, Restore, State
 
 
 def merge(state: State, other: State, now: datetime) -> State:
@@ -24,12 +25,22 @@ def merge(state: State, other: State, now: datetime) -> State:
     )
 
 
-def after_restore(state: State, now: datetime) -> State:
+def after_restore(state: State, restore: Restore) -> State:
     """The bundle is marked anew, so that its sequence number is above any that partners have seen."""
-    old = state.federation
+    old, later = state.federation, (restore.record or state).federation
+    followed = {(each.domain, each.url, each.endpoint_id, each.web_roots): each for each in later.partners}
+    partners, removed = [], old.removed_partners
+    for partner in old.partners:
+        if same := followed.get((partner.domain, partner.url, partner.endpoint_id, partner.web_roots)):
+            partners.append(_within(partner, same.bundle or Bundle()))
+        else:
+            removed = tombstones.removing(removed, partner.domain, partner.changed, restore.now)
     return state.having(
         Federation(
-            partners=old.partners, removed_partners=old.removed_partners, jwt_keys=old.jwt_keys, bundle_mark=None
+            partners=tuple(partners),
+            removed_partners=removed,
+            jwt_keys=tuple(key for key in old.jwt_keys if key.id in {each.id for each in later.jwt_keys}),
+            bundle_mark=None,
         )
     )
 
@@ -62,6 +73,15 @@ def warnings(state: State, now: datetime) -> list[str]:
         if roots and all(earliest_expiry([root]) <= now for root in roots):
             problems.append(f"every root of the partner {partner.domain} has expired, such as {name_of(roots[-1])}")
     return problems
+
+
+def _within(partner: Partner, later: Bundle) -> Partner:
+    """Leaves out the keys that the partner has since dropped."""
+    if not (bundle := partner.bundle):
+        return partner
+    roots = tuple(root for root in bundle.roots if root in later.roots)
+    jwt_keys = {name: key for name, key in bundle.jwt_keys.items() if later.jwt_keys.get(name) == key}
+    return replace(partner, bundle=replace(bundle, roots=roots, jwt_keys=jwt_keys))
 
 
 def _version(partner: Partner) -> tuple[object, ...]:

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from citadel.trust.admission import new_faults
 from citadel.trust.extra_roots import extra_root_problems, trusting, without_barred
-from citadel.trust.state import Emergency, Inputs, State
+from citadel.trust.state import Emergency, Inputs, Restore, State
 
 
 def merge(state: State, other: State, now: datetime) -> State:
@@ -19,11 +19,12 @@ def merge(state: State, other: State, now: datetime) -> State:
     )
 
 
-def after_restore(state: State, now: datetime) -> State:
-    old = state.inputs
-    return state.having(
+def after_restore(state: State, restore: Restore) -> State:
+    old, later = state.inputs, (restore.record or state).inputs
+    roots = without_barred(state, tuple(root for root in old.extra_roots if root in later.extra_roots))
+    return trusting(state, roots).having(
         Inputs(
-            extra_roots=old.extra_roots,
+            extra_roots=roots,
             extra_roots_empty=old.extra_roots_empty,
             applied_digests=old.applied_digests,
             cacerts=old.cacerts,

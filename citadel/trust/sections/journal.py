@@ -6,7 +6,7 @@ from citadel.durations import format_time
 from citadel.pki.certificates import label_of
 from citadel.trust.actions import latest
 from citadel.trust.clock import CONFIRM, MAX_CLOCK_SKEW, is_silent
-from citadel.trust.state import Emergency, Journal, State
+from citadel.trust.state import Emergency, Journal, Restore, State
 
 _IDLE = timedelta(seconds=10)
 
@@ -24,12 +24,12 @@ def merge(state: State, other: State, now: datetime) -> State:
     )
 
 
-def after_restore(state: State, now: datetime) -> State:
-    old = state.noting(now, "Restored from a backup").journal
+def after_restore(state: State, restore: Restore) -> State:
+    old = state.noting(restore.now, "Restored from a backup").journal
     return state.having(
         Journal(
             timeline=old.timeline,
-            history=old.history,
+            history=latest((*old.history, *(restore.record or state).journal.history)),
             planning_problem=old.planning_problem,
             publication_problem=old.publication_problem,
             publication_refusal=old.publication_refusal,
@@ -38,7 +38,7 @@ def after_restore(state: State, now: datetime) -> State:
 
 
 def after_emergency(state: State, emergency: Emergency) -> State:
-    text = f"Emergency: join tokens stop working, and {state.policy.upstream} is asked for a new intermediate"
+    text = f"Emergency: join tokens stop working, and {state.upstream} is asked for a new intermediate"
     if emergency.signer:
         signer = label_of(state.newest.config.authority.signer)
         text = f"Emergency, epoch {state.newest.number}: {signer} signs, and no other key is kept"

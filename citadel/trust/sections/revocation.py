@@ -6,7 +6,9 @@ from datetime import datetime
 from citadel.trust import tombstones
 from citadel.trust.revocation import entries, supplied
 from citadel.trust.revocation.problems import revocation_problems, stolen_signer_advice
-from citadel.trust.state import Emergency, OwnCrls, Revocation, RevokedLeaf, State
+from citadel.trust.state import Emergency, OwnCrls, Restore, Revocation, RevokedLeaf, State
+
+_MAX_PARTING = 4
 
 
 def merge(state: State, other: State, now: datetime) -> State:
@@ -36,35 +38,48 @@ def merge(state: State, other: State, now: datetime) -> State:
     )
 
 
-def after_restore(state: State, now: datetime) -> State:
-    """Signers that the backup does not know of may have leaves in use, and its CRLs would have those refused."""
-    state = entries.withdrawn(state, now)
-    old = state.revocation
-    return state.having(
+def after_restore(state: State, restore: Restore) -> State:
+    """Later entries hold. CRLs stay out only if no signer may be missing, as they would have its leaves refused."""
+    record, now = restore.record, restore.now
+    old, later = state.revocation, (record or state).revocation
+    leaves = _unbarred(state, (*old.leaves, *(leaf for leaf in later.leaves if now < leaf.expires)))
+    names = {entries.key_of(name): name for name in (*later.names, *old.names)}
+    own, order = old.own, old.order
+    if record and later.own:
+        own = replace(own or OwnCrls(now), unshared=entries.unshared_roots(record), announced=entries.UNKNOWN)
+        order = later.order
+    restored = state.having(
         Revocation(
-            leaves=old.leaves,
-            names=old.names,
-            searched=old.searched,
-            order=old.order,
-            own=old.own,
+            leaves=tuple(_each_once(leaves)[: entries.MAX_REVOKED]),
+            names=tuple(names.values()),
+            searched=tombstones.reviving(old.searched, *names),
+            order=order,
+            own=own,
             supplied=old.supplied,
             checked_at=old.checked_at,
         )
     )
+    is_whole = record and all(epoch.config.authority.key_id in state.rotation.keys for epoch in record.rotation.epochs)
+    return restored if is_whole else entries.withdrawn(restored, now)
 
 
 def after_emergency(state: State, emergency: Emergency) -> State:
-    """No leaf of a barred signer is accepted any more, so its entries make room for others."""
+    """A dropped signer's entries make room for others. Its last CRL stays, for whoever still trusts its root."""
     if emergency.signer:
         state = supplied.with_emergency_crls(state, emergency.signer.crls, emergency.now)
-    old = state.revocation
+    old, own = state.revocation, state.revocation.own
+    leaves = _unbarred(state, old.leaves)
+    if own and leaves != old.leaves:
+        ends = [*(leaf.expires for leaf in old.leaves), own.parting_until or emergency.now]
+        parting = tuple(crl for crl in (*own.parting, *own.crls) if len(crl))
+        own = replace(own, parting=parting[-_MAX_PARTING:], parting_until=max(ends))
     return state.having(
         Revocation(
-            leaves=_unbarred(state, old.leaves),
+            leaves=leaves,
             names=old.names,
             searched=old.searched,
             order=old.order,
-            own=old.own,
+            own=own,
             supplied=old.supplied,
             checked_at=old.checked_at,
         )
@@ -84,4 +99,5 @@ def _each_once(leaves: tuple[RevokedLeaf, ...]) -> list[RevokedLeaf]:
 
 
 def _unbarred(state: State, leaves: tuple[RevokedLeaf, ...]) -> tuple[RevokedLeaf, ...]:
-    return tuple(leaf for leaf in leaves if leaf.signer not in state.rotation.barred)
+    gone = set(state.rotation.barred) - state.rotation.keys.keys()
+    return tuple(leaf for leaf in leaves if leaf.signer not in gone)

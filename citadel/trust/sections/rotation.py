@@ -6,13 +6,14 @@ from datetime import datetime, timedelta
 
 from citadel.durations import format_time
 from citadel.pki.certificates import fingerprint, name_of
+from citadel.pki.keys import KeyRef, key_id
 from citadel.trust.admission import certificate_problems
 from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
 from citadel.trust.renewal import renews_at
 from citadel.trust.revocation.entries import dropped_signers
 from citadel.trust.rules import acceptance_lapses
-from citadel.trust.state import Emergency, Epoch, Rotation, SigningConfig, State
-from citadel.trust.stolen import MAX_STOLEN, stolen_after, to_revoke, unrevoked
+from citadel.trust.state import Emergency, Epoch, Restore, Rotation, SigningConfig, State
+from citadel.trust.stolen import MAX_STOLEN, is_destroyable, secrets_held, stolen_after, to_revoke, unrevoked
 
 _EXPIRY_WARNING = timedelta(days=30)
 
@@ -32,6 +33,10 @@ def merge(state: State, other: State, now: datetime) -> State:
             bridges=ours.bridges,
             retired=ours.retired,
             barred=tuple(sorted({*ours.barred, *theirs.barred})),
+            left=tuple(sorted({*ours.left, *theirs.left})),
+            dropped=ours.dropped,
+            dropped_intermediates=ours.dropped_intermediates,
+            doomed=ours.doomed,
             stolen=tuple(by_age[-MAX_STOLEN:]),
             split_until=ours.split_until,
             fresh_starts=ours.fresh_starts,
@@ -39,9 +44,10 @@ def merge(state: State, other: State, now: datetime) -> State:
     )
 
 
-def after_restore(state: State, now: datetime) -> State:
+def after_restore(state: State, restore: Restore) -> State:
     """Every epoch is held, since nobody knows what was issued after this copy was made."""
-    old = state.rotation
+    old, later = state.rotation, (restore.record or state).rotation
+    lost = [name for name in (*later.dropped, *later.keys) if name not in old.keys and name not in old.dropped]
     return state.having(
         Rotation(
             target=old.target,
@@ -51,8 +57,12 @@ def after_restore(state: State, now: datetime) -> State:
             moved_keys=old.moved_keys,
             generated=old.generated,
             bridges=old.bridges,
-            retired=old.retired,
-            barred=old.barred,
+            retired=tuple(dict.fromkeys((*old.retired, *later.retired))),
+            barred=tuple(dict.fromkeys((*old.barred, *later.barred))),
+            left=old.left,
+            dropped={**old.dropped, **dict.fromkeys(lost, KeyRef())},
+            dropped_intermediates=old.dropped_intermediates,
+            doomed=old.doomed,
             stolen=old.stolen,
             split_until=old.split_until,
             fresh_starts=old.fresh_starts,
@@ -61,11 +71,18 @@ def after_restore(state: State, now: datetime) -> State:
 
 
 def after_emergency(state: State, emergency: Emergency) -> State:
-    """The new signer signs at once, and every other key is barred. This alone breaks rule 2."""
-    old, now, signer, request = state.rotation, emergency.now, emergency.signer, state.renewal.request
-    barred = tuple(dict.fromkeys((*old.barred, *(old.keys if signer else ()), *([request.key_id] if request else ()))))
+    """Every key that the state or a backup has held is barred. The new signer signs at once, against rule 2."""
+    old, now, signer = state.rotation, emergency.now, emergency.signer
+    held = secrets_held(state)
+    barred = tuple(dict.fromkeys((*old.barred, *(name for name, _ in held))))
+    replaced = (key for name, key in held if signer or name not in old.keys)
+    doomed = {**old.doomed, **{str(key): now for key in replaced if is_destroyable(key)}}
+    roots = [root for epoch in old.epochs for root in epoch.config.own_roots] if signer else []
+    kept = {key_id(root.public_key()) for root in (signer.target if signer else old.target).authority.roots}
+    going = (name for name in (*old.retired, *(key_id(root.public_key()) for root in roots)) if name not in kept)
+    left, stolen = tuple(dict.fromkeys((*old.left, *going))), stolen_after(state, now)
     if signer is None:  # The present one goes on until the upstream answers.
-        return state.having(replace(old, barred=barred, stolen=stolen_after(state, now)))
+        return state.having(replace(old, barred=barred, left=left, dropped={}, doomed=doomed, stolen=stolen))
     config = SigningConfig(signer.target.authority, extra_roots=state.inputs.extra_roots)
     return state.having(
         Rotation(
@@ -78,7 +95,11 @@ def after_emergency(state: State, emergency: Emergency) -> State:
             bridges=(),
             retired=old.retired,
             barred=barred,
-            stolen=stolen_after(state, now),
+            left=left,
+            dropped={},
+            dropped_intermediates=(),
+            doomed=doomed,
+            stolen=stolen,
             split_until=max(old.split_until or now, *(dropped.horizon for dropped in old.epochs)),
             fresh_starts=old.fresh_starts + 1,
         )
@@ -106,6 +127,7 @@ def warnings(state: State, now: datetime) -> list[str]:
             f"the cross-certificate is not being renewed, so signing stops at {deadline}: "
             f"let a replica use the old root's key, or supply a new --cross-cert; {ONLY_AN_EMERGENCY}"
         )
+    found += [f"the stolen key {uri} has yet to be destroyed in its HSM" for uri in state.rotation.doomed]
     if state.rotation.moved_keys:
         found.append("a signing key has a new place, and its old one stays in use until a replica signs from there")
     return found
