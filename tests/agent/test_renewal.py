@@ -1,5 +1,6 @@
 """What the agent sends to a CA, and what it does with each kind of answer."""
 
+import os
 import time
 from datetime import timedelta
 
@@ -215,6 +216,37 @@ async def test_after_an_emergency_a_vm_joins_again_once_given_the_new_root(ca, s
     write_file(settings.ca_root, pem(ca.root.certificate).encode())
     await until(lambda: agent.catalog.identity.roots == (ca.root.certificate,))
     assert ca.calls[-1].peer is None
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+async def test_a_vm_that_is_given_other_roots_sends_its_token_to_no_server_under_the_old(
+    ca, start, settings, vm, restarts
+):
+    """The CA that answers is the thief's, under the root that was dropped."""
+    if restarts:
+        write_identity(vm["output_certs"], ca.root.identity())
+        os.utime(vm["output_certs"] / "cert-chain.pem", (0, 1))
+    else:
+        await written(agent := await start(**vm), vm)
+    calls, given = len(ca.calls), Root().certificate
+    write_file(settings.ca_root, pem(given).encode())
+    settings.token_file.write_text("shop/web")
+    agent = await start(wait=False, **vm) if restarts else agent
+    await until(lambda: "check --ca-root" in agent.renewer.problem)
+    assert (len(ca.calls), agent.catalog.identity.roots, agent.catalog.secret("default")) == (calls, (given,), None)
+
+
+async def test_a_stale_root_file_that_is_only_written_again_is_not_taken_for_new_roots(ca, start, settings, vm):
+    agent, stale = await start(**vm), settings.ca_root.read_bytes()
+    await written(agent, vm)
+    ca.root = Root()
+    ca.bundle = [ca.root]
+    ca.start()
+    write_identity(vm["output_certs"], ca.root.identity())
+    write_file(settings.ca_root, stale)
+    restarted = await start(**vm, socket=None)
+    await until(lambda: restarted.renewer.successes)
+    assert restarted.catalog.identity.roots == (ca.root.certificate,)
 
 
 async def test_a_root_file_that_is_the_agents_own_output_causes_no_extra_renewal(ca, start, settings, vm):

@@ -209,6 +209,15 @@ async def test_all_that_hangs_on_a_root_goes_when_the_root_file_drops_it_and_ret
     await until(lambda: agent.unready() is None and jwt_key_ids(agent.catalog.identity) == {"old"})
 
 
+def test_an_agent_that_cannot_renew_after_an_emergency_keeps_the_crls_of_the_root_that_it_still_trusts():
+    latest, old, new, now = LatestUpdate(), Root(), Root(), utc_now()
+    identity, crl = old.identity(), old.crl(7)
+    for message in update(1, [old], crls=[crl]), update(2, [new]), update(3, [new]):
+        assert latest.offer_pushed(TrustUpdate.parse(message), identity, now)
+        stored = TrustUpdate.parse(latest.update.message)
+        assert usable_revocations(identity, stored, now, checks_whole_chain=False).crls == (crl,)
+
+
 async def test_a_reply_from_a_lagging_replica_does_not_bring_a_dropped_root_back(ca, follow, logs):
     kept, dropped = ca.root, Root()
     ca.move_to(5, [kept], crls=[crl := kept.crl(7)])

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 from itertools import product
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tests.testbed.cert_manager import API, Issuer, install_crds
 from tests.testbed.chart import CHART, ChartPod, helm, render
 from tests.testbed.kube import Cluster, RequestError, unique
 from tests.testbed.mesh import add_pod, certificates, istio_pod
-from tests.testbed.process import wait_for
+from tests.testbed.process import REPOSITORY, citadel, wait_for
 from tests.testbed.repeating import Repeating
 
 BUNDLE = "/apis/certificates.k8s.io/v1beta1/clustertrustbundles/istio.io:istiod-ca:root-cert"
@@ -296,3 +297,37 @@ def test_an_install_under_cert_manager_uses_every_permission_that_this_adds(rele
         ca.run("root", "rotate", "--yes")
         wait_for(lambda: len(issuer.signed) == 2 and len(issuer.requests()) == 1, "a renewal")
     assert [each for each in release.unused_permissions() if each[1] == "cert-manager.io"] == []
+
+
+def test_an_account_with_only_the_readers_role_runs_each_command_that_reports(release):
+    cluster, namespace = release.cluster, release.namespace
+    cluster.create_account(namespace, "auditor")
+    binding = {
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "citadel-reader"},
+        "subjects": [{"kind": "ServiceAccount", "name": "auditor", "namespace": namespace}],
+    }
+    path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/rolebindings"
+    cluster.request("POST", path, named("auditor") | binding)
+    state = "--state", f"secret://{namespace}/citadel-state"
+    ledger = (
+        "--ledger",
+        f"sqlite:{shutil.copy(REPOSITORY / 'tests/release/stored-22a3823/ledger.sqlite', release.folder)}",
+    )
+
+    def run(account, *words, **options):
+        return citadel(*words, *state, "--kubeconfig", cluster.kubeconfig(account=account), **options)
+
+    with release.install() as pod:
+        pod.run("revoke", "--serial", "5f99de78dc4f99e6d6beb098268ee81ab288771b", "--yes")
+        pod.run("deny", "add", "--namespace", "banned", "--yes")
+        pod.run("root", "rotate", "--yes")
+    auditor = namespace, "auditor"
+    reports = "root status", "root bundle", "deny list", "federate list", "names list", "crl", "history"
+    for words in (*map(str.split, reports), ("certs", "--all", *ledger)):
+        json_output = [] if words[-1] in ("bundle", "crl") else ["--output", "json"]
+        shown, full = (run(account, *words, *json_output) for account in (auditor, None))
+        assert ("from the public record" in shown.stderr, "public record" in full.stderr) == (True, False), words
+        assert shown.stdout
+        assert shown.stdout == full.stdout or words == ["root", "status"], words
+    for words in ("root", "backup"), ("token", "shop/web"), ("deny", "remove", "--namespace", "banned", "--yes"):
+        assert run(auditor, *words, check=False).returncode == 1
