@@ -15,8 +15,9 @@ TOOLS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0
 run: $(VENV)/run.done
 	$(BIN)/citadel dev
 
+# Most tests wait for a program or for a certificate to age, so there are more workers than cores.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile $(TESTS)
 
 test-fast: $(VENV)/dev.done
 	$(BIN)/pytest --numprocesses 2 -m "not slow"

@@ -1,6 +1,8 @@
 import os
+import subprocess
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Each tests/fixtures_*.py holds the fixtures of one component.
@@ -19,3 +21,24 @@ for name in [name for name in os.environ if name.startswith(("CITADEL_", "KUBERN
 
 # Many container images set this. Each of the hundreds of commands that the tests run would then compile Citadel again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+SLOW_FOLDERS = {"cluster", "deploy", "e2e", "interop", "manual", "release"}
+SLOW_FIXTURES = {"cluster", "go_partner", "postgres", "vault"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        uses = {*item.fixturenames, *(each for each in parameters if isinstance(each, str))}
+        if item.path.parent.name in SLOW_FOLDERS or uses & SLOW_FIXTURES:
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def _quick_tests_start_no_program(request, monkeypatch):
+    def refuse(_, command, *args, **options):
+        pytest.fail(f"this test starts {command!r:.60}: mark it `slow`")
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(subprocess.Popen, "__init__", refuse)

@@ -8,6 +8,8 @@ import pytest
 
 from citadel.logs import LogBuffer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def log(tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.testbed.process import REPOSITORY, citadel
 
+pytestmark = pytest.mark.slow
+
 SERVER_LIBRARIES = {"aiohttp", "grpc", "kubernetes"}
 
 

@@ -104,6 +104,7 @@ SYSTEM_ROOTS = {
 }
 
 
+@pytest.mark.slow
 async def test_an_issuer_under_a_private_ca_is_explained_to_the_operator_and_not_to_the_caller(tmp_path):
     async with serving(bare("root", None), tmp_path) as (url, _):
         token = jwt.encode({"iss": url}, ec_key(), "ES256")

@@ -38,6 +38,7 @@ def can_read(file, group):
     return subprocess.run(["cat", file], user=SERVER, group=group, extra_groups=[], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("user", "folder_mode"), [(0, 0o755), (0, 0o2755), (AGENT, 0o2755)])
 def test_the_folders_group_can_read_the_key_after_every_renewal(folder, user, folder_mode):
     os.chown(folder, user, GROUP)
@@ -50,12 +51,14 @@ def test_the_folders_group_can_read_the_key_after_every_renewal(folder, user, fo
     assert [can_read(folder / name, GROUP) for name in ("key.pem", "cert-chain.pem")] == [False, True]
 
 
+@pytest.mark.slow
 def test_folders_that_the_agent_makes_shut_nobody_out_whatever_the_umask(folder):
     folder.chmod(0o755)
     write_identity(folder / "mesh/certs", Root().identity(), 0o644)
     assert can_read(folder / "mesh/certs/key.pem", SERVER)
 
 
+@pytest.mark.slow
 def test_the_group_is_passed_down_through_folders_that_the_agent_makes(folder):
     os.chown(folder, 0, GROUP)
     folder.chmod(0o755)

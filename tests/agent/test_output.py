@@ -68,6 +68,7 @@ def test_key_and_chain_match_wherever_a_write_fails(tmp_path, monkeypatch):
     assert read_identity(tmp_path, utc_now()) == new
 
 
+@pytest.mark.slow
 async def test_the_command_runs_after_each_change_and_sees_the_new_files(start, tmp_path):
     out, seen = tmp_path / "out", tmp_path / "seen"
     agent = await start(output_certs=out, key_mode=0o640, on_change=f"cat {out}/cert-chain.pem >> {seen}")
@@ -78,6 +79,7 @@ async def test_the_command_runs_after_each_change_and_sees_the_new_files(start, 
         await renew(agent)
 
 
+@pytest.mark.slow
 async def test_a_failed_write_or_command_is_retried_and_delays_no_renewal(start, tmp_path, logs):
     out, allow, done = tmp_path / "out", tmp_path / "allow", tmp_path / "done"
     out.write_text("in the way")
@@ -92,6 +94,7 @@ async def test_a_failed_write_or_command_is_retried_and_delays_no_renewal(start,
     assert read_identity(out, utc_now()) == agent.catalog.identity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -110,6 +113,7 @@ async def test_lost_files_come_back_without_a_renewal(start, tmp_path, damage):
     assert (read_identity(out, utc_now()), agent.renewer.successes) == (agent.catalog.identity, 1)
 
 
+@pytest.mark.slow
 async def test_a_command_that_hangs_is_killed(tmp_path):
     with pytest.raises(CitadelError, match="killed after"):
         await run_command("sleep 600; sleep 600", tmp_path, seconds=0.2)

@@ -82,6 +82,7 @@ async def test_a_bad_reply_is_logged_with_its_cause_and_replaces_nothing(ca, sta
     assert (agent.catalog.identity, agent.unready()) == (before, None)
 
 
+@pytest.mark.slow
 @given(st.binary() | st.text().map(str.encode))
 def test_any_token_file_gives_a_legal_header_or_an_error_that_does_not_quote_it(tmp_path_factory, content):
     path = tmp_path_factory.getbasetemp() / "any-token"

@@ -79,6 +79,7 @@ def gaps(moments):
     return [later - earlier for earlier, later in pairwise(moments)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 async def test_a_year_of_renewals_suspends_and_outages_has_no_lapse_and_no_loop(seed):
     world, chance = World(seed), random.Random(seed)

@@ -138,6 +138,7 @@ async def test_a_new_root_arrives_with_its_crl_in_one_response_and_without_a_ren
     assert (roots_in(secret), crls_in(secret), len(ca.calls)) == (certificates(old, new), crls, 1)
 
 
+@pytest.mark.slow
 async def test_a_renewal_with_the_stream_down_brings_the_crls_of_its_signer_before_its_leaf(ca, follow, connect):
     old, new = ca.root, Root()
     ca.move_to(2, [old], crls=[old.crl(7)])
@@ -260,6 +261,7 @@ LEAVES = [
 ]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from(LEAVES))))
 def test_in_any_order_the_leafs_roots_and_the_newest_are_trusted_and_no_dropped_one_returns(arrivals):
     latest, current, now = LatestUpdate(), LEAVES[0], utc_now()
@@ -355,6 +357,7 @@ async def test_reconnecting_to_the_same_update_rewrites_no_file(ca, follow, tmp_
     assert (out / "..data").readlink() == written
 
 
+@pytest.mark.slow
 async def test_a_ca_that_is_rolled_back_withdraws_the_crls_by_a_reply_and_is_then_left_alone(ca, follow):
     ca.move_to(2, [ca.root], crls=[ca.root.crl(7)], staleness=1)
     agent = await follow()
@@ -370,6 +373,7 @@ async def test_a_ca_that_is_rolled_back_withdraws_the_crls_by_a_reply_and_is_the
     assert len(ca.streams) <= tried + 1
 
 
+@pytest.mark.slow
 async def test_a_ca_without_a_stream_is_seldom_asked_and_is_followed_once_it_has_one(ca, start, logs, monkeypatch):
     monkeypatch.setattr(stream, "PROBE_INTERVAL", timedelta(seconds=1))
     later, ca.pushed, ca.replied = update(2, [ca.root], crls=[ca.root.crl(7)]), ABSENT, b""

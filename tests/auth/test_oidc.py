@@ -104,6 +104,7 @@ def signed(issuer, algorithm, key=None, **header):
     return f"{text}.{segment(library_for(algorithm).sign(text.encode(), key or KEYS[algorithm]))}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("members", "header"),
     [
@@ -174,6 +175,7 @@ async def test_a_new_key_causes_one_shared_fetch_that_also_drops_the_old_key(iss
         assert await gate.verdict(old) == "token_signature"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -204,6 +206,7 @@ async def test_a_page_without_a_key_set_withdraws_no_key_but_an_empty_set_does(i
         assert [await gate.verdict(unknown), await gate.verdict(known)] == ["token_signature"] * 2
 
 
+@pytest.mark.slow
 async def test_keys_that_cannot_be_confirmed_are_dropped_at_the_staleness_limit(issuer):
     async with open_gate(jwt_rule=issuer.rule(), max_staleness=timedelta(seconds=5)) as gate:
         assert await gate.verdict(issuer.token()) == "oidc"
@@ -230,6 +233,7 @@ async def test_only_an_issuer_inside_a_cidr_of_no_proxy_is_reached_directly(issu
         assert await gate.verdict(issuer.token()) == verdict
 
 
+@pytest.mark.slow
 async def test_a_token_that_expires_while_its_key_is_fetched_is_refused(issuer, monkeypatch):
     monkeypatch.setattr("citadel.auth.tokens._PAUSE_SECONDS", 1)
     async with open_gate(jwt_rule=issuer.rule()) as gate:

@@ -84,6 +84,7 @@ def test_deeply_nested_claims_are_refused_as_malformed():
     assert reason(parse_token, f"{segment({'alg': 'ES256'})}.{segment(b'[' * 10000)}.") == "token_malformed"
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.sampled_from(["alg", "kid", "crit", "b64", "jwk"]), JSON | st.sampled_from(ALGORITHMS)),
     JSON,
@@ -143,6 +144,7 @@ def test_a_key_set_keeps_only_public_signing_keys():
     assert [key.id for key in keys.keys] == ["good"]
 
 
+@pytest.mark.slow
 @given(
     JSON
     | st.lists(
@@ -186,6 +188,7 @@ def test_a_review_that_says_yes_without_our_audience_is_refused(audiences):
     assert reason(read_review, REVIEW | {"audiences": audiences}, AuthSettings()) == "token_audience"
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.sampled_from(["authenticated", "audiences", "error", "user"]), JSON),
     st.dictionaries(st.sampled_from(["groups", "extra"]), JSON),

@@ -98,6 +98,7 @@ def test_a_forecast_and_a_rehearsal_use_no_key(world, key_uses):
     assert key_uses == []
 
 
+@pytest.mark.slow
 def test_every_use_of_a_key_is_audited_at_any_log_level_with_the_serial_that_openssl_prints(tmp_path):
     quick = "--default-ttl", "4s", "--rotation-margin", "1s", "--log-level", "error"
     with Ca(tmp_path, *quick) as ca:
@@ -132,6 +133,7 @@ def test_a_replica_that_cannot_store_a_step_does_not_sign_it_again_and_again(wor
     assert world.shape()[0] == new
 
 
+@pytest.mark.slow
 def test_a_command_that_cannot_audit_signs_nothing(tmp_path):
     with Ca(tmp_path) as ca:
         command = shlex.join(map(str, [*CITADEL, "root", "rotate", "--same-key", "--yes", *ca.where]))

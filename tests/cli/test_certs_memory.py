@@ -7,6 +7,8 @@ import pytest
 
 from tests.testbed.ledger import entry, filled
 
+pytestmark = pytest.mark.slow
+
 ROWS = 20_000
 # In a process of its own, and after the imports, so that only the command's own memory is counted.
 MEASURE = """

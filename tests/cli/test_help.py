@@ -11,6 +11,8 @@ from citadel.cli.examples import EXAMPLES
 from tests.testbed.commands import APP, COMMANDS, ROOT
 from tests.testbed.process import citadel
 
+pytestmark = pytest.mark.slow
+
 
 def help_of(name):
     result = CliRunner().invoke(APP, [*name.split(), "--help"], prog_name="citadel", terminal_width=78)

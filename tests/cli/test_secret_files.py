@@ -22,6 +22,7 @@ def state(world, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["root backup", "token vm/db"])
 def test_a_file_on_standard_output_is_made_private(state, tmp_path, command):
     with (file := tmp_path / "secret").open("wb") as output:

@@ -76,6 +76,7 @@ def redirect(to, status=302):
     return status, {"Location": to}, []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("profile", "certificate"),
     [

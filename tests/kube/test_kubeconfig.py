@@ -32,6 +32,7 @@ def test_inline_data_is_read_and_never_printed():
     assert "hunter2" not in repr(endpoint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "message"),
     [

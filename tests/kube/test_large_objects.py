@@ -10,6 +10,8 @@ from tests.testbed.gate import least_kubeconfig, open_gate, spiffe
 from tests.testbed.mesh import Mesh, add_pod, istio_pod
 from tests.testbed.process import citadel, until, wait_for
 
+pytestmark = pytest.mark.slow
+
 # JSON spends six bytes on each of these.
 ESCAPED = "<" * 1_200_000
 

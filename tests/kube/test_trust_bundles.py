@@ -1,10 +1,14 @@
 """The packaged API server has no v1 of ClusterTrustBundle, so its replies are injected. test_chart.py has the beta."""
 
+import pytest
+
 from citadel.diagnose.census import take_census
 from citadel.kube.client import connect
 from citadel.publish.objects import trust_bundle
 from citadel.store.secret import published_roots
 from tests.testbed.authorities import make_ca, pem
+
+pytestmark = pytest.mark.slow
 
 V1 = "certificates.k8s.io/v1/clustertrustbundles"
 

@@ -32,6 +32,7 @@ HOSTILE = [
 ]
 
 
+@pytest.mark.slow
 def test_a_ledger_of_schema_version_1_opens_and_takes_more(ledger_url):
     script = (Path(__file__).parent / "schema-1.sql").read_text()
     if ledger_url.startswith("sqlite:"):

@@ -11,6 +11,8 @@ from tests.testbed.ledger import HOUR, connect_to, entry
 from tests.testbed.postgres import Postgres
 from tests.testbed.process import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def servers():

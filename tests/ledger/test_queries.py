@@ -9,6 +9,7 @@ ZTUNNEL = "istio-system/ztunnel"
 NEW = {"epoch": 2, "signer": "c" * 64, "age": HOUR / 2}
 
 
+@pytest.mark.slow
 def test_each_filter_selects_its_own_entries_newest_first(ledger_url):
     now, middle = utc_now(), entry(2, "shop/pay", age=2 * HOUR, node="node-2")
     entries = entry(1, age=30 * HOUR), middle, entry(3, "blog/web", root="d1" * 32, signer="e2" * 32)
@@ -28,6 +29,7 @@ def test_each_filter_selects_its_own_entries_newest_first(ledger_url):
         assert found(until=time_of(middle.issued_at)) == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("search", "index"),
     [

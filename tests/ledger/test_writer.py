@@ -47,6 +47,7 @@ def test_what_is_waiting_is_written_before_the_writer_ends(ledger_url, monkeypat
     assert metrics(writer) == {"up": 1, "backlog": 0, "written": 2500, "dropped": 0}
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_the_backlog_is_bounded_drops_are_counted_and_the_rest_is_written_later(tmp_path):
     url, room = f"sqlite:{tmp_path / 'ledger'}", threading.Event()
 

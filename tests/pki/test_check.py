@@ -22,6 +22,7 @@ def check(folder, *flags):
     return verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trait", "level", "message"),
     [
@@ -131,6 +132,7 @@ DISTRUSTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", DISTRUSTED)
 def test_a_root_that_its_file_marks_as_distrusted_is_never_handed_out(tmp_path, how):
     (mark, cause), root, other = DISTRUSTED[how], make_ca("root"), pem(make_ca("other").certificate)

@@ -126,11 +126,13 @@ def test_files_load_exactly_as_clean_ones_however_they_were_exported(how):
     assert read(CLEAN | ARRANGED[how]) == read(CLEAN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["-text"], ["-addtrust", "serverAuth", "-setalias", "my root"]])
 def test_openssls_other_outputs_load(options):
     assert read(CLEAN | {"root-cert.pem": openssl("x509", *options, stdin=CLEAN["root-cert.pem"])}) == read(CLEAN)
 
 
+@pytest.mark.slow
 def test_a_parameters_block_before_the_key_is_skipped():
     key = openssl("ecparam", "-name", "prime256v1") + private_pem(SIGNER.key, PrivateFormat.TraditionalOpenSSL)
     assert read(CLEAN | {"ca-key.pem": key}) == read(CLEAN)
@@ -161,6 +163,7 @@ def test_the_tls_layout_gives_the_same_authority(split):
     assert read(files).authority == read(CLEAN).authority
 
 
+@pytest.mark.slow
 def test_a_reply_has_one_certificate_in_each_middle_element_and_all_roots_in_the_last():
     files = {name: data.rstrip() for name, data in CLEAN.items()}
     issuer = issuer_of(read(files | {"root-cert.pem": pem(ROOT.certificate, OTHER.certificate)}))

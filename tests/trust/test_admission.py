@@ -54,6 +54,7 @@ def openssl_links(one, other):
     return all(openssl_accepts(pem(a.leaf, *a.chain), pem(*b.bundle)) for a, b in ((one, other), (other, one)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("trait", ["curve spelled out", "key typed as RSA-PSS", "directory permitted, critical"])
 def test_a_stored_state_with_refused_files_signs_warns_and_can_be_left(world, trait, depth):
@@ -100,6 +101,7 @@ def test_a_rotation_between_roots_of_one_subject_needs_authority_key_identifiers
         world.rotate(new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2])
 def test_with_key_identifiers_such_a_rotation_goes_ahead(world, depth):
     world.start(cacerts=Mount(hierarchy_with(depth=depth).files()))
@@ -109,6 +111,7 @@ def test_with_key_identifiers_such_a_rotation_goes_ahead(world, depth):
     assert openssl_links(before, world.issue())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trait", "cause"), [("plain", "no authority key identifier"), ("curve spelled out", "curve is spelled out")]
 )
@@ -132,6 +135,7 @@ def test_a_copy_of_the_root_in_use_must_accept_the_new_signer_too(world):
         world.rotate(hierarchy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trait", "crossed"), [("plain", True), ("version 1", True), ("directory permitted", False)])
 def test_a_cross_certificate_is_made_only_if_the_old_root_allows_it(world, trait, crossed):
     world.start(cacerts=Mount(hierarchy_with((trait, SIGNER), depth=1).files()))
@@ -158,6 +162,7 @@ def test_a_supplied_cross_certificate_gets_the_same_verdict(world, trait, cause)
     assert (world.state.target.cross is None) == bool(cause)
 
 
+@pytest.mark.slow
 def test_a_version_1_root_can_be_renewed(world):
     world.start(cacerts=Mount(hierarchy_with(("version 1", SIGNER), depth=1).files()))
     first = world.shape()[0]
@@ -325,6 +330,7 @@ def test_an_emergency_leaves_out_a_damaged_crl_file_and_an_extra_root_that_clash
     assert "An extra root is dropped: two CAs" in " ".join(event.text for event in world.state.journal.timeline)
 
 
+@pytest.mark.slow
 def test_istiod_tls_leaves_out_the_names_that_constraints_forbid(world):
     world.start(cacerts=Mount(hierarchy_with(("DNS permitted", ROOT)).files()))
     hosts = ["istiod.corp.example", "istiod-remote.istio-system.svc"]
@@ -334,6 +340,7 @@ def test_istiod_tls_leaves_out_the_names_that_constraints_forbid(world):
     assert istiod_files(world.state, hosts, [files], world.now) == files
 
 
+@pytest.mark.slow
 def test_a_ca_under_name_constraints_serves_tls_and_tells_commands_its_needs(tmp_path):
     files = hierarchy_with(("DNS permitted", SIGNER)).save(tmp_path / "cacerts")
     flags = ["--cacerts", files, "--hostname", "ca.corp.example"]

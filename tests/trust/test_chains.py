@@ -86,6 +86,7 @@ def by_emergency(world, issuer, options):
     return by_rotation(world, issuer, options, emergency=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [by_upstream, by_hand, by_first_cacerts, by_later_cacerts, by_rotation, by_emergency])
 @pytest.mark.parametrize(
     ("root", "middle", "signer", "refused"), [(1, 1, 110, True), (1, 9, 9, True), (110, 1, 1, True), (9, 6, 6, False)]
@@ -104,6 +105,7 @@ def test_a_cross_certificate_counts_toward_the_size(world):
         world.rotate(world.ca("second", new, **padded(9)), cross=cross)
 
 
+@pytest.mark.slow
 def test_a_stored_chain_that_is_too_large_signs_warns_and_is_renewed_away(world):
     world.add_upstream()
     world.start(), world.settle()

@@ -39,6 +39,7 @@ def refusal(world):
     return caught.value.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [2 * DAY, YEAR, 9 * YEAR, 11 * YEAR, -2 * DAY], ids=str)
 @pytest.mark.parametrize("restarted", [False, True])
 def test_five_seconds_of_a_wrong_clock_leave_a_rotation_as_it_was(world, error, restarted):

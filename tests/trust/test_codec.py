@@ -180,6 +180,7 @@ def test_a_state_cut_short_anywhere_is_damaged_and_its_keys_are_not_quoted(lengt
     assert "PRIVATE" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [STORED["state-1"], STORED["state-2-full"], LATEST], ids=range(1, 4))
 @given(st.data())
 def test_any_changed_field_gives_a_message_or_a_state_that_can_be_stored(stored, data):

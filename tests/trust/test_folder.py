@@ -65,6 +65,7 @@ def test_a_write_from_an_outdated_reading_is_refused(store):
             asyncio.run(store.write(stored.state, version))
 
 
+@pytest.mark.slow
 def test_processes_that_write_together_lose_no_change(store):
     writers = [subprocess.Popen([sys.executable, "-c", COUNT, store.folder, name]) for name in "abc"]
     assert [writer.wait(120) for writer in writers] == [0, 0, 0]
@@ -72,6 +73,7 @@ def test_processes_that_write_together_lose_no_change(store):
     assert (len(set(state.inputs.applied_digests)), state.generation) == (75, 76)
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_point_of_a_write_leaves_the_old_state_or_the_new(store):
     keys, outcomes = asyncio.run(load(store)).rotation.keys, []
     while subprocess.run([sys.executable, "-c", CRASH, store.folder, str(len(outcomes))], timeout=60).returncode == 9:

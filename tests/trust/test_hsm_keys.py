@@ -8,6 +8,8 @@ import pytest
 
 from tests.testbed.softhsm import SoftHsm
 
+pytestmark = pytest.mark.slow
+
 # In a process of its own, since a module reads its configuration once.
 GENERATE = """
 import sys

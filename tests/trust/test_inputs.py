@@ -228,6 +228,7 @@ def test_refused_files_do_not_come_back_to_overrule_the_operator(world, mount, r
     assert world.state.target.authority.root == new
 
 
+@pytest.mark.slow
 def test_files_that_would_outgrow_the_secret_are_refused(world, mount, root, first):
     many = pem(root.certificate, *(world.ca(f"root {number}").certificate for number in range(500)))
     mount.files["root-cert.pem"] = many

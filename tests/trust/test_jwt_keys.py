@@ -39,6 +39,7 @@ def test_the_first_key_signs_at_once(world):
     assert (world.state.federation.jwt_keys, issuer, end) == ((key,), POLICY.issuer, world.now + POLICY.lifetime)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_every_token_has_a_key_that_was_published_in_time_and_stays_to_its_end(world, seed):
     draw, published, tokens = random.Random(seed), {}, []

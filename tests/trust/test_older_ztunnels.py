@@ -43,6 +43,7 @@ def from_a_root_that_may_sign_no_ca(world):
     return world.ca("old", path_length=0), world.intermediate("new"), None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rotation", "bridged"),
     [

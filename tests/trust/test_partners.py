@@ -119,6 +119,7 @@ def test_a_hint_is_obeyed_only_within_bounds(world, hint, pause):
     assert is_due(polled, world.policy, world.now + pause)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offline", [False, True], ids=["with a cross-certificate", "by the slow path"])
 def test_a_partner_that_polls_late_accepts_every_leaf_through_a_rotation(world, offline):
     world.policy = replace(world.policy, lifetime=2 * MINUTE, margin=MINUTE / 6, refresh_hint=5 * MINUTE)

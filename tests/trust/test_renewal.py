@@ -120,6 +120,7 @@ def test_a_mesh_on_a_generated_root_moves_by_adding_the_flag(world):
     assert len(world.corporation.signed) == len(world.state.rotation.keys) == 1
 
 
+@pytest.mark.slow
 def test_a_generated_root_near_its_end_gets_no_successor_while_the_upstream_is_away(world):
     world.policy = replace(world.policy, root_lifetime=10 * DAY)
     world.start()
@@ -131,6 +132,7 @@ def test_a_generated_root_near_its_end_gets_no_successor_while_the_upstream_is_a
     assert world.issue().leaf.issuer == first.subject
 
 
+@pytest.mark.slow
 def test_each_renewal_costs_one_signature_and_has_its_own_key_and_subject(world, corporation):
     live_through(world, 80 * DAY)
     assert len(corporation.orders) == 6
@@ -184,6 +186,7 @@ BAD_ANSWERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", BAD_ANSWERS)
 def test_a_bad_answer_is_named_and_the_present_signer_goes_on(world, corporation, cause):
     before = world.state
@@ -223,6 +226,7 @@ def test_pinned_roots_supply_a_missing_root_and_refuse_any_other(world, tmp_path
     assert (str(pins) in warnings(world), len(corporation.orders)) == (True, 2)
 
 
+@pytest.mark.slow
 def test_failures_back_off_and_keep_one_key(world, corporation):
     corporation.fault = CitadelError("it is sealed")
     ask_now(world)
@@ -243,6 +247,7 @@ def test_a_restart_or_a_command_does_not_wait_out_the_pause(world, corporation):
     assert world.state.renewal.job.failures == 3
 
 
+@pytest.mark.slow
 def test_a_wait_for_approval_is_no_failure_and_a_rejection_needs_a_new_order(world, corporation):
     corporation.fault = Undecided("it awaits approval")
     ask_now(world)
@@ -309,6 +314,7 @@ def test_a_pause_that_was_stored_under_a_wrong_clock_holds_nothing_up(world, cor
     assert world.state.renewal.job is None
 
 
+@pytest.mark.slow
 def test_a_scheduled_intermediate_that_is_not_backdated_waits_for_slow_clocks(world, corporation):
     corporation.fault = lambda order: corporation.answer(order, start=world.now)
     live_through(world, 15 * DAY)
@@ -317,6 +323,7 @@ def test_a_scheduled_intermediate_that_is_not_backdated_waits_for_slow_clocks(wo
     assert signer(world) == corporation.signed[1]
 
 
+@pytest.mark.slow
 def test_an_outage_that_outlasts_the_signer_ends_by_itself(world, corporation):
     corporation.fault = CitadelError("away")
     live_through(world, 31 * DAY)
@@ -326,6 +333,7 @@ def test_an_outage_that_outlasts_the_signer_ends_by_itself(world, corporation):
     assert world.issue().leaf.issuer == corporation.signed[-1].subject
 
 
+@pytest.mark.slow
 def test_an_abort_is_not_undone_at_once(world, corporation, second_root):
     first = signer(world)
     live_through(world, 15 * DAY)
@@ -352,6 +360,7 @@ def emergency(world):
     world.change(lambda state, now: after_emergency(state, None, JoinKey(os.urandom(32)), now))
 
 
+@pytest.mark.slow
 def test_an_emergency_drops_a_pending_key_too_and_warns_until_the_stolen_signer_is_revoked(world, corporation):
     corporation.fault = Undecided("approval")
     ask_now(world)

@@ -272,6 +272,7 @@ def test_a_failing_key_stops_the_plan_but_not_the_horizon(world, monkeypatch):
     assert (len(world.state.rotation.epochs), world.issue().end) == (1, world.now + DAY)
 
 
+@pytest.mark.slow
 def test_of_an_unforeseen_error_only_the_type_is_stored(world, monkeypatch):
     def leak(state, now):
         raise ValueError(state.signing_key)

@@ -32,6 +32,8 @@ from tests.testbed.builders import with_fields
 from tests.trust.revoking import WAIT, handed_out, revoke, serve_for, verdict
 from tests.trust.world import DAY, HOUR, MINUTE, WEB, Holder, Mount, World
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def world():

@@ -19,6 +19,8 @@ from tests.trust import test_state_machine as plain
 from tests.trust.revoking import WAIT, revoke
 from tests.trust.world import DAY, HOUR, MINUTE
 
+pytestmark = pytest.mark.slow
+
 
 class UncoveredLeaf(AssertionError):
     pass

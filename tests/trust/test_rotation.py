@@ -33,6 +33,7 @@ def obstacles(world):
     return [blocker.obstacle for blocker in status.blockers(world.state, world.now)]
 
 
+@pytest.mark.slow
 def test_with_the_old_key_the_new_root_signs_at_once_and_the_old_leaves_after_one_lifetime(world):
     old, before = generated(world), world.issue()
     new = world.rotate()
@@ -50,6 +51,7 @@ def test_with_the_old_key_the_new_root_signs_at_once_and_the_old_leaves_after_on
     assert list(world.state.rotation.keys) == [world.state.target.authority.key_id]
 
 
+@pytest.mark.slow
 def test_the_cross_certificate_copies_the_new_root_and_is_short(world):
     old = generated(world)
     new = world.rotate()
@@ -63,6 +65,7 @@ def test_the_cross_certificate_copies_the_new_root_and_is_short(world):
     assert openssl_accepts(pem(*[world.issue().leaf, cross]), pem(old), world.now)
 
 
+@pytest.mark.slow
 def test_between_offline_roots_each_step_waits_for_the_slowest_client(world):
     first, second = world.intermediate("A"), world.intermediate("B")
     old, new = adopt(world, first), second.path[-1]
@@ -97,6 +100,7 @@ def test_the_forecast_gives_the_dates_that_then_come_true(world, slow):
     assert not world.state.rotating
 
 
+@pytest.mark.slow
 def test_the_forecast_of_a_rotation_within_a_rotation_comes_true_too(world):
     generated(world)
     for span in (6 * HOUR, 0 * HOUR):
@@ -112,6 +116,7 @@ def test_the_forecast_of_a_rotation_within_a_rotation_comes_true_too(world):
     assert [step.text for step in steps] == taken
 
 
+@pytest.mark.slow
 def test_one_long_leaf_holds_the_rotation_and_the_cross_certificate_is_renewed_meanwhile(world):
     old = generated(world)
     long_lived = world.issue(ttl=90 * DAY)
@@ -216,6 +221,7 @@ def test_abort_goes_back_at_once_and_a_second_abort_does_not_start_again(world):
         world.change(targets.abort)
 
 
+@pytest.mark.slow
 def test_an_aborted_root_is_not_trusted_again_by_the_next_rotation(world):
     generated(world)
     aborted = world.rotate()
@@ -284,6 +290,7 @@ def test_a_root_stays_until_everything_published_has_been_current_for_the_margin
     assert world.shape()[2] == {new}
 
 
+@pytest.mark.slow
 def test_the_cas_own_chain_verifies_under_each_of_the_last_four_roots(world):
     roots = [generated(world)]
     for _ in range(MAX_BRIDGES + 1):
@@ -318,6 +325,7 @@ def test_a_generated_root_rotates_by_itself_with_a_fifth_of_its_life_left(world)
     assert signer.public_key() != old.public_key()
 
 
+@pytest.mark.slow
 def test_an_adopted_root_is_renewed_with_its_own_key_subject_and_identifier(world):
     subject = x509.Name(
         [x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, "old", x509.name._ASN1Type.PrintableString)]
@@ -427,6 +435,7 @@ def test_an_emergency_refuses_files_that_hold_a_key_it_drops(world):
         world.rotate(first, emergency=True)
 
 
+@pytest.mark.slow
 def test_the_number_of_live_epochs_is_limited(world):
     generated(world)
     for _ in range(targets.MAX_EPOCHS - 1):

@@ -211,6 +211,7 @@ def explore(seeds):
     return sum((Run(seed).play(80) for seed in range(seeds)), Counter())
 
 
+@pytest.mark.slow
 def test_copies_merge_alike_in_any_order_and_nothing_that_was_removed_or_barred_returns():
     done = explore(int(os.environ.get("CITADEL_TEST_SOAK_ROUNDS", "1")) * 25)
     assert (len(done), min(done.values()) >= 3) == (20, True), done

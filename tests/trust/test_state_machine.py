@@ -19,6 +19,8 @@ from citadel.upstream.base import Undecided
 from tests.testbed.authorities import cross_certificate, sign_request
 from tests.trust.world import DAY, HOUR, MINUTE, Holder, Mount, World
 
+pytestmark = pytest.mark.slow
+
 REPLICAS = st.integers(0, 2)
 SPANS = st.sampled_from(
     [MINUTE, 9 * MINUTE, 11 * MINUTE, 12 * HOUR, DAY, DAY + 19 * MINUTE, DAY + 21 * MINUTE, 3 * DAY]

@@ -111,6 +111,7 @@ def test_a_wrong_pin_costs_one_signature_and_the_right_one_none(world):
     assert corporation.signed == [world.state.target.authority.signer]
 
 
+@pytest.mark.slow
 def test_an_answer_that_the_running_mesh_refuses_is_judged_again_when_the_mesh_changes(world):
     world.published = {"the ConfigMap": pem(world.ca("an earlier mesh").certificate)}
     corporation = start(world, 2)
@@ -133,6 +134,7 @@ def test_a_mended_upstream_is_asked_again_on_a_command_on_a_restart_and_in_good_
     assert [world.state.target.authority.signer] == corporation.signed[2:]
 
 
+@pytest.mark.slow
 def test_an_answer_that_cannot_be_read_is_not_asked_for_again_at_once(world, tmp_path):
     (program := tmp_path / "sign").write_text(f"#!/bin/sh\necho >> {tmp_path}/calls\necho unreadable\n")
     program.chmod(0o755)
@@ -156,6 +158,7 @@ def test_nothing_is_asked_under_roots_that_no_answer_could_use(world, cause):
     assert (cause in problem(world), corporation.orders) == (True, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way_out", [lambda world: world.change(holds.release), ask_in_emergency])
 def test_nothing_is_asked_while_there_is_no_room_for_an_epoch(world, monkeypatch, way_out):
     monkeypatch.setattr(targets, "MAX_EPOCHS", 2)
@@ -169,6 +172,7 @@ def test_nothing_is_asked_while_there_is_no_room_for_an_epoch(world, monkeypatch
     assert [world.state.target.authority.signer] == corporation.signed[2:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backdated", [True, False])
 def test_a_cross_certificate_in_the_answer_lets_the_new_root_sign_at_once(world, backdated):
     old, new = world.corporation.issuer, world.ca("second root")

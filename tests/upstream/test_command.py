@@ -14,6 +14,8 @@ from tests.testbed.authorities import make_ca, pem
 from tests.testbed.process import until
 from tests.testbed.signing import make_order
 
+pytestmark = pytest.mark.slow
+
 CHAIN = make_ca("Mesh", make_ca("Root")).path
 
 
