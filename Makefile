@@ -40,7 +40,7 @@ bench: setup
 	$(BIN)/python -m bench $(if $(ISTIOD),--istiod $(ISTIOD))
 
 soak: setup
-	CITADEL_TEST_SOAK_ROUNDS=$(or $(ROUNDS),10) $(BIN)/pytest --capture=no --timeout=0 tests/e2e/test_soak.py
+	CITADEL_TEST_SOAK_ROUNDS=$(or $(ROUNDS),10) $(BIN)/pytest --capture=no --timeout=0 tests/e2e/test_soak.py tests/e2e/test_drill.py
 
 fuzz: $(VENV)/dev.done
 	$(BIN)/python -m pip install --quiet atheris==3.0.0

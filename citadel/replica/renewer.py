@@ -51,7 +51,6 @@ class Renewer:
         self._term = settings.timeout + _TIME_TO_STORE
         self._started = clock()
         self._problem = ""
-        self._kept: renewal.KeptAnswer | None = None
 
     async def run(self) -> None:
         while True:
@@ -74,7 +73,7 @@ class Renewer:
 
     def _may_claim(self, document: State | Unstarted) -> bool:
         now = self._clock()
-        paused = renewal.must_pause(document, self._policy, self._started, self._kept, now)
+        paused = renewal.must_pause(document, self._started, now)
         return not paused and renewal.may_claim(document, self._settings.name, self._term, now)
 
     async def _attempt(self) -> None:
@@ -85,9 +84,6 @@ class Renewer:
             return latest.renewal.job is not None and latest.renewal.job.claimed_until == until
 
         assert document.renewal.job
-        kept, self._kept = self._kept, None
-        if kept and kept.stands(document) and self._clock() < kept.until:
-            self._kept = replace(kept, failures=document.renewal.job.failures)
         # The key is made after the claim, so that replicas which race leave no spare ones in an HSM.
         try:
             async with asyncio.timeout(self._settings.timeout.total_seconds()):
@@ -97,7 +93,7 @@ class Renewer:
         except Undecided as waiting:
             outcome = partial(renewal.undecided, text=str(waiting), policy=self._policy)
         except Unreadable as error:
-            outcome = partial(renewal.refused, problem=str(error))
+            outcome = partial(renewal.refused, problem=str(error), policy=self._policy)
         except _NotOurs:
             raise
         except Exception as error:
@@ -118,10 +114,10 @@ class Renewer:
         # The pins are read first, so that a mistake in them costs no signature.
         pinned = await off_loop(path, partial(load_certificates, path)) if path else ()
         renewal.check_worth_asking(document, pinned, self._policy, self._clock())
-        if not self._kept:
-            order = Order(renewal.order_name(document), request.csr, self._settings.lifetime)
-            self._kept = renewal.keeping(document, await self._upstream.sign(order), self._clock())
-        return partial(renewal.answered, answer=self._kept.certificates, pinned=pinned, policy=self._policy)
+        assert document.renewal.job
+        order = Order(renewal.order_name(document), request.csr, self._settings.lifetime)
+        answer = document.renewal.job.answer or await self._upstream.sign(order)
+        return partial(renewal.answered, answer=answer, pinned=pinned, policy=self._policy)
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, CitadelError):

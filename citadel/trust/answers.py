@@ -47,7 +47,7 @@ def with_answer_taken(state: State, now: datetime) -> State:
     except CitadelError as error:
         if job is None:
             raise
-        return renewal.refused(state, f"its answer is refused: {error}", now)
+        return renewal.refused(state, f"its answer is refused: {error}", state.policy, now)
 
 
 def _abandoned(state: State, job: RenewalJob, now: datetime) -> State:

@@ -7,16 +7,14 @@ Each answer is a CA certificate that the corporate CA must account for. So after
 judges it again and again, and the others wait long before they ask for another.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
-
-from cryptography import x509
 
 from citadel.durations import format_duration, format_time
 from citadel.errors import CitadelError
 from citadel.pki.answers import SourcedCertificates
 from citadel.pki.authority import Authority
-from citadel.pki.certificates import name_of
+from citadel.pki.certificates import certificates_pem, name_of
 from citadel.pki.paths import Certificates
 from citadel.pki.pem import BadFile
 from citadel.trust import requests
@@ -31,25 +29,7 @@ _UNDECIDED_PAUSE = timedelta(seconds=30)
 _SLOW_CLOCKS = timedelta(minutes=2)
 _SHORTEST_RESPITE, _LONGEST_RESPITE = timedelta(hours=1), timedelta(days=7)
 _MAX_PROBLEM = 1000
-
-
-@dataclass(frozen=True, slots=True)
-class KeptAnswer:
-    """An answer that a replica keeps in memory, in case it is refused for a cause that passes."""
-
-    certificates: Certificates
-    csr: x509.CertificateSigningRequest
-    failures: int
-    """The renewal's count when this replica last claimed it."""
-    until: datetime
-    """When this replica asks for another."""
-
-    def stands(self, document: State | Unstarted) -> bool:
-        """Whether it is still the upstream's last word, and no command has asked for another."""
-        renewal, request = document.renewal.job, document.renewal.request
-        if not (renewal and request and request.csr == self.csr) or renewal.undecided:
-            return False
-        return renewal.failures == self.failures or (renewal.failures == self.failures + 1 and bool(renewal.retry_at))
+_MAX_KEPT_BYTES = 32 << 10
 
 
 def for_upstream(unstarted: Unstarted | None, policy: SharedSettings) -> Unstarted:
@@ -91,21 +71,14 @@ def may_claim(document: State | Unstarted, upstream: str, term: timedelta, now: 
     return not _is_ahead(renewal.claimed_until, term, now)
 
 
-def must_pause(
-    document: State | Unstarted, policy: SharedSettings, started: datetime, kept: KeptAnswer | None, now: datetime
-) -> bool:
+def must_pause(document: State | Unstarted, started: datetime, now: datetime) -> bool:
     """A replica that `started` after the last failure does not wait out the pause, as its settings may mend it."""
-    renewal = document.renewal.job
-    if not (renewal and renewal.retry_at and renewal == due(document, now)):
+    job = document.renewal.job
+    if not (job and job.retry_at and job == due(document, now)):
         return False
-    failed_at = renewal.failed_at
-    if not failed_at or renewal.undecided or failed_at > now + MAX_CLOCK_SKEW:
-        return _is_ahead(renewal.retry_at, _LONGEST_PAUSE, now)
-    if failed_at < started <= now:
-        return False
-    if kept and kept.stands(document):  # Judging it again costs no signature.
-        return now < failed_at + _pause(renewal.failures, policy)
-    return _is_ahead(renewal.retry_at, _LONGEST_RESPITE, now)
+    if not job.failed_at or job.undecided or job.failed_at > now + MAX_CLOCK_SKEW:
+        return _is_ahead(job.retry_at, _LONGEST_PAUSE, now)
+    return not job.failed_at < started <= now and _is_ahead(job.retry_at, _LONGEST_RESPITE, now)
 
 
 def claimed(document: Document, until: datetime, now: datetime) -> Document:
@@ -113,6 +86,8 @@ def claimed(document: Document, until: datetime, now: datetime) -> Document:
     assert renewal, "`may_claim` is asked first"
     # A request that was made for someone else may have been signed by them, or be of a form that this one refuses.
     request = document.renewal.request if renewal == document.renewal.job else None
+    stands = request and _is_ahead(renewal.answer_until, _LONGEST_RESPITE, now)
+    renewal = renewal if stands else replace(renewal, answer=(), answer_until=None)
     return document.having(Renewal(request, replace(renewal, claimed_until=until)))
 
 
@@ -129,20 +104,19 @@ def check_worth_asking(
     check_pins(document, pinned, policy, now)
 
 
-def keeping(document: State | Unstarted, answer: Certificates, now: datetime) -> KeptAnswer:
-    return KeptAnswer(answer, requests.pending(document).csr, _job(document).failures, now + _respite(document, now))
-
-
 def answered(
     document: Document, answer: Certificates, pinned: Certificates, policy: SharedSettings, now: datetime
 ) -> Document:
-    """Stores the upstream's answer if it can serve, and else the failure."""
+    """Stores the upstream's answer, and the failure if it cannot serve. It is then judged again, not asked for."""
+    if not _job(document).answer and len(certificates_pem(answer)) <= _MAX_KEPT_BYTES:
+        job = replace(_job(document), answer=answer, answer_until=now + _respite(document, now))
+        document = document.having(replace(document.renewal, job=job))
     try:
         material = read_pinned(document, SourcedCertificates("its answer", answer), pinned, policy.trust_domain, now)
         check_size(material, trusted_roots(document) if isinstance(document, State) else ())
         _check_life(material.authority, policy, now)
     except CitadelError as error:
-        return refused(document, str(error), now)
+        return refused(document, str(error), policy, now)
     job = replace(_job(document), claimed_until=None, retry_at=None, undecided="")
     document = document.having(replace(document.renewal, job=job))
     return requests.with_signed(document, requests.with_known_roots(document, material))
@@ -157,15 +131,18 @@ def undecided(document: Document, text: str, policy: SharedSettings, now: dateti
 def failed(document: Document, problem: str, policy: SharedSettings, now: datetime, *, final: bool) -> Document:
     """Stores a failure and when to try again. The key stays, so that failures do not fill an HSM with keys."""
     if document.renewal.request and document.renewal.request.signed:
-        return refused(document, problem, now)
+        return refused(document, problem, policy, now)
     return _with_failure(document, problem, now, _pause(_job(document).failures + 1, policy), final)
 
 
-def refused(document: Document, problem: str, now: datetime) -> Document:
+def refused(document: Document, problem: str, policy: SharedSettings, now: datetime) -> Document:
     """Stores the failure of an attempt that cost a signature."""
-    way = "run `citadel root rotate`" if isinstance(document, State) else "restart a replica"
+    way = (
+        "run `citadel root rotate`" if isinstance(document, State) else "delete the state, which holds only the request"
+    )
     advice = f". To have the upstream sign another now, {way}"
-    return _with_failure(document, problem[: _MAX_PROBLEM - len(advice)] + advice, now, _respite(document, now), True)
+    pause = _pause(_job(document).failures + 1, policy) if _job(document).answer else _respite(document, now)
+    return _with_failure(document, problem[: _MAX_PROBLEM - len(advice)] + advice, now, pause, True)
 
 
 def _with_failure(document: Document, problem: str, now: datetime, pause: timedelta, final: bool) -> Document:
@@ -202,7 +179,7 @@ def ask(state: State, now: datetime, *, resumes: bool = False) -> State:
     renewal = due(state, now) or RenewalJob(state.upstream, "now")
     request = state.renewal.request if renewal == state.renewal.job else None
     renewal = replace(renewal, urgency="emergency" if renewal.urgency == "emergency" else "now", retry_at=None)
-    renewal = replace(renewal, resumes=renewal.resumes or resumes)
+    renewal = replace(renewal, resumes=renewal.resumes or resumes, answer=(), answer_until=None)
     return state.having(Renewal(request, renewal)).noting(now, f"{renewal.upstream} is to be asked now")
 
 

@@ -340,6 +340,10 @@ class RenewalJob:
     failures: int = 0
     failed_at: datetime | None = None
     problem: str = ""
+    answer: Certificates = ()
+    """What the upstream last sent. If it was refused, it is judged again: the cause may pass, and a signature costs."""
+    answer_until: datetime | None = None
+    """When the upstream is asked for another."""
     resumes: bool = False
     """An operator has allowed the answer to lead to a root that an emergency left."""
 

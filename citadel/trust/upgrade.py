@@ -23,8 +23,9 @@ _SETTINGS: Json = {
 
 
 def upgraded(old: Json) -> Json:
-    job = old.pop("renewal", None)
-    renewal = {"request": _request(old.pop("request", None)), "job": job and {"resumes": False} | job, "paused": False}
+    if job := old.pop("renewal", None):
+        job = {"answer": "", "answer_until": None, "resumes": False} | job
+    renewal = {"request": _request(old.pop("request", None)), "job": job, "paused": False}
     if "unstarted" in old:
         return old | {"unstarted": old["unstarted"] | {"renewal": renewal}}
     timeline, barred = old.pop("history"), old.pop("barred")

@@ -108,7 +108,7 @@ class Drill(ExitStack):
 
     def open(self):
         self.mtls = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-        flags = *self.signers.flags, "--jwt-issuer", "https://mesh.example", "--jwt-key-type", "P-256"
+        flags = *self.signers.flags, "--jwt-issuer", "https://mesh.example", "--jwt-algorithm", "ES256"
         self.replicas = [
             self.enter_context(Ca(self.folder, *flags, "--mtls-listen", address, env=SETTINGS | self.signers.env))
             for address in self.mtls

@@ -56,7 +56,7 @@ def test_the_full_fixture_reaches_every_field_that_a_release_could_set():
 
     new = {
         "rotation": "left dropped dropped_intermediates doomed",
-        "renewal": "request.cross job.resumes paused",
+        "renewal": "request.cross job.answer job.answer_until job.resumes paused",
         "revocation": "searched own.unshared own.parting own.parting_until",
         "journal": "publication_refusal",
     }

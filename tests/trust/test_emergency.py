@@ -20,7 +20,7 @@ from citadel.trust.revocation.entries import with_revoked
 from citadel.trust.state import JoinKey, JwtPolicy, NewSigner, Partner, RevokedLeaf
 from tests.testbed.authorities import make_ca, pem, rsa_key
 from tests.testbed.builders import new_target
-from tests.trust.revoking import handed_out, revoke, verdict
+from tests.trust.revoking import handed_out, revoke, serve_for, verdict
 from tests.trust.world import DAY, HOUR, MINUTE, Mount
 
 
@@ -164,6 +164,7 @@ def test_a_root_that_was_left_returns_by_no_file_and_a_key_that_a_backup_held_by
     assert world.rotate(third) == root.certificate
 
 
+@pytest.mark.slow
 def test_a_revocation_holds_at_whoever_still_trusts_the_root_that_an_emergency_dropped(world):
     world.start()
     stolen, rightful = world.issue(), world.issue()
@@ -173,11 +174,12 @@ def test_a_revocation_holds_at_whoever_still_trusts_the_root_that_an_emergency_d
     later = world.issue()
     pairs = (rightful, stolen), (rightful, rightful), (later, later)
     assert [verdict(handed_out(world), *pair, world.now) for pair in pairs] == ["revoked", "ok", "ok"]
-    for _ in range(30):
-        world.wait(HOUR)
+    world.wait(DAY)
+    serve_for(world, HOUR)
     assert (handed_out(world).crls, world.state.revocation.own) == ((), None)
 
 
+@pytest.mark.slow
 def test_no_input_uses_up_the_room_for_an_incident(world):
     world.start()
     state, now, expiry = world.state, world.now, int((world.now + DAY).timestamp())
