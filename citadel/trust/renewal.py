@@ -137,9 +137,7 @@ def failed(document: Document, problem: str, policy: SharedSettings, now: dateti
 
 def refused(document: Document, problem: str, policy: SharedSettings, now: datetime) -> Document:
     """Stores the failure of an attempt that cost a signature."""
-    way = (
-        "run `citadel root rotate`" if isinstance(document, State) else "delete the state, which holds only the request"
-    )
+    way = "run `citadel root rotate`" if isinstance(document, State) else "delete the unstarted state"
     advice = f". To have the upstream sign another now, {way}"
     pause = _pause(_job(document).failures + 1, policy) if _job(document).answer else _respite(document, now)
     return _with_failure(document, problem[: _MAX_PROBLEM - len(advice)] + advice, now, pause, True)

@@ -204,7 +204,7 @@ async def test_all_that_hangs_on_a_root_goes_when_the_root_file_drops_it_and_ret
     await until(lambda: agent.unready() is None)
     write_file(ca.root_file, pem(given).encode())
     await until(lambda: (out / "root-cert.pem").read_text() == pem(given))
-    assert (agent.catalog.identity.roots, agent.catalog.identity.jwt_keys) == ((given,), {})
+    assert (agent.catalog.identity.roots, agent.catalog.identity.update) == ((given,), None)
     assert agent.catalog.secret("default") is None
     write_file(ca.root_file, pem(ca.root.certificate).encode())
     await until(lambda: agent.unready() is None and jwt_key_ids(agent.catalog.identity) == {"old"})

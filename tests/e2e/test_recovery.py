@@ -22,7 +22,7 @@ class Mesh:
 
     def run(self, line, *more):
         self._capfd.readouterr()
-        names = ["--root-configmap", self.site.config_map] if self.site and "restore" in line else []
+        names = ["--root-configmap", self.site.config_map] if self.site and "root restore" in line else []
         assert run_here(*line.split(), *more, *names, *self.ca.where, env={"CITADEL_YES": "1"}) == 0
         return self._capfd.readouterr().out
 

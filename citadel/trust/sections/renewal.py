@@ -28,7 +28,7 @@ def after_emergency(state: State, emergency: Emergency) -> State:
     """An upstream that is left would bring back a root under which the stolen intermediate is valid."""
     before, signer = emergency.before, emergency.signer
     if signer is None:
-        return state.having(Renewal(request=None, job=RenewalJob(state.upstream, "emergency"), paused=False))
+        return state.having(Renewal(request=None, job=RenewalJob(state.policy.upstream, "emergency"), paused=False))
     had_one = before.policy.upstream or before.target.upstream or before.renewal.paused
     return state.having(Renewal(request=None, job=None, paused=bool(had_one and not signer.target.upstream)))
 
