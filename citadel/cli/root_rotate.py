@@ -196,7 +196,7 @@ def _end_emergency(where: StateOptions, before: State, after: State) -> None:
             _destroy(where, uri)
         except CitadelError as error:
             surviving.append(f"{uri}: {error}. Replicas keep trying")
-    say("\nWhat only you can do:", "bold")
+    say("What only you can do:", "bold")
     for line in left_to_the_operator(before, after, utc_now()):
         say(f"- {line}")
     for line in surviving:
