@@ -269,8 +269,8 @@ def add_partner(folder, document):
 
 
 def test_a_partner_with_too_many_roots_is_refused_and_the_state_still_opens(folder):
-    with pytest.raises(CitadelError, match="over 64 keys"):
-        add_partner(folder, pem(*(make_ca(str(number)).certificate for number in range(65))))
+    with pytest.raises(CitadelError, match="over 128 keys"):
+        add_partner(folder, pem(*(make_ca(str(number)).certificate for number in range(129))))
     assert folder.state.federation.partners == ()
 
 

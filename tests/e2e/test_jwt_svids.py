@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
@@ -75,6 +75,22 @@ def test_vault_logs_a_workload_in_by_discovery_before_and_after_a_key_rotation(v
         assert reader.run("4. Log in").strip() == policies
         copied = json.loads(reader.run("Verifiers that cannot trust your root"))
         assert [key["kid"] for key in copied["keys"]] == [before, after]
+
+        # What an emergency tells the operator of Vault is so.
+        told = citadel("root", "rotate", "--emergency", "--yes", "--state", folder / "state").stdout
+        assert "until its JWT configuration is written again" in " ".join(told.split())
+        login, config = {"role": "web", "jwt": (folder / "new.jwt").read_text().strip()}, "auth/jwt/config"
+        assert vault.request("POST", "auth/jwt/login", login)
+        settings = vault.request("GET", config)["data"]
+        settings["oidc_discovery_ca_pem"] = (folder / "state/root-cert.pem").read_text()
+
+        def is_written():
+            with suppress(RequestError):  # The endpoint takes a moment to move to the new root.
+                return vault.request("POST", config, settings) or True
+
+        wait_for(is_written, "Vault to take the new root")
+        with pytest.raises(RequestError, match="signature"):
+            vault.request("POST", "auth/jwt/login", login)
 
 
 @pytest.fixture(scope="module")

@@ -251,7 +251,7 @@ def test_a_restart_keeps_the_root_and_a_lost_state_is_not_replaced(tmp_path):
         assert ca.start().sign(token)[-1].encode() == roots
         ca.process.kill()
         (ca.state / "state.json").unlink()
-        ca.start(wait=False).process.wait_until(lambda: "shows that a mesh exists" in ca.get("/ready")[1], "the reason")
+        ca.start(wait=False).process.wait_until(lambda: "was lost" in ca.get("/ready")[1], "the reason")
         assert (ca.get("/healthz")[0], ca.bundle(), (ca.state / "state.json").exists()) == (200, roots, False)
 
 

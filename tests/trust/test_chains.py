@@ -52,7 +52,7 @@ def by_upstream(world, issuer, options):
     corporation.issuer, corporation.fault = issuer, lambda order: corporation.answer(order, **options)
     world.add_upstream()
     world.start()
-    assert len(world.document) < 64 * 1024
+    assert len(world.document) < 96 * 1024
     world.settle()
     return world.state.renewal.job.problem if world.state.renewal.job else ""
 

@@ -78,14 +78,21 @@ def test_a_failed_poll_or_a_bad_bundle_keeps_the_last_good_one_and_warns(world, 
     [
         ({"name": "a", "more": [x509.SubjectAlternativeName([x509.UniformResourceIdentifier("a b")])]}, "malformed"),
         ({"name": "a", "key": ec.generate_private_key(ec.SECP256K1())}, "secp256k1"),
-        ({"name": f"a,OU={'b' * 3100}"}, "names of the bundle's roots are over the limit"),
     ],
-    ids=["Go cannot parse it", "Envoy cannot use it", "it would crowd each handshake"],
+    ids=["Go cannot parse it", "Envoy cannot use it"],
 )
 def test_a_partners_root_that_could_stop_our_own_workloads_is_refused(world, partner, root, cause):
     state = with_poll(world.state, partner, Bundle((make_ca(**root).certificate,)), world.now)
     assert trusted_bundles(state) == {DOMAIN: partner.bundle}
     assert cause in state.federation.partners[0].problem
+
+
+def test_partners_whose_names_would_crowd_each_handshake_are_refused(world, partner):
+    long, state = [make_ca(f"{number},OU={'b' * 3100}").certificate for number in range(16)], world.state
+    state = with_partner(state, Partner("other.example", Bundle(tuple(long[:8]))), world.now)
+    state = with_poll(state, partner, Bundle(tuple(long[8:])), world.now)
+    assert trusted_bundles(state)[DOMAIN] == partner.bundle
+    assert "names of all partners' roots would be over the limit" in state.federation.partners[0].problem
 
 
 def test_an_empty_bundle_withdraws_all_trust_and_warns(world, partner):

@@ -386,9 +386,10 @@ def test_a_stolen_intermediate_is_remembered_when_replicas_move_back_under_its_r
     stolen, corporation.fault = signer(world), CitadelError("it is sealed")
     world.rotate(emergency=True)
     world.settle()
-    assert "stolen" not in warnings(world)
+    assert "stolen intermediate" not in warnings(world)
     assert "trust the old root and refuse the rest" in warnings(world)
     corporation.fault = None
+    world.change(lambda state, now: renewal.ask(state, now, resumes=True))
     world.wait(MINUTE), world.settle()
     assert signer(world) == corporation.signed[1]
     assert f"{stolen.serial_number:x}" in warnings(world).replace(":", "")

@@ -488,13 +488,13 @@ def test_a_restore_keeps_the_entries_and_hands_nothing_out_until_it_is_told_to(w
     assert verdicts(world, stolen, rightful) == ["revoked", "ok"]
 
 
-def test_an_emergency_does_not_wait_and_ends_the_old_signers_crls_at_once(world):
+def test_an_emergency_does_not_wait_and_frees_the_old_signers_entries(world):
     stolen, _ = two_holders(world)
     revoke(world, stolen)
     new_root = world.rotate(emergency=True)
     assert (signer(world), handed_out(world)) == (new_root, CrlSet())
     world.sync()
-    assert (world.state.revocation.leaves, world.state.revocation.own.crls) == ((), ())
+    assert (world.state.revocation.leaves, [*map(len, handed_out(world).crls)]) == ((), [0, 1])
 
 
 def test_citadels_crl_completes_the_roots_so_that_a_dropped_intermediate_is_refused(world, tmp_path):

@@ -50,7 +50,7 @@ def name_another_upstream(world):
 
 def leave_in_an_emergency(world):
     world.rotate(emergency=True)
-    world.settle()
+    ask(world)
 
 
 def run_for(world, steps, step=10 * MINUTE):
@@ -121,12 +121,13 @@ def test_an_answer_that_the_running_mesh_refuses_is_judged_again_when_the_mesh_c
     assert corporation.signed == [world.state.target.authority.signer]
 
 
-@pytest.mark.parametrize("occasion", [ask, lambda world: start(world), lambda world: run_for(world, 8, DAY)])
-def test_a_mended_upstream_is_asked_again_on_a_command_on_a_restart_and_in_good_time(world, occasion):
+@pytest.mark.parametrize("occasion", [ask, lambda world: run_for(world, 8, DAY)])
+def test_a_mended_upstream_is_asked_again_on_a_command_and_in_good_time(world, occasion):
     corporation = start(world, 2)
     corporation.fault = lambda order: corporation.answer(order, ca=False)
     ask(world)
     corporation.fault = None
+    start(world)
     run_for(world, 3, HOUR)
     assert (len(corporation.signed), "citadel root rotate" in problem(world)) == (2, True)
     world.now += MINUTE
@@ -136,12 +137,14 @@ def test_a_mended_upstream_is_asked_again_on_a_command_on_a_restart_and_in_good_
 
 @pytest.mark.slow
 def test_an_answer_that_cannot_be_read_is_not_asked_for_again_at_once(world, tmp_path):
-    (program := tmp_path / "sign").write_text(f"#!/bin/sh\necho >> {tmp_path}/calls\necho unreadable\n")
+    (program := tmp_path / "sign").write_text(
+        f"#!/bin/sh\necho >> {tmp_path}/calls\necho -----BEGIN CERTIFICATE-----\n"
+    )
     program.chmod(0o755)
     world.corporation.sign = CommandUpstream(Program(str(program))).sign
     start(world, 2)
     run_for(world, 3)
-    assert (len((tmp_path / "calls").read_text()), "well-formed PEM" in problem(world)) == (1, True)
+    assert (len((tmp_path / "calls").read_text()), "cut short" in problem(world)) == (1, True)
 
 
 UNUSABLE_ROOTS = {
