@@ -1,6 +1,6 @@
 """Follows --ca-root, and tells roots that an operator has just given from a file that nothing has refreshed."""
 
-import os
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -10,14 +10,16 @@ from cryptography import x509
 from citadel.agent.identity import Identity
 from citadel.agent.output import CHAIN, writing_to
 from citadel.errors import CitadelError
-from citadel.files import read_file, write_file
-from citadel.pki.certificates import certificates_pem
+from citadel.files import exists, read_file, write_file
+from citadel.pki.certificates import certificates_pem, fingerprint
 from citadel.pki.pem import read_certificates
 from citadel.tasks import off_loop
 from citadel.watched_files import WatchedFiles
 
 Roots = frozenset[x509.Certificate]
 _COPY = "..ca-root"
+DISOWNED_ROOTS = "..disowned-roots"
+"""The roots that came with a certificate which was dropped. The file that did that may have been a mistake."""
 
 
 class GivenRoots:
@@ -42,7 +44,11 @@ class GivenRoots:
     async def note_renewal(self, given: Roots | None) -> None:
         self._earlier = given
         if given and self._folder:
-            await off_loop(self._folder, partial(self._store, self._folder, given))
+            await off_loop(self._folder, partial(_keep, self._folder / _COPY, given))
+
+    async def note_disowned(self, identity: Identity) -> None:
+        if self._folder:
+            await off_loop(self._folder, partial(_keep, self._folder / DISOWNED_ROOTS, frozenset(identity.roots)))
 
     def disown(self, identity: Identity, now: datetime) -> bool:
         """Whether the operator has taken this certificate's root away.
@@ -59,13 +65,12 @@ class GivenRoots:
         except CitadelError:  # `citadel request` leaves no copy, so the times must tell.
             return self.file.value if last_written(self._path) <= last_written(folder / CHAIN) else None
 
-    def _store(self, folder: Path, given: Roots) -> None:
-        try:
-            if not os.path.lexists(folder / _COPY) or self._stored(folder) != given:
-                with writing_to(folder):
-                    write_file(folder / _COPY, certificates_pem(given), 0o644, for_folder_owner=True)
-        except CitadelError:  # The writer of the certificate reports such a folder.
-            return
+
+def _keep(path: Path, roots: Roots) -> None:
+    data = certificates_pem(sorted(roots, key=fingerprint))
+    with suppress(CitadelError), writing_to(path.parent):  # The writer of the certificate reports such a folder.
+        if not exists(path) or read_file(path) != data:
+            write_file(path, data, 0o644, for_folder_owner=True)
 
 
 def last_written(path: Path) -> int:

@@ -68,7 +68,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise CitadelError(f"cannot write to {folder}: {error.strerror}; check the folder and its free space") from None
 
 
-def read_identity(folder: Path, now: datetime) -> Identity | None:
+def read_identity(folder: Path, now: datetime, roots_file: str = ROOTS) -> Identity | None:
     """Returns None if the folder has no certificate, and raises if it has one that cannot be used."""
     if not os.path.lexists(folder / CHAIN):
         return None
@@ -76,7 +76,8 @@ def read_identity(folder: Path, now: datetime) -> Identity | None:
     while data != earlier:  # A swap between two reads would pair one set's key with another's certificate.
         data, earlier = _read_set(folder), data
     key = read_key(str(folder / KEY), data[KEY])
-    chain, roots = (read_certificates(str(folder / name), data[name]) for name in (CHAIN, ROOTS))
+    chain = read_certificates(str(folder / CHAIN), data[CHAIN])
+    roots = read_certificates(str(folder / roots_file), data.get(roots_file) or read_file(folder / roots_file))
     try:
         return replace(Identity.checked(key, chain, roots, now), update=_stored_update(folder))
     except CitadelError as error:

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 import structlog
 
 from citadel.addresses import Address
 from citadel.agent.client import read_token, request_identity, request_jwt
-from citadel.agent.given_roots import GivenRoots, Roots, last_written
+from citadel.agent.given_roots import DISOWNED_ROOTS, GivenRoots, Roots, last_written
 from citadel.agent.identity import Identity, check_successor
 from citadel.agent.join_key import JoinKeys
 from citadel.agent.output import CHAIN, read_identity
@@ -33,6 +34,7 @@ class Issuer:
     def __init__(self, settings: AgentSettings, latest: LatestUpdate) -> None:
         self._settings, self._latest = settings, latest
         self._given = GivenRoots(settings.ca_root, settings.output_certs, is_vm=bool(settings.mtls_addr))
+        self._disowned: Identity | None = None
         self._token_written: int | None = None
         self._token_is_news = False
         self._join_keys = JoinKeys(settings.key_type, settings.output_certs)
@@ -44,12 +46,15 @@ class Issuer:
         self._latest.emergency_root = None
         return self._given.file.value
 
-    def under_given_roots(self, identity: Identity) -> Identity:
-        """Returns the identity as it is, unless --ca-root has lost its root, as after an emergency."""
+    async def under_given_roots(self, identity: Identity) -> Identity:
+        """Drops the certificate if --ca-root has lost its root, as after an emergency, and takes it back if not."""
+        if self._disowned and self._disowned.chain == identity.chain:
+            identity = self._disowned
         if not self._given.disown(identity, now := utc_now()):
             return identity
         log.warning("certificate_dropped", cause="--ca-root no longer has its root", effect="only those are trusted")
-        self._latest.update = None
+        self._latest.update, self._disowned = None, identity
+        await self._given.note_disowned(identity)
         return identity.disowned(self._given.file.value or (), now)
 
     async def poll_token(self) -> bool:
@@ -70,7 +75,7 @@ class Issuer:
     async def stored(self) -> Identity | None:
         """Returns the identity in --output-certs, if any. Files that cannot be used are an error."""
         folder = self._settings.output_certs
-        return await off_loop(folder, partial(read_identity, folder, utc_now())) if folder else None
+        return await off_loop(folder, partial(_read_stored, folder, utc_now())) if folder else None
 
     async def issue(self, current: Identity | None) -> Identity:
         """Tries each certificate that we hold, if the CA takes those, and then the token. A new token goes first."""
@@ -145,6 +150,15 @@ class Issuer:
         return self._given.file.value | announced
 
 
+def _read_stored(folder: Path, now: datetime) -> Identity | None:
+    try:
+        return read_identity(folder, now)
+    except CitadelError:
+        with suppress(CitadelError):
+            return read_identity(folder, now, DISOWNED_ROOTS)
+        raise
+
+
 class Renewer:
     """Decides when to renew, and hands each new identity to `deliver`."""
 
@@ -195,7 +209,8 @@ class Renewer:
         roots = await self._issuer.poll_roots()
         if roots is not None and self.latest.update:
             self.stream_outdated.set()
-        if roots and self.current and (kept := self._issuer.under_given_roots(self.current)) is not self.current:
+        kept = await self._issuer.under_given_roots(self.current) if roots and self.current else None
+        if kept and kept is not self.current:
             self.current = kept
             await self._deliver(kept)
             return True
@@ -212,7 +227,7 @@ class Renewer:
             log.warning("resume_failed", cause=str(error), fix="a new token is needed, unless the present one is valid")
             return
         if stored:
-            stored = self._issuer.under_given_roots(stored)
+            stored = await self._issuer.under_given_roots(stored)
             if stored.update:
                 self.latest.offer(stored.update, self._now())
                 self.stream_outdated.set()

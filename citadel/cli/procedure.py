@@ -18,7 +18,7 @@ from citadel.cli.state_options import Result, StateOptions
 from citadel.durations import utc_now
 from citadel.errors import CitadelError
 from citadel.flags import Flag
-from citadel.store.base import Store, check_changeable, started, update
+from citadel.store.base import Store, check_changeable, check_not_behind, started, update
 from citadel.store.recording import RecordingStore, find_author
 from citadel.trust.state import ActionKind, State, Unstarted
 
@@ -59,9 +59,12 @@ class Procedure:
         if answer.strip().lower() not in ("y", "yes"):
             raise CitadelError("cancelled: nothing was changed")
 
-    def begin(self, where: StateOptions, kind: ActionKind) -> "Run":
+    def begin(self, where: StateOptions, kind: ActionKind, *, is_emergency: bool = False) -> "Run":
         async def read(store: Store, _: object) -> State:
-            return started(store, await read_changeable(store))
+            state = started(store, await read_changeable(store))
+            if not is_emergency:  # No record may stop that.
+                await check_not_behind(store, state)
+            return state
 
         return Run(self, where, kind, where.run(read))
 

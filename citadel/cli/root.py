@@ -14,7 +14,7 @@ from citadel.cli.root_report import print_status, print_status_json
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import print_json, say
 from citadel.durations import utc_now
-from citadel.errors import CitadelError
+from citadel.errors import CitadelError, Forbidden
 from citadel.federation.documents import oidc_keys
 from citadel.files import exists, make_output_private, write_file
 from citadel.flags import Flag
@@ -24,7 +24,7 @@ from citadel.pki.certificates import certificates_pem, name_of
 from citadel.report.status import warnings
 from citadel.report.status_json import unstarted_json
 from citadel.store.backup import export_signer
-from citadel.store.base import Store, started
+from citadel.store.base import Store, check_not_behind, started
 from citadel.store.flags import location_flag
 from citadel.store.locations import Location, open_files
 from citadel.trust.holds import hold_for_export
@@ -43,6 +43,12 @@ def status(where: StateOptions, ledger: LedgerQueryOptions, output: OutputOption
     if isinstance(state, Unstarted):
         return print_json(unstarted_json(state)) if output is Output.JSON else say(f"Not started: {waiting_for(state)}")
     problems, holders = warnings(state, now), None
+    try:
+        where.run(lambda store, _: check_not_behind(store, state))
+    except Forbidden:  # The record is all that this account sees.
+        pass
+    except CitadelError as error:
+        problems.append(str(error))
     if state.rotating or (state.rotation.split_until and now < state.rotation.split_until):
         try:
             with ledger.open_if_kept(where.state) as database:

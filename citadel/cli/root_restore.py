@@ -21,11 +21,12 @@ from citadel.store.base import Store, read_record
 from citadel.store.flags import ISTIO_NAMESPACE, ROOT_CONFIG_MAP, IstioNamespaceOption, RootConfigMapOption
 from citadel.store.locations import RootNames
 from citadel.trust.actions import merged
-from citadel.trust.codec import FORMAT, MAX_BYTES, decode_stored
+from citadel.trust.codec import FORMAT, MAX_BYTES, decode_stored, encode_record
 from citadel.trust.planner import describe
 from citadel.trust.recovery import BeforeEmergency, check_no_emergency_since
 from citadel.trust.replay import later_actions, replayed
 from citadel.trust.requests import waiting_for
+from citadel.trust.revocation.entries import withdrawn
 from citadel.trust.state import Action, Document, Restore, State, Unstarted
 
 if TYPE_CHECKING:
@@ -61,32 +62,40 @@ def restore(where: StateOptions, options: RestoreOptions, ledger: LedgerQueryOpt
         say(f"This backup is of a CA that had not started: {waiting_for(backup)}")
         return _store(backup, where, procedure)
     try:
-        return _store(_shown(backup, where, options, ledger), where, procedure)
+        state = _shown(backup, where, options, ledger)
     except BeforeEmergency as error:
         raise CitadelError(
             f"this backup is refused, as {error}: use a later one, or start afresh with `citadel serve --new-root`; "
             f"{_IGNORE}"
         ) from None
+    return _store(state, where, procedure, over_the_record=options.ignore_record)
 
 
-def _store(document: Document, where: StateOptions, procedure: Procedure) -> None:
+def _store(document: Document, where: StateOptions, procedure: Procedure, *, over_the_record: bool = False) -> None:
+    async def write(store: Store) -> None:
+        if over_the_record and isinstance(document, State):
+            await store.record.write(encode_record(document))
+        await store.write(document, None)
+
     procedure.confirm()
-    procedure.write(where, "restore", lambda store: store.write(document, None))
+    procedure.write(where, "restore", write)
     say(f"Restored to {where.state}.", "green")
 
 
 def _shown(backup: State, where: StateOptions, options: RestoreOptions, ledger: LedgerQueryOptions) -> State:
     """Returns the state to store, having said how it differs from the backup."""
     record = None if options.ignore_record else where.run(_record)
-    if record and record.id != backup.id:
+    if record:
         check_no_emergency_since(backup, record)
-        record = None
-    later = [] if record or options.ignore_record else later_actions(backup, _history(backup, where, ledger))
+        record = record if record.id == backup.id and record.generation >= backup.generation else None
+    # Writes to the record may have failed, so the ledger is asked too.
+    later = [] if options.ignore_record else later_actions(record or backup, _history(backup, where, ledger))
     now, names = utc_now(), RootNames(options.istio_namespace, options.root_configmap)
-    known = Restore(now, record, None if record else new_join_key())
+    known = Restore(now, record, new_join_key())
     state = where.run(lambda _, api: prepare_restore(backup, known, where.state, api, names, force=options.force))
     if later:
-        state = replayed(state, later, now).noting(now, "Restored from a backup, and from the ledger's history")
+        state = replayed(state, later, now) if record else withdrawn(replayed(state, later, now), now)
+        state = state.noting(now, "Restored from a backup, and from the ledger's history")
     if options.ignore_record:
         state = state.noting(now, "Restored from a backup, and the public record was ignored")
     say(f"State {state.id} will be restored: {describe(state.newest)}")

@@ -169,7 +169,7 @@ def rotate(
     if options.signed and isinstance(document := where.run(lambda store, _: read_changeable(store)), Unstarted):
         requests.check_no_upstream(document, "--signed")
         return first.store(where, procedure, document, options.answer(document, first.domain_of(document)))
-    run = procedure.begin(where, "rotation")
+    run = procedure.begin(where, "rotation", is_emergency=options.emergency)
     policy = run.state.policy
     if not options.resume_upstream:
         choosing.check_allowed(run.state, next(iter(options.sources), None), emergency=options.emergency)

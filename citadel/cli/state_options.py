@@ -15,7 +15,7 @@ from citadel.ledger.database import Database, NoLedger
 from citadel.ledger.location import connector, locate
 from citadel.ledger.settings import LedgerOption
 from citadel.pki.keys import KeyType
-from citadel.store.base import Store, load, load_document, read_record, started, update
+from citadel.store.base import Store, check_not_behind, load, load_document, read_record, started, update
 from citadel.store.flags import location_flag
 from citadel.store.locations import Location, open_store
 from citadel.store.recording import find_author
@@ -65,6 +65,7 @@ class StateOptions(ClusterOptions):
         """Records an action that needs only read access. Without more, it is still done."""
 
         async def add(store: Store, api: "Api | None") -> None:
+            await check_not_behind(store, await load(store))
             author = await find_author(self.state, api, self.in_cluster, reason)
             await update(store, lambda state: with_action(state, kind, what, author, utc_now()))
 

@@ -19,10 +19,10 @@ from citadel.errors import CitadelError, Refusal, Unavailable, unexpected
 from citadel.replica.changes import audit_changes
 from citadel.replica.inputs import InputFiles
 from citadel.replica.origin import Origin
-from citadel.replica.record import afresh, caught_up, check_nothing_is_lost, later_record
+from citadel.replica.record import afresh, caught_up, check_nothing_is_lost
 from citadel.replica.spending import Spender
 from citadel.replica.stepping import KEY_WAIT_SECONDS, take_step
-from citadel.store.base import Conflict, Reading, Store, Stored, update
+from citadel.store.base import Conflict, Reading, Store, Stored, later_record, update
 from citadel.trust.actions import with_change_recorded
 from citadel.trust.clock import CONFIRM, ClockCheck, stamped
 from citadel.trust.holds import check_same_mesh, with_policy
@@ -269,9 +269,6 @@ class Reconciler:
         if reading.stored:
             check_same_mesh(reading.stored.state.policy, self._policy)
             if record := await later_record(self._store, reading.stored.state):
-                # Either an earlier copy was put in its place, or another writer has just come by.
-                if (await self._store.read()).version != reading.version:
-                    raise Conflict(f"{self._store} was changed by another writer")
                 state = caught_up(self._store, reading.stored.state, record, now)
                 return await self._store.write(state, reading.version)
             return reading.stored

@@ -1,6 +1,7 @@
 """A replica's uses of the public record: to notice a state that was lost or went back, and to mend the record."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -8,10 +9,10 @@ from datetime import datetime
 import structlog
 
 from citadel.errors import CitadelError, Forbidden
-from citadel.store.base import Store, read_record
+from citadel.store.base import Store, read_record, replace_record
 from citadel.trust.codec import DamagedState, encode_record
-from citadel.trust.recovery import BeforeEmergency, inheriting, is_behind, restored_state
-from citadel.trust.state import Restore, State, Unstarted
+from citadel.trust.recovery import BeforeEmergency, inheriting, restored_state
+from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, Restore, State, Unstarted
 
 log = structlog.get_logger()
 _LOOK_SECONDS, _RECHECK_SECONDS = 1.0, 10.0
@@ -37,22 +38,15 @@ async def check_nothing_is_lost(store: Store, *, new_root: bool) -> State | None
 def afresh(first: State | Unstarted, record: State | None) -> State | Unstarted:
     try:
         return inheriting(first, record) if record and isinstance(first, State) else first
-    except BeforeEmergency as error:
-        raise CitadelError(f"this CA cannot be adopted, as {error}: use a new key") from None
-
-
-async def later_record(store: Store, copy: State) -> State | None:
-    """Returns the record if it is of a later write than this copy. One that cannot be read stops nothing."""
-    try:
-        record = await read_record(store, "")
-    except CitadelError:
-        return None
-    return record if is_behind(copy, record) else None
+    except CitadelError as error:
+        raise CitadelError(f"the mesh cannot start afresh with this CA, as {error}: give it another") from None
 
 
 def caught_up(store: Store, copy: State, record: State, now: datetime) -> State:
     try:
-        return restored_state(copy, {}, Restore(now, record))
+        return restored_state(
+            copy, {}, Restore(now, record, JoinKey(secrets.token_bytes(JOIN_KEY_BYTES)), is_unattended=True)
+        )
     except BeforeEmergency as error:
         raise CitadelError(
             f"this copy of the trust state is older than {store.record}, and {error}: restore a later backup in its "
@@ -79,8 +73,8 @@ async def keep_record(store: Store, latest: Callable[[], State | Unstarted | Non
 
 
 async def _mend(store: Store, state: State) -> None:
-    if await store.record.read() != (data := encode_record(state)):
+    if await store.record.read() != encode_record(state):
         reading = await store.read()
         # A record that outlives its state must stay as it is, and a replica that lags must not take it back.
         if reading.document == state and not reading.is_outdated:
-            await store.record.write(data)
+            await replace_record(store, state)

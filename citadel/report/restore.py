@@ -9,9 +9,10 @@ from citadel.trust.join_tokens import WITHDRAWN
 from citadel.trust.revocation.entries import is_withdrawn, key_of
 from citadel.trust.state import State
 
-UNCONFIRMED = """\
-No public record confirms this backup. Unless it is listed above, a later emergency, denial, revocation or removal
-is undone: look for them in the audit log. Every join token stops working, since any may have been withdrawn."""
+UNCONFIRMED = (
+    "No public record confirms this backup. Unless it is listed above, a later emergency, denial, revocation or "
+    "removal is undone: look for them in the audit log."
+)
 
 
 def carried_over(backup: State, state: State, now: datetime) -> Iterator[str]:
@@ -27,6 +28,8 @@ def carried_over(backup: State, state: State, now: datetime) -> Iterator[str]:
         yield f"The certificates of the {key_of(revoked)} stay revoked"
     if is_withdrawn(state):
         yield "Citadel's CRLs are withdrawn, so proxies accept what is revoked: see `citadel revoke --resume`"
+    if new.join_key != old.join_key:
+        yield "Every join token stops working, since any may have been withdrawn"
     for token, how in new.ended_tokens.items():
         if how == WITHDRAWN != old.ended_tokens.get(token):
             yield f"The join token {token} stays withdrawn"

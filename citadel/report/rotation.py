@@ -53,7 +53,7 @@ def about_emergency(before: State, after: State, now: datetime) -> str:
 def left_to_the_operator(before: State, after: State, now: datetime) -> Iterator[str]:
     """Yields the steps after an emergency that Citadel cannot take, as far as this mesh has the parties to them."""
     root_changes = not set(before.newest.config.own_roots) <= set(after.newest.config.own_roots)
-    roots = "the new roots (`citadel root bundle`) and " if root_changes else ""
+    roots = "the new roots (`citadel root bundle`), and only then " if root_changes else ""
     yield "Take away the access that the thief used, or the new key will be stolen too."
     if root_changes:
         yield "Restart istiod, ztunnel, gateways and workloads, in that order. Until then they trust the old root."
@@ -68,7 +68,7 @@ def left_to_the_operator(before: State, after: State, now: datetime) -> Iterator
         )
     if root_changes:
         yield from _others_with_the_old_root(before)
-    yield "Delete the old keys from `cacerts`, exports and backups, and take a new backup."
+    yield "Delete the old keys from `cacerts`, exports and backups, and take a new backup once the new key signs."
 
 
 def _others_with_the_old_root(before: State) -> Iterator[str]:

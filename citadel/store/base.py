@@ -13,6 +13,7 @@ from citadel.durations import format_time, utc_now
 from citadel.errors import CitadelError
 from citadel.trust.clock import MAX_CLOCK_SKEW
 from citadel.trust.codec import decode_record, decode_stored, encode_record
+from citadel.trust.recovery import is_behind, misses_an_emergency
 from citadel.trust.requests import waiting_for
 from citadel.trust.state import Document, State, Unstarted
 
@@ -110,13 +111,44 @@ async def read_record(store: Store, fix: str) -> State | None:
     return None if data is None else decode_record(data, str(store.record), fix)
 
 
+async def later_record(store: Store, copy: State) -> State | None:
+    """Returns the record if it knows of more than this copy, and than the store. One that cannot be read does not."""
+    record = await _readable_record(store)
+    if not (record and is_behind(copy, record)):
+        return None
+    latest = (await store.read()).stored  # Another writer may just have come by.
+    return record if latest is None or is_behind(latest.state, record) else None
+
+
+async def check_not_behind(store: Store, state: State) -> None:
+    """A change would replace the record, and so lose all that only it remembers."""
+    if await later_record(store, state):
+        raise CitadelError(
+            f"{store} holds an earlier copy of the trust state than {store.record} knows of: start a replica, which "
+            "catches up or says why it cannot; or, if that record is wrong, delete it"
+        )
+
+
 async def write_record(store: Store, document: State | Unstarted) -> None:
     """A failure stops nothing, as replicas mend the record. A CA that has not started leaves an earlier one's alone."""
     try:
         if isinstance(document, State):
-            await store.record.write(encode_record(document))
+            await replace_record(store, document)
     except CitadelError as error:
         log.warning("the public record is not written, so a restore would not know of this change", problem=str(error))
+
+
+async def replace_record(store: Store, state: State) -> None:
+    if (record := await _readable_record(store)) and misses_an_emergency(state, record):
+        raise CitadelError(f"{store.record} knows of an emergency that this state does not: if it is wrong, delete it")
+    await store.record.write(encode_record(state))
+
+
+async def _readable_record(store: Store) -> State | None:
+    try:
+        return await read_record(store, "")
+    except CitadelError:
+        return None
 
 
 async def load(store: Store) -> State:

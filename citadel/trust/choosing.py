@@ -12,7 +12,7 @@ from citadel.trust import renewal, requests, targets
 from citadel.trust.adoption import ExistingMesh, Published, requested_state
 from citadel.trust.emergency import after_emergency
 from citadel.trust.needs import Need, NewRequest
-from citadel.trust.state import JoinKey, KeyRequest, NewSigner, Renewal, SharedSettings, State, Unstarted
+from citadel.trust.state import JoinKey, KeyRequest, NewSigner, SharedSettings, State, Unstarted
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +49,6 @@ def own_root_need(state: State, wish: KeyWish, now: datetime, *, same_key: bool)
 def move_to(state: State, now: datetime, *, new: NewSigner, emergency_join_key: JoinKey | None) -> State:
     if emergency_join_key:
         return after_emergency(state, new, emergency_join_key, now)
-    if state.renewal.job:  # It would undo this change once its upstream is back, and an emergency would split the mesh.
-        state = state.having(Renewal()).noting(now, f"{state.renewal.job.upstream} is no longer asked")
     return targets.want(state, new.target, new.key, new.crls, now, "Rotation asked for")
 
 

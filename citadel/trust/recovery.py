@@ -5,6 +5,7 @@ from datetime import datetime
 
 from citadel.durations import format_time
 from citadel.errors import CitadelError
+from citadel.pki.keys import key_id
 from citadel.pki.pem import read_certificates
 from citadel.trust.adoption import Published
 from citadel.trust.extra_roots import trusting, without_barred
@@ -12,6 +13,7 @@ from citadel.trust.planner import without_unused_keys
 from citadel.trust.revocation.supplied import with_crls_rejudged
 from citadel.trust.sections import SECTIONS, federation, rotation
 from citadel.trust.state import Epoch, Restore, SigningConfig, State
+from citadel.trust.stolen import shut_out
 
 
 class BeforeEmergency(CitadelError):
@@ -72,22 +74,31 @@ def restored_state(backup: State, published: Published, restore: Restore) -> Sta
     return state
 
 
-def check_no_emergency_since(copy: State, record: State) -> None:
+def misses_an_emergency(copy: State, record: State) -> bool:
     """The record may be that of a later state, which has inherited the barred keys."""
     given_up = set(record.rotation.barred) - record.rotation.keys.keys()
-    if given_up & copy.rotation.keys.keys() or (record.id == copy.id and record.emergencies > copy.emergencies):
+    return bool(given_up & copy.rotation.keys.keys()) or (
+        record.id == copy.id and record.emergencies > copy.emergencies
+    )
+
+
+def check_no_emergency_since(copy: State, record: State) -> None:
+    if misses_an_emergency(copy, record):
         times = [each.at for each in record.journal.timeline if each.text.startswith("Emergency")]
         raise BeforeEmergency(max(times, default=None))
 
 
-def is_behind(copy: State, record: State | None) -> bool:
-    return record is not None and record.id == copy.id and record.generation > copy.generation
+def is_behind(copy: State, record: State) -> bool:
+    return (record.id == copy.id and record.generation > copy.generation) or misses_an_emergency(copy, record)
 
 
 def inheriting(state: State, record: State) -> State:
-    """Starting afresh does not make a stolen key good again."""
+    """Starting afresh makes neither a stolen key nor a root that was left good again."""
     check_no_emergency_since(state, replace(record, rotation=replace(record.rotation, keys={})))
-    state = state.having(replace(state.rotation, barred=record.rotation.barred))
+    if any(key_id(root.public_key()) in shut_out(record) for root in state.target.authority.roots):
+        raise CitadelError("its root was left in an emergency, and what was stolen is valid under it")
+    rotation = replace(state.rotation, barred=record.rotation.barred, left=record.rotation.left)
+    state = state.having(rotation, replace(state.renewal, paused=record.renewal.paused))
     return trusting(state, without_barred(state, state.inputs.extra_roots))
 
 

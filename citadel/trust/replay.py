@@ -1,4 +1,4 @@
-"""Where there is no record, does again to a restored state what the ledger's history says was shut out since.
+"""Shuts out again what the ledger's history says was shut out after a backup and its record.
 
 The history is in sentences, so this reads those that take trust away. Like the record, it can add none.
 """
@@ -11,18 +11,19 @@ from typing import Any
 
 from citadel.errors import CitadelError
 from citadel.trust.denials import denial_key, find_denial, with_denial
+from citadel.trust.join_tokens import withdrawn
 from citadel.trust.partners import without_partner
 from citadel.trust.recovery import BeforeEmergency
 from citadel.trust.revocation import entries
-from citadel.trust.state import Action, Denial, RevokedName, State
+from citadel.trust.state import JOIN_TOKEN_ID, Action, Denial, RevokedName, State
 from citadel.trust.vm_names import without_vm_name
 
 _NAMED = r"(identity|namespace|node) (\S+)"
 
 
-def later_actions(backup: State, actions: Iterable[Action]) -> list[Action]:
+def later_actions(latest: State, actions: Iterable[Action]) -> list[Action]:
     """Raises if there is an emergency among them."""
-    known = backup.journal.history
+    known = latest.journal.history
     last = max((each.at for each in known), default=None)
     later = [each for each in actions if each not in known and (last is None or each.at >= last)]
     for action in later:
@@ -45,12 +46,14 @@ def replayed(state: State, later: list[Action], now: datetime) -> State:
     for (kind, value), action in denied.items():
         if not (listed := find_denial(state, denial_key(kind, value), now)) or listed.expires:
             state = with_denial(state, Denial(kind, value, action.author.reason, action.at), now)
-    return entries.withdrawn(state, now)
+    return state
 
 
 def _removed_again(state: State, action: Action, now: datetime) -> State:
     if found := re.fullmatch(r"The partner (\S+) is (removed|changed)", action.what):
         return without_partner(state, found[1], now)
+    if found := re.fullmatch(r"The join token (\S+) is withdrawn", action.what):
+        return withdrawn(state, found[1], now) if JOIN_TOKEN_ID.fullmatch(found[1]) else state
     if found := re.fullmatch(r"\S+ is no longer named (\S+)", action.what):
         return without_vm_name(state, found[1], now)
     return state

@@ -637,7 +637,9 @@ class Restore:
     record: State | None = None
     """The latest state without its secrets. Anyone may have written it, so it can only take trust away."""
     join_key: JoinKey | None = None
-    """Takes the place of one that nothing can vouch for."""
+    """Takes the place of one that the record does not vouch for."""
+    is_unattended: bool = False
+    """A replica found the copy behind. Nobody would read that CRLs are withdrawn, so they are not."""
 
 
 Document = TypeVar("Document", State, Unstarted)

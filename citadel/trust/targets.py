@@ -25,7 +25,7 @@ from citadel.trust.revocation.supplied import (
     with_crls_rejudged,
 )
 from citadel.trust.room import check_incident_room
-from citadel.trust.state import SharedSettings, State, Target
+from citadel.trust.state import Renewal, SharedSettings, State, Target
 from citadel.trust.stolen import check_no_return
 
 MAX_EPOCHS = 24
@@ -100,6 +100,8 @@ def want(state: State, target: Target, key: KeyRef, crls: Crls | None, now: date
     if target == state.target:
         return with_crls(_with_key(state, target.authority.key_id, key), crls, now)
     check_room_for_epoch(state)
+    if job := state.renewal.job:  # It would undo this change once its upstream is back, or split the mesh.
+        state = state.having(Renewal(paused=state.renewal.paused)).noting(now, f"{job.upstream} is no longer asked")
     in_force = crls_in_force(state)
     changed = with_crls(state, crls, now)
     if problem := unfit_to_sign(changed, target.authority, now):
@@ -181,6 +183,8 @@ def abort(state: State, now: datetime) -> State:
     previous = state.rotation.previous
     if previous is None:
         raise CitadelError("there is nothing to go back to: no change is under way, or the old key is already dropped")
+    if previous.authority.key_id in state.rotation.barred:
+        raise CitadelError("cannot go back: the previous key was given up in an emergency for good")
     if problem := unfit_to_sign(state, previous.authority, now):
         raise CitadelError(f"cannot go back: {problem}")
     if previous.generated and (due := renewal_time(previous, state.policy)) and now >= due:

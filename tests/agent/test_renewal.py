@@ -1,6 +1,7 @@
 """What the agent sends to a CA, and what it does with each kind of answer."""
 
 import os
+import shutil
 import time
 from datetime import timedelta
 
@@ -235,6 +236,21 @@ async def test_a_vm_that_is_given_other_roots_sends_its_token_to_no_server_under
     agent = await start(wait=False, **vm) if restarts else agent
     await until(lambda: "check --ca-root" in agent.renewer.problem)
     assert (len(ca.calls), agent.catalog.identity.roots, agent.catalog.secret("default")) == (calls, (given,), None)
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+async def test_a_wrong_root_file_that_is_put_right_costs_a_vm_no_token(ca, start, settings, vm, restarts):
+    agent, right, wrong = await start(**vm), settings.ca_root.read_bytes(), pem(Root().certificate)
+    await written(agent, vm)
+    settings.token_file.unlink()
+    write_file(settings.ca_root, wrong.encode())
+    await until(lambda: (vm["output_certs"] / "root-cert.pem").read_text() == wrong)
+    if restarts:
+        vm["output_certs"] = shutil.copytree(vm["output_certs"], settings.ca_root.with_name("copy"), symlinks=True)
+    write_file(settings.ca_root, right)
+    agent = await start(**vm, socket=None) if restarts else agent
+    await until(lambda: agent.unready() is None and agent.renewer.successes > (not restarts))
+    assert agent.catalog.identity.roots == (ca.root.certificate,)
 
 
 async def test_a_stale_root_file_that_is_only_written_again_is_not_taken_for_new_roots(ca, start, settings, vm):

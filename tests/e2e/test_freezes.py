@@ -143,7 +143,9 @@ def test_no_log_level_silences_the_audit_lines_and_they_are_written_before_the_r
         refusal_of(ca.sign)
         ca.sign(ca.token())
         ca.process.kill()
-    lines = [(line["event"], line["level"]) for line in ca.events() if line["event"] not in ("signed", "trust")]
+    lines = [
+        (line["event"], line["level"]) for line in ca.events() if line["event"] not in ("signed", "trust", "action")
+    ]
     assert lines == [("refused", "warning"), ("issued", "info")]
 
 

@@ -1,6 +1,7 @@
 """The state is lost while no replica runs, in a folder and in a Secret. What was shut out must stay out."""
 
 import json
+import shutil
 
 import pytest
 
@@ -122,11 +123,28 @@ def test_without_a_record_the_ledgers_history_counts_and_join_tokens_end(mesh):
     mesh.ca.start()
     refusal_of(lambda: mesh.sign(token))
 
+    stale = (record := mesh.ca.state / "record.json").read_bytes()
     mesh.run("root rotate --emergency")
     copied("Emergency, epoch")
-    mesh.lose(record=True)
+    mesh.lose()
+    record.write_bytes(stale)
     with pytest.raises(Exception, match="given up in the emergency"):
         mesh.restore("--force")
+
+
+def test_no_command_on_an_earlier_copy_makes_the_record_forget_an_emergency(mesh):
+    mesh.run("root backup --to", mesh.backup)
+    mesh.run("root rotate --emergency")
+    mesh.lose()
+    shutil.copy(mesh.backup, mesh.ca.state / "state.json")
+    record = (mesh.ca.state / "record.json").read_bytes()
+    with pytest.raises(Exception, match="holds an earlier copy"):
+        mesh.run("deny add --namespace shop")
+    mesh.run("token shop/web")
+    assert "holds an earlier copy" in mesh.run("root status --output json")
+    mesh.ca.start(wait=False)
+    wait_for(lambda: "given up in the emergency" in mesh.ca.get("/ready")[1], "the replica to refuse")
+    assert (mesh.ca.state / "record.json").read_bytes() == record
 
 
 def test_a_replica_mends_the_record(mesh):

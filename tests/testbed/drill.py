@@ -293,6 +293,7 @@ class Drill(ExitStack):
         if any(epoch.held for epoch in self.state.rotation.epochs):
             self.run("root", "release", "--all")
         self.run("root", "rotate", *self.signers.rotation)
+        wait_for(lambda: (state := self.state).newest.config.authority == state.target.authority, "the new signer")
         self.back_up()
 
 

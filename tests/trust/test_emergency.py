@@ -14,7 +14,7 @@ from citadel.errors import CitadelError, Unauthenticated
 from citadel.pki.bundles import Bundle
 from citadel.report.rotation import left_to_the_operator
 from citadel.report.status import warnings
-from citadel.trust import choosing, join_tokens, partners
+from citadel.trust import choosing, join_tokens, partners, targets
 from citadel.trust.codec import encode
 from citadel.trust.revocation.entries import with_revoked
 from citadel.trust.state import JoinKey, JwtPolicy, NewSigner, Partner, RevokedLeaf
@@ -106,14 +106,18 @@ def test_an_emergency_outranks_a_copy_of_a_higher_generation(corporate):
     assert (world.state.access.join_key, world.state.renewal.is_emergency) == (join_key, True)
 
 
-def test_an_emergency_that_another_command_has_replaced_never_fires(corporate):
+@pytest.mark.parametrize("by_files", [False, True])
+def test_an_emergency_that_another_signer_has_replaced_never_fires_and_its_key_never_returns(corporate, by_files):
     world = corporate
     world.corporation.fault = CitadelError("away")
     ask_upstream(world, emergency=True)
     world.policy = replace(world.policy, upstream="")
-    world.start(at=0)
-    new = NewSigner(*new_target(world.state, world.now))
-    world.change(lambda state, now: choosing.move_to(state, now, new=new, emergency_join_key=None))
+    world.start(at=0, cacerts=Mount(world.ca("own").files()) if by_files else None)
+    if not by_files:
+        new = NewSigner(*new_target(world.state, world.now))
+        world.change(lambda state, now: choosing.move_to(state, now, new=new, emergency_join_key=None))
+    with pytest.raises(CitadelError, match="given up in an emergency"):
+        world.change(targets.abort)
     finish_rotation(world)
     holder, world.corporation.fault = world.issue(), None
     world.add_upstream()

@@ -9,17 +9,20 @@ from datetime import timedelta
 import pytest
 
 from citadel.errors import CitadelError
-from citadel.trust import choosing, holds
+from citadel.pki.crl import is_listed
+from citadel.trust import choosing, holds, renewal
 from citadel.trust.codec import DamagedState, decode, decode_record, encode, encode_record
 from citadel.trust.denials import in_force, with_denial
 from citadel.trust.join_tokens import WITHDRAWN
-from citadel.trust.recovery import restored_state
-from citadel.trust.revocation.entries import is_withdrawn
+from citadel.trust.recovery import merged, restored_state
+from citadel.trust.revocation.entries import MAX_REVOKED, is_withdrawn, withdrawn
 from citadel.trust.state import Denial, JoinKey, Restore
 from citadel.trust.stolen import secrets_held
+from tests.testbed.builders import new_state, with_fields
+from tests.trust.revoking import handed_out, revoke
 from tests.trust.test_codec import FULL
 from tests.trust.test_sections import CLASSES, Run
-from tests.trust.world import Mount
+from tests.trust.world import DAY, Mount
 
 
 def states_of(seed):
@@ -172,3 +175,52 @@ def test_a_damaged_record_stops_no_signing_and_no_emergency(world):
     world.change(lambda state, now: choosing.ask_upstream(state, now, emergency_join_key=JoinKey(os.urandom(32))))
     world.settle()
     assert world.issue().leaf.issuer != old
+
+
+@pytest.mark.parametrize("forgery", ["a full list", "a withdrawal", "a lost signer"])
+def test_no_record_lifts_a_revocation_when_a_replica_starts(world, forgery):
+    world.start()
+    revoke(world, stolen := world.issue())
+    state = world.state
+    (real,), other = state.revocation.leaves, new_state(state.policy, world.now)
+    many = tuple(replace(real, serial=number + 1, revoked=real.revoked - DAY) for number in range(MAX_REVOKED))
+    record = {
+        "a full list": with_fields(state, leaves=many),
+        "a withdrawal": withdrawn(state, world.now),
+        "a lost signer": state.having(other.rotation),
+    }[forgery]
+    world.record.data = encode_record(replace(record, generation=state.generation + 1))
+    world.start(at=0)
+    assert world.state.generation > state.generation + 9
+    assert any(is_listed(crl, stolen.leaf.serial_number) for crl in handed_out(world).crls)
+
+
+def test_a_restore_does_not_bring_back_a_join_key_that_an_earlier_restore_replaced(world):
+    world.start()
+    backup = world.state
+    first = restored_state(backup, {}, Restore(world.now, None, JoinKey(os.urandom(32))))
+    second = restored_state(backup, {}, Restore(world.now, record_of(first), key := JoinKey(os.urandom(32))))
+    assert merged(second, first, world.now).access.join_key == key
+
+
+def test_an_emergency_after_a_restore_names_the_intermediates_that_the_backup_never_knew(world):
+    world.add_upstream()
+    world.start()
+    world.settle()
+    backup = world.state
+    world.change(renewal.ask)
+    world.settle()
+    world.state = restored_state(backup, {}, Restore(world.now, record_of(world.state)))
+    world.rotate(emergency=True)
+    assert {path[0] for path in world.state.rotation.stolen} == {*world.corporation.signed[:2]}
+
+
+def test_a_fresh_start_does_not_go_back_under_the_root_that_an_emergency_left(world):
+    world.add_upstream()
+    world.start()
+    world.settle()
+    world.rotate(emergency=True)
+    world.document = None
+    replica = world.start(at=0, new_root=True)
+    world.settle()
+    assert "its root was left in an emergency" in replica.unready()

@@ -58,10 +58,11 @@ def after_restore(state: State, restore: Restore) -> State:
     # Only the request is taken of a spend, as its key would let someone ask again.
     ended = {token: Spend.parse(token, how).request for token, how in later.ended_tokens.items()}
     withdrawn = {token: how for token, how in later.ended_tokens.items() if how == WITHDRAWN}
+    new_key = restore.join_key if not restore.record or later.join_key_number > old.join_key_number else None
     return state.having(
         Access(
-            join_key=restore.join_key or old.join_key,
-            join_key_number=old.join_key_number + bool(restore.join_key),
+            join_key=new_key or old.join_key,
+            join_key_number=later.join_key_number + 1 if new_key else old.join_key_number,
             denials=tuple(denials.values()),
             lifted=tombstones.reviving(old.lifted, *denials),
             vm_names=names,

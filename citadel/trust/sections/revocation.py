@@ -42,15 +42,21 @@ def after_restore(state: State, restore: Restore) -> State:
     """Later entries hold. CRLs stay out only if no signer may be missing, as they would have its leaves refused."""
     record, now = restore.record, restore.now
     old, later = state.revocation, (record or state).revocation
-    leaves = _unbarred(state, (*old.leaves, *(leaf for leaf in later.leaves if now < leaf.expires)))
+    valid = tuple(leaf for leaf in later.leaves if now < leaf.expires and leaf.signer in state.rotation.keys)
+    known = {(leaf.serial, leaf.signer) for leaf in old.leaves}
+    # The copy's own come first, so that no record can push one out.
+    leaves = (*old.leaves, *(leaf for leaf in _each_once(valid) if (leaf.serial, leaf.signer) not in known))
     names = {entries.key_of(name): name for name in (*later.names, *old.names)}
     own, order = old.own, old.order
+    stay_out = restore.is_unattended and old.own and not entries.is_withdrawn(state)
     if record and later.own:
-        own = replace(own or OwnCrls(now), unshared=entries.unshared_roots(record), announced=entries.UNKNOWN)
-        order = later.order
+        own, unshared = own or OwnCrls(now), (*entries.unshared_roots(state), *entries.unshared_roots(record))
+        overflowed = own.overflowed or len(leaves) > entries.MAX_REVOKED
+        own = replace(own, unshared=tuple(dict.fromkeys(unshared)), announced=entries.UNKNOWN, overflowed=overflowed)
+        order = old.order if stay_out else later.order
     restored = state.having(
         Revocation(
-            leaves=tuple(_each_once(leaves)[: entries.MAX_REVOKED]),
+            leaves=leaves[: entries.MAX_REVOKED],
             names=tuple(names.values()),
             searched=tombstones.reviving(old.searched, *names),
             order=order,
@@ -60,7 +66,7 @@ def after_restore(state: State, restore: Restore) -> State:
         )
     )
     is_whole = record and all(epoch.config.authority.key_id in state.rotation.keys for epoch in record.rotation.epochs)
-    return restored if is_whole else entries.withdrawn(restored, now)
+    return restored if is_whole or stay_out else entries.withdrawn(restored, now)
 
 
 def after_emergency(state: State, emergency: Emergency) -> State:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
+from itertools import pairwise, starmap
 
 from citadel.durations import format_time
 from citadel.pki.certificates import fingerprint, name_of
 from citadel.pki.keys import KeyRef, key_id
+from citadel.pki.paths import issued_by
 from citadel.trust.admission import certificate_problems
 from citadel.trust.crossing import ONLY_AN_EMERGENCY, can_bridge
 from citadel.trust.renewal import renews_at
@@ -48,6 +50,9 @@ def after_restore(state: State, restore: Restore) -> State:
     """Every epoch is held, since nobody knows what was issued after this copy was made."""
     old, later = state.rotation, (restore.record or state).rotation
     lost = [name for name in (*later.dropped, *later.keys) if name not in old.keys and name not in old.dropped]
+    paths = (*later.dropped_intermediates, *(each.path for each in later.authorities if each.key_id in lost))
+    roots = {root for authority in old.authorities for root in authority.roots}
+    ours = (path for path in paths if path[1:] and path[-1] in roots and all(starmap(issued_by, pairwise(path))))
     return state.having(
         Rotation(
             target=old.target,
@@ -61,7 +66,7 @@ def after_restore(state: State, restore: Restore) -> State:
             barred=tuple(dict.fromkeys((*old.barred, *later.barred))),
             left=old.left,
             dropped={**old.dropped, **dict.fromkeys(lost, KeyRef())},
-            dropped_intermediates=old.dropped_intermediates,
+            dropped_intermediates=tuple(dict.fromkeys((*old.dropped_intermediates, *ours))),
             doomed=old.doomed,
             stolen=old.stolen,
             split_until=old.split_until,
@@ -126,6 +131,10 @@ def warnings(state: State, now: datetime) -> list[str]:
         found.append(
             f"the cross-certificate is not being renewed, so signing stops at {deadline}: "
             f"let a replica use the old root's key, or supply a new --cross-cert; {ONLY_AN_EMERGENCY}"
+        )
+    if (signer := state.newest.config.authority).key_id in state.rotation.barred and not state.renewal.is_emergency:
+        found.append(
+            f"the stolen {name_of(signer.signer)} still signs: `citadel root rotate --emergency` ends that now"
         )
     found += [f"the stolen key {uri} has yet to be destroyed in its HSM" for uri in state.rotation.doomed]
     if state.rotation.moved_keys:
