@@ -194,11 +194,11 @@ def test_an_emergency_prints_the_serial_to_revoke_and_status_repeats_it(stopped,
     assert [each["serial"] for each in stopped.status()["stolen"]] == ["10:00"]
 
 
-def test_an_emergency_that_leaves_an_upstream_says_that_replicas_will_move_back(stopped):
+def test_an_emergency_that_leaves_an_upstream_says_that_replicas_will_stay_away(stopped):
     rotate = "root", "rotate", "--emergency", "--self-signed", "--dry-run"
     assert "move back" not in stopped.run(*rotate).stdout
     with Ca(stopped.folder, "--upstream", "exec:false") as ca:
-        assert "Replicas move back under exec:false" in ca.run(*rotate).stdout
+        assert "exec:false is not asked again" in ca.run(*rotate).stdout
 
 
 def test_an_emergency_beside_a_revocation_says_that_workloads_are_refused_until_they_renew(tmp_path, corporate):
