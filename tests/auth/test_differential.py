@@ -164,6 +164,7 @@ async def test_a_signed_token_with_no_expiry_is_refused(cluster, namespace):
         assert await gate.verdict(token) == "token_expired"
 
 
+@pytest.mark.slow
 async def test_verdicts_agree_while_a_key_is_added_and_the_old_one_withdrawn(second_cluster):
     cluster, namespace = second_cluster, second_cluster.create_namespace()
     old_keys, old = cluster.keys, cluster.pod_token(namespace, "p")

@@ -112,7 +112,7 @@ def test_neither_an_older_copy_of_the_state_nor_a_restore_revives_a_spent_token(
     restored = Ca(tmp_path / "restored")
     restored.run("root", "restore", "--from", older, "--yes")
     with restored:
-        assert [reason_for(restored, each) for each in (token, once(restored))] == ["join_token_spent", None]
+        assert [reason_for(restored, each) for each in (token, once(restored))] == ["join_token_invalid", None]
 
 
 @pytest.fixture

@@ -180,8 +180,8 @@ class Run:
         state = copy.state
         assert not removable(state) & copy.gone
         assert set(before.rotation.barred) <= set(state.rotation.barred)
-        # Only where the other copy has given up a key that this one took meanwhile, and then not for long.
-        assert state.renewal.is_emergency or not state.rotation.keys.keys() & set(state.rotation.barred)
+        # A barred key signs only until it is replaced.
+        assert state.renewal.is_emergency or state.target.authority.key_id not in state.rotation.barred
         for leaf in before.revocation.leaves:
             assert (
                 leaf.expires <= self.time + 3 * MINUTE
