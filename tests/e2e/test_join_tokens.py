@@ -110,9 +110,11 @@ def test_neither_an_older_copy_of_the_state_nor_a_restore_revives_a_spent_token(
         )
         assert reason_for(ca, token) == "join_token_spent"
     restored = Ca(tmp_path / "restored")
+    restored.state.mkdir()
+    shutil.copy(ca.state / "record.json", restored.state)
     restored.run("root", "restore", "--from", older, "--yes")
     with restored:
-        assert [reason_for(restored, each) for each in (token, once(restored))] == ["join_token_invalid", None]
+        assert [reason_for(restored, each) for each in (token, once(restored))] == ["join_token_spent", None]
 
 
 @pytest.fixture
