@@ -23,7 +23,7 @@ for name in [name for name in os.environ if name.startswith(("CITADEL_", "KUBERN
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 SLOW_FOLDERS = {"cluster", "deploy", "e2e", "interop", "manual", "release"}
-SLOW_FIXTURES = {"cluster", "go_partner", "postgres", "vault"}
+SLOW_FIXTURES = {"cluster", "go_partner", "postgres", "second_cluster", "vault"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -56,32 +56,14 @@ class FolderStore:
     def _write(self, data: bytes, roots: bytes | None, version: str | None) -> str:
         roots_file = self.folder / ROOTS_FILE
         make_folder(self.folder)
-        with self._locked():
+        with _locked(self.folder):
             found = self._read()
             if version != (None if found is None else _version(found)):
                 raise Conflict(f"{self._file} was changed by another writer")
-            for draft in self.folder.glob(f".{STATE_FILE}.*"):
-                draft.unlink(missing_ok=True)  # left by a crash, with keys in it
-            write_file(self._file, data, for_folder_owner=True)
+            _replace(self._file, data, 0o600)
             if roots and (not exists(roots_file) or read_file(roots_file) != roots):
-                write_file(roots_file, roots, mode=0o644, for_folder_owner=True)
+                _replace(roots_file, roots, 0o644)
         return _version(data)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        try:
-            descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            raise CitadelError(f"cannot open {self.folder}: {error.strerror}; check its permissions") from error
-        try:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(descriptor):
-                if time.monotonic() > deadline:
-                    raise CitadelError(f"another process keeps {self.folder} locked: find it, and end it if it hangs")
-                time.sleep(0.01)
-            yield
-        finally:
-            os.close(descriptor)
 
 
 class FileRecord:
@@ -97,7 +79,11 @@ class FileRecord:
         return await asyncio.to_thread(lambda: read_file(self._file, MAX_BYTES) if exists(self._file) else None)
 
     async def write(self, data: bytes) -> None:
-        await asyncio.to_thread(write_file, self._file, data, 0o644, for_folder_owner=True)
+        await asyncio.to_thread(self._write, data)
+
+    def _write(self, data: bytes) -> None:
+        with _locked(self._file.parent):
+            _replace(self._file, data, 0o644)
 
 
 class FolderFiles:
@@ -121,6 +107,29 @@ class FolderFiles:
 
     def _read(self) -> dict[str, bytes]:
         return {name: read_file(self._folder / name) for name in FILE_NAMES if exists(self._folder / name)}
+
+
+def _replace(file: Path, data: bytes, mode: int) -> None:
+    for draft in file.parent.glob(f".{file.name}.*"):
+        draft.unlink(missing_ok=True)  # left by a crash, perhaps with keys in it
+    write_file(file, data, mode, for_folder_owner=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise CitadelError(f"cannot open {folder}: {error.strerror}; check its permissions") from error
+    try:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise CitadelError(f"another process keeps {folder} locked: find it, and end it if it hangs")
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _version(data: bytes) -> str:

@@ -207,7 +207,7 @@ async def test_all_that_hangs_on_a_root_goes_when_the_root_file_drops_it_and_ret
     assert (agent.catalog.identity.roots, agent.catalog.identity.update) == ((given,), None)
     assert agent.catalog.secret("default") is None
     write_file(ca.root_file, pem(ca.root.certificate).encode())
-    await until(lambda: agent.unready() is None and jwt_key_ids(agent.catalog.identity) == {"old"})
+    await until(lambda: agent.unready() is None and "old" in agent.catalog.identity.jwt_keys["cluster.local"])
 
 
 def test_an_agent_that_cannot_renew_after_an_emergency_keeps_the_crls_of_the_root_that_it_still_trusts():

@@ -112,7 +112,7 @@ def test_we_follow_go_spiffes_endpoint_through_a_new_root_and_keep_its_bundle_wh
         publish(old, new)
         see(old, new)
         good = partner(ca, domain).bundle
-        assert (list(good.jwt_keys), good.sequence) == (["from-go"], 2)
+        assert (list(good.jwt_keys), good.sequence) == (["from-go"], roots.stat().st_mtime_ns // 10**6)
 
     wait_for(lambda: ca.metric("citadel_partner_failing", trust_domain=domain), "a failed poll")
     assert partner(ca, domain).bundle == good

@@ -52,7 +52,7 @@ def store(tmp_path):
 
 def test_only_the_owner_can_read_the_keys(store):
     modes = {path.name: path.stat().st_mode & 0o777 for path in (store.folder, *store.folder.iterdir())}
-    assert modes == {"state": 0o700, "state.json": 0o600, "root-cert.pem": 0o644}
+    assert modes == {"state": 0o700, "state.json": 0o600, "root-cert.pem": 0o644, "record.json": 0o644}
     bundle = asyncio.run(load(store)).newest.config.bundle
     assert (store.folder / "root-cert.pem").read_bytes() == certificates_pem(bundle)
 
@@ -80,8 +80,8 @@ def test_a_crash_at_any_point_of_a_write_leaves_the_old_state_or_the_new(store):
         state = asyncio.run(load(store))
         assert state.rotation.keys == keys
         outcomes.append(state.inputs.applied_digests == (str(len(outcomes)),))
-    assert outcomes == [False, False, False, False, True]
-    assert sorted(path.name for path in store.folder.iterdir()) == ["root-cert.pem", "state.json"]
+    assert outcomes == [False] * 4 + [True] * 6
+    assert sorted(path.name for path in store.folder.iterdir()) == ["record.json", "root-cert.pem", "state.json"]
 
 
 def test_a_full_disk_is_an_error_and_loses_nothing(store, monkeypatch):

@@ -47,7 +47,7 @@ func (path rootsFile) GetBundleForTrustDomain(domain spiffeid.TrustDomain) (*spi
 	roots := must(x509bundle.Load(domain, string(path)))
 	bundle := spiffebundle.FromX509Bundle(roots)
 	bundle.SetRefreshHint(time.Second)
-	bundle.SetSequenceNumber(uint64(len(roots.X509Authorities())))
+	bundle.SetSequenceNumber(uint64(must(os.Stat(string(path))).ModTime().UnixMilli()))
 	return bundle, bundle.AddJWTAuthority("from-go", roots.X509Authorities()[0].PublicKey)
 }
 
