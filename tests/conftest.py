@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
         uses = {*item.fixturenames, *(each for each in parameters if isinstance(each, str))}
         if item.path.parent.name in SLOW_FOLDERS or uses & SLOW_FIXTURES:
             item.add_marker("slow")
+    # Workers take whole files in this order. The long ones go first, so that none is left to run alone at the end.
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
 
 
 @pytest.fixture(autouse=True)

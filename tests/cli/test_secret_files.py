@@ -51,6 +51,7 @@ def test_only_the_states_own_files_go_to_their_folders_owner(state, tmp_path):
     run_here("root", "export", "--state", state, "--to", theirs, "--yes")
     assert {path.name: path.stat().st_uid for path in state.iterdir()} == {
         "state.json": NOBODY,
+        "record.json": NOBODY,
         "root-cert.pem": NOBODY,
     }
     assert {path.stat().st_uid for path in theirs.iterdir()} == {0}

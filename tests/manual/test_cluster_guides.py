@@ -26,7 +26,8 @@ def test_an_upgrade_and_the_way_back_keep_the_root_and_the_history_names_each_ac
     operator.pod.run("root", "backup")
     actions = json.loads(operator.pod.run("history", "--output", "json").stdout)
     actors = [(action["actor"], action["actor_source"]) for action in actions]
-    assert actors == [("admin", "kubernetes"), (socket.gethostname(), "pod")]
+    # The backup, the restore and the release.
+    assert actors == [*[("admin", "kubernetes")] * 3, (socket.gethostname(), "pod")]
 
 
 def test_a_remote_cluster_gets_the_cas_name_and_lets_it_watch_accounts(operator, cluster, namespace):

@@ -24,7 +24,7 @@ from tests.pki.traits import TRAITS, hierarchy_with
 from tests.pki.verifiers import Peer, objections
 from tests.testbed.authorities import pem
 
-pytestmark = pytest.mark.filterwarnings("ignore:Parsed a serial number")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Parsed a serial number")]
 
 SEED, MIXTURES = 5280, 80
 POLICY = SharedSettings(server_names=("ca.corp.example",))

@@ -32,15 +32,16 @@ def with_fields_of(old, new):
 
 @pytest.fixture(scope="module")
 def ca(tmp_path_factory):
-    """A CA that runs on the release's backup and ledger."""
+    """A CA that runs on the release's state, of which its backup is a copy, and on its ledger."""
     ca = Ca(tmp_path_factory.mktemp("restored"))
-    ca.run("root", "restore", "--from", STORED / "backup.json", "--yes")
+    ca.state.mkdir(mode=0o700)
+    shutil.copy(STORED / "backup.json", ca.state / "state.json")
     shutil.copy(STORED / "ledger.sqlite", ca.state)
     with ca:
         yield ca
 
 
-def test_the_restored_backup_signs_under_its_root_for_the_holder_of_the_join_token(ca):
+def test_the_state_signs_under_its_root_for_the_holder_of_the_join_token(ca):
     reply = ca.sign(TOKEN, roots=ROOTS.read_bytes())
     names = leaf_of(reply).extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     assert [name.value for name in names] == ["spiffe://cluster.local/ns/shop/sa/web"]
@@ -48,7 +49,12 @@ def test_the_restored_backup_signs_under_its_root_for_the_holder_of_the_join_tok
     assert openssl_accepts(reply[0].encode(), ROOTS.read_bytes())
 
 
-def test_the_restored_backup_keeps_its_deny_list(ca):
+def test_the_backup_is_restored_with_its_root_and_its_deny_list(tmp_path):
+    (restored := Ca(tmp_path)).run("root", "restore", "--from", STORED / "backup.json", "--yes")
+    assert (restored.bundle(), "banned" in restored.run("deny", "list").stdout) == (ROOTS.read_bytes(), True)
+
+
+def test_the_state_keeps_its_deny_list(ca):
     denials = stored_json("deny-list.json")
     assert with_fields_of(denials, json.loads(ca.run("deny", "list", "--output", "json").stdout)) == denials
     refusal_of(lambda: ca.sign(ca.token("banned/web")))
