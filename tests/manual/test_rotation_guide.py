@@ -84,11 +84,11 @@ def test_two_rounds_of_releases_finish_the_rotation_of_a_shared_root(tmp_path):
 def test_a_restore_brings_the_same_root_back(tmp_path):
     back_up, *recover = steps(PAGE, "Backup and restore")
     with Ca(tmp_path) as ca:
-        token, roots = ca.token(), ca.bundle()
+        roots = ca.bundle()
         take(ca, back_up)
     shutil.rmtree(ca.state)
     for step in recover:
         take(ca, step)
     with ca:
-        assert ca.sign(token, roots=roots)[-1].encode() == roots
+        assert ca.sign(ca.token(), roots=roots)[-1].encode() == roots
         assert not any(epoch["held"] for epoch in ca.status()["epochs"])
