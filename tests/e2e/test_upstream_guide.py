@@ -55,6 +55,6 @@ def test_the_guide_starts_a_new_mesh_under_a_command(tmp_path, monkeypatch):
     printed = "".join(follow(block, tmp_path) for block in (make_root, write, check))
     assert blocks(PAGE, "A command", "text")[0].strip() in printed
     monkeypatch.chdir(tmp_path)
-    with Ca(tmp_path, *shlex.split(serve.removeprefix("citadel serve"))) as ca:
+    with Ca(tmp_path, *shlex.split(serve.removeprefix("citadel serve --state state"))) as ca:
         reply = ca.sign(ca.token())
     assert openssl_accepts("".join(reply[:-1]).encode(), (tmp_path / "root.pem").read_bytes())
