@@ -19,11 +19,13 @@ from citadel.ca.signer import Issuer
 from citadel.durations import utc_now
 from citadel.federation.documents import oidc_keys
 from citadel.files import write_file
+from citadel.keys.hsm_uri import HsmUri
 from citadel.pki.certificates import is_signed_by
 from citadel.pki.csr import VerifiedCsr, make_csr
 from citadel.pki.keys import generate_key, key_pem
 from citadel.pki.spiffe import SpiffeId
 from citadel.trust.codec import decode
+from citadel.trust.stolen import secrets_held
 from tests.testbed.agent import Agent
 from tests.testbed.authorities import make_ca, pem
 from tests.testbed.balancer import Balancer
@@ -219,7 +221,8 @@ class Drill(ExitStack):
         token, config = self._token(state, "thief"), state.newest.config
         if state.signing_key.in_hsm:
             key, chain = self._leaf_for(token)
-            labels = self.signers.hsm.private_keys().keys()
+            labels = {HsmUri.parse(key).label for _, key in secrets_held(state) if key.in_hsm}
+            assert labels <= self.signers.hsm.private_keys().keys()
         else:
             key = generate_key()
             chain = pem(_forged(config, state.signing_key, key), *config.chain)
