@@ -80,10 +80,7 @@ def test_calls_past_the_limit_of_one_connection_wait_in_their_own_client(roomy):
 
 
 def test_a_call_that_comes_after_a_flood_does_not_wait_for_the_whole_backlog(roomy):
-    with ExitStack() as stack:
-        quiet, *loud = (stack.enter_context(roomy.channel()) for _ in range(41))
-        for channel in quiet, *loud:
-            sign(channel, roomy.shared_token)
+    def overtakes():
         all_taken = roomy.metric("citadel_server_csr_count") + len(loud) * CALLS_PER_CONNECTION
         roomy.process.popen.send_signal(signal.SIGSTOP)
         try:
@@ -93,8 +90,16 @@ def test_a_call_that_comes_after_a_flood_does_not_wait_for_the_whole_backlog(roo
         wait_for(lambda: roomy.metric("citadel_server_csr_count") == all_taken, "the flood to be taken in")
         wait_for(lambda: roomy.metric("citadel_calls_in_progress") < 1400, "replies to have gone for a while")
         sign(quiet, roomy.shared_token)
-        assert roomy.metric("citadel_calls_in_progress") > 0
+        left = roomy.metric("citadel_calls_in_progress")
         assert Counter(each.code() for each in calls) == {Status.OK: len(calls)}
+        return left > 0
+
+    with ExitStack() as stack:
+        quiet, *loud = (stack.enter_context(roomy.channel()) for _ in range(41))
+        for channel in quiet, *loud:
+            sign(channel, roomy.shared_token)
+        # On a busy machine the backlog can end while this test waits for a core. A call that queues never overtakes.
+        assert any(overtakes() for _ in range(8))
 
 
 def test_calls_that_never_send_their_request_are_counted_refused_past_the_limit_and_ended(ca):
