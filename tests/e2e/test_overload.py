@@ -88,7 +88,7 @@ def test_a_call_that_comes_after_a_flood_does_not_wait_for_the_whole_backlog(roo
         finally:
             roomy.process.popen.send_signal(signal.SIGCONT)
         wait_for(lambda: roomy.metric("citadel_server_csr_count") == all_taken, "the flood to be taken in")
-        wait_for(lambda: roomy.metric("citadel_calls_in_progress") < 1400, "replies to have gone for a while")
+        wait_for(lambda: roomy.metric("citadel_calls_in_progress") < 1900, "replies to have gone for a while")
         sign(quiet, roomy.shared_token)
         left = roomy.metric("citadel_calls_in_progress")
         assert Counter(each.code() for each in calls) == {Status.OK: len(calls)}

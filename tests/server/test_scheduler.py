@@ -34,6 +34,25 @@ async def test_a_backlog_is_served_in_order_and_so_is_a_call_that_comes_alone_af
     assert [number for step, number in steps if step == "second"] == list(range(backlog + 1))
 
 
+async def test_no_batch_starts_while_replies_are_still_ending(scheduler, monkeypatch):
+    """gRPC hands over a new call only after it has reported the replies before it, one for each turn of the loop."""
+    monkeypatch.setattr("citadel.server.scheduler._TICK_SECONDS", 0)
+    steps, sent = [], [asyncio.Event() for _ in range(12)]
+
+    async def answered(number):
+        await call(scheduler, number, steps)
+        await sent[number].wait()
+
+    replying = asyncio.gather(*map(answered, range(len(sent))))
+    await until(lambda: len(steps) == 2 * len(sent))
+    backlog = asyncio.gather(call(scheduler, "one", steps), call(scheduler, "two", steps))
+    for each in sent:
+        each.set()
+        await asyncio.sleep(0)
+    assert len(steps) == 2 * len(sent)
+    await asyncio.gather(replying, backlog)
+
+
 async def test_a_caller_that_leaves_holds_up_nobody(scheduler):
     steps = []
     leaving, staying = (asyncio.create_task(call(scheduler, number, steps)) for number in range(2))
