@@ -46,7 +46,7 @@ from citadel.pki.spiffe import SpiffeId
 from citadel.pki.templates import NO_NAMES, LeafNames
 from citadel.trust.crossing import serving_chain
 from citadel.trust.needs import Need, NewCrl, NewJwtKey, NewRequest, Reissue, Signed
-from citadel.trust.state import JwtKey, KeyRequest, SigningConfig, State
+from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, JwtKey, KeyRequest, SigningConfig, State
 
 _THROW_AWAY_KEY = generate_key()
 _TRIAL_LIFETIME = timedelta(seconds=2)
@@ -207,6 +207,10 @@ def make_request(need: NewRequest) -> KeyRequest:
     audit_request(request)
     lint_request(csr, subject, key.public_key())
     return request
+
+
+def new_join_key() -> JoinKey:
+    return JoinKey(secrets.token_bytes(JOIN_KEY_BYTES))
 
 
 def keep_key(reference: KeyRef, public_key: PublicKey) -> None:

@@ -1,6 +1,5 @@
 """`citadel root csr`, and the first use of its answer where there is no state yet."""
 
-import secrets
 import sys
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from citadel.ca import signer
+from citadel.ca.signer import new_join_key
 from citadel.cli.declared import with_flags
 from citadel.cli.parsing import was_typed
 from citadel.cli.procedure import Procedure, changed_meanwhile, read_changeable
@@ -33,7 +33,7 @@ from citadel.store.flags import (
 )
 from citadel.store.locations import RootNames, published_roots
 from citadel.trust import choosing, requests
-from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, KeyRequest, SharedSettings, State, Unstarted
+from citadel.trust.state import KeyRequest, SharedSettings, State, Unstarted
 
 FirstTrustDomainOption = Annotated[
     str | None,
@@ -133,10 +133,6 @@ def _withdraw(where: StateOptions, procedure: Procedure, found: State | Unstarte
     say(f"{proposal.after.journal.timeline[-1].text}, so no certificate for its key can be used.")
     proposal.carry_out()
     say("Withdrawn.", "green")
-
-
-def new_join_key() -> JoinKey:
-    return JoinKey(secrets.token_bytes(JOIN_KEY_BYTES))
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from citadel.ca.signer import new_join_key
 from citadel.cli.declared import with_flags
 from citadel.cli.procedure import Procedure
-from citadel.cli.root_csr import new_join_key
 from citadel.cli.state_options import LedgerQueryOptions, StateOptions
 from citadel.cli.terminal import say
 from citadel.durations import utc_now

@@ -14,7 +14,7 @@ from citadel.cli.declared import with_flags
 from citadel.cli.parsing import was_typed
 from citadel.cli.procedure import Change, Proposal, Run, read_changeable
 from citadel.cli.root_change import RootProcedure, intentions
-from citadel.cli.root_csr import FirstSignerOptions, new_join_key
+from citadel.cli.root_csr import FirstSignerOptions
 from citadel.cli.state_options import KEY_FLAGS, NewKeyTypeOption, StateOptions
 from citadel.cli.terminal import plain, say
 from citadel.durations import utc_now
@@ -173,7 +173,7 @@ def rotate(
     policy = run.state.policy
     if not options.resume_upstream:
         choosing.check_allowed(run.state, next(iter(options.sources), None), emergency=options.emergency)
-    rotation = _Rotation(run, options, procedure, new_join_key() if options.emergency else None)
+    rotation = _Rotation(run, options, procedure, signer.new_join_key() if options.emergency else None)
     if options.to:
         proposal = rotation.to_files(options.to)
     elif options.signed:

@@ -1,7 +1,6 @@
 """Where a replica's first state comes from: CA files, a signed request, or a generated root."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import structlog
 
+from citadel.ca.signer import new_join_key
 from citadel.errors import CitadelError, Unavailable
 from citadel.replica.inputs import Prove, load_extra_roots, load_material
 from citadel.store.base import Files
@@ -18,7 +18,7 @@ from citadel.trust.adoption import Published, adopted_state, check_no_mesh, gene
 from citadel.trust.needs import Need, Signed
 from citadel.trust.renewal import answer_is_usable, failed
 from citadel.trust.requests import signed_material
-from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, SharedSettings, State, Unstarted
+from citadel.trust.state import SharedSettings, State, Unstarted
 from citadel.trust.targets import first_root
 
 log = structlog.get_logger()
@@ -50,7 +50,7 @@ class Origin:
         """
         published = {} if self.new_root else await self.published()
         extra_roots = await off_loop(self.extra_roots, partial(load_extra_roots, self.extra_roots))
-        files, join_key = self.cacerts, JoinKey(secrets.token_bytes(JOIN_KEY_BYTES))
+        files, join_key = self.cacerts, new_join_key()
         if not files and not self.new_root:
             files = next(iter([location for location in self.left_by_istiod if await location.read()]), None)
         if files:

@@ -1,18 +1,18 @@
 """A replica's uses of the public record: to notice a state that was lost or went back, and to mend the record."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable
 from datetime import datetime
 
 import structlog
 
+from citadel.ca.signer import new_join_key
 from citadel.errors import CitadelError, Forbidden
 from citadel.store.base import Store, read_record, replace_record
 from citadel.trust.codec import DamagedState, encode_record
 from citadel.trust.recovery import BeforeEmergency, inheriting, restored_state
-from citadel.trust.state import JOIN_KEY_BYTES, JoinKey, Restore, State, Unstarted
+from citadel.trust.state import Restore, State, Unstarted
 
 log = structlog.get_logger()
 _LOOK_SECONDS, _RECHECK_SECONDS = 1.0, 10.0
@@ -44,9 +44,7 @@ def afresh(first: State | Unstarted, record: State | None) -> State | Unstarted:
 
 def caught_up(store: Store, copy: State, record: State, now: datetime) -> State:
     try:
-        return restored_state(
-            copy, {}, Restore(now, record, JoinKey(secrets.token_bytes(JOIN_KEY_BYTES)), is_unattended=True)
-        )
+        return restored_state(copy, {}, Restore(now, record, new_join_key(), is_unattended=True))
     except BeforeEmergency as error:
         raise CitadelError(
             f"this copy of the trust state is older than {store.record}, and {error}: restore a later backup in its "

@@ -5,8 +5,9 @@ from datetime import datetime
 
 from citadel.errors import CitadelError
 from citadel.trust.admission import check_change
-from citadel.trust.sections import SECTIONS, rotation
+from citadel.trust.sections import SECTIONS
 from citadel.trust.state import Emergency, JoinKey, NewSigner, State
+from citadel.trust.stolen import barred_after
 from citadel.trust.targets import unfit_to_sign
 
 
@@ -26,6 +27,6 @@ def _check_signer(emergency: Emergency, signer: NewSigner) -> None:
     before, authority = emergency.before, signer.target.authority
     if authority.key_id in (*before.rotation.keys, *before.rotation.dropped):
         raise CitadelError("an emergency gives up every key that the state has held, and this is one: use a new key")
-    barred = rotation.after_emergency(before, emergency).rotation.barred
+    barred = barred_after(before)
     if problem := unfit_to_sign(before.having(replace(before.rotation, barred=barred)), authority, emergency.now):
         raise CitadelError(problem)

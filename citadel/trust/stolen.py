@@ -26,6 +26,11 @@ def secrets_held(state: State) -> list[tuple[str, KeyRef]]:
     return [*rotation.dropped.items(), *rotation.keys.items(), *rotation.moved_keys.items(), *pending, *jwt_keys]
 
 
+def barred_after(state: State) -> tuple[str, ...]:
+    """Returns the keys that are barred once an emergency has been asked for."""
+    return tuple(dict.fromkeys((*state.rotation.barred, *(name for name, _ in secrets_held(state)))))
+
+
 def is_stolen(state: State, authority: Authority) -> bool:
     """Such a signer goes on while it waits to be replaced, but its certificates prove nothing to the CA."""
     return state.renewal.is_emergency or authority.key_id in state.rotation.barred

@@ -15,7 +15,15 @@ from citadel.trust.renewal import renews_at
 from citadel.trust.revocation.entries import dropped_signers
 from citadel.trust.rules import acceptance_lapses
 from citadel.trust.state import Emergency, Epoch, Restore, Rotation, SigningConfig, State
-from citadel.trust.stolen import MAX_STOLEN, is_destroyable, secrets_held, stolen_after, to_revoke, unrevoked
+from citadel.trust.stolen import (
+    MAX_STOLEN,
+    barred_after,
+    is_destroyable,
+    secrets_held,
+    stolen_after,
+    to_revoke,
+    unrevoked,
+)
 
 _EXPIRY_WARNING = timedelta(days=30)
 
@@ -78,8 +86,7 @@ def after_restore(state: State, restore: Restore) -> State:
 def after_emergency(state: State, emergency: Emergency) -> State:
     """Every key that the state or a backup has held is barred. The new signer signs at once, against rule 2."""
     old, now, signer = state.rotation, emergency.now, emergency.signer
-    held = secrets_held(state)
-    barred = tuple(dict.fromkeys((*old.barred, *(name for name, _ in held))))
+    held, barred = secrets_held(state), barred_after(state)
     replaced = (key for name, key in held if signer or name not in old.keys)
     doomed = {**old.doomed, **{str(key): now for key in replaced if is_destroyable(key)}}
     roots = [root for epoch in old.epochs for root in epoch.config.own_roots] if signer else []
